@@ -1,0 +1,1 @@
+"""Keys, modes, seeds and files: what every layer shares. NumPy is the only dependency."""

@@ -1,0 +1,50 @@
+"""Point errors and warnings at the user's own code."""
+
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+from fepipe.errors import FepipeError, FepipeWarning
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """Return the innermost frame outside fepipe, and its depth below the caller of this function."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def user_line() -> str:
+    """Return "file:line" of the user's code that is running."""
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FepipeWarning, stacklevel=_user_frame()[1])
+
+
+def add_context(error: BaseException, context: str) -> None:
+    """Extend the message of one of fepipe's errors; any other keeps its message and gains a note."""
+    if isinstance(error, FepipeError):
+        error.args = (f"{error}\n{context}",)
+    else:
+        error.add_note(context)
+
+
+def quoted(names: Iterable[object]) -> str:
+    """List names with repr, so that invisible characters show."""
+    return ", ".join(sorted(map(repr, names))) or "none"
+
+
+def did_you_mean(name: object, choices: Iterable[object]) -> str:
+    """Return " Did you mean 'x'?" for the closest choice, or "" when none is close."""
+    lowered = {str(choice).lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.5)
+    return f" Did you mean {lowered[close[0]]!r}?" if close else ""

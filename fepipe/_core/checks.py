@@ -1,0 +1,61 @@
+"""Checks for arguments, so that a wrong one fails where it is given."""
+
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from fepipe._core.blame import did_you_mean
+from fepipe.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
+        raise ConfigError(f"{name} must be a whole number{_bounds(minimum, maximum)}, but is {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not minimum <= float(value) <= maximum:
+        raise ConfigError(f"{name} must be a number{_bounds(minimum, maximum)}, but is {value!r}.")
+    return float(value)
+
+
+def number_range(
+    name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf, *, around: float = 0.0
+) -> tuple[float, float]:
+    """Read a pair (low, high), or a number L that stands for (around - L, around + L)."""
+    if isinstance(value, tuple | list):
+        if len(value) != 2:
+            raise ConfigError(f"{name} must be a number or a pair (low, high), but is {value!r}.")
+        low, high = (number(name, bound, minimum, maximum) for bound in value)
+        if low > high:
+            raise ConfigError(f"{name} must be (low, high) with low <= high, but is {value!r}.")
+    else:
+        reach = abs(number(name, value))
+        low, high = max(around - reach, minimum), min(around + reach, maximum)
+    if not math.isfinite(high - low):
+        raise ConfigError(f"{name} must be finite, but is {value!r}.")
+    return low, high
+
+
+def one_of(name: str, value: T, choices: Collection[Any]) -> T:
+    if value not in list(choices):
+        listed = ", ".join(map(repr, choices))
+        hint = did_you_mean(value, choices) if isinstance(value, str) else ""
+        raise ConfigError(f"{name} must be one of {listed}, but is {value!r}.{hint}")
+    return value
+
+
+def function(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise ConfigError(f"{name} must be a function, but is {value!r}.")
+    return value
+
+
+def _bounds(minimum: float, maximum: float) -> str:
+    if maximum < math.inf:
+        return f" from {minimum} to {maximum}"
+    return f" of at least {minimum}" if minimum > -math.inf else ""

@@ -1,0 +1,76 @@
+"""Counter-based random numbers: a draw is a hash of its stream and its number, so no order or batching can alter it."""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_MASK = 2**64 - 1
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_STRIDE, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def stream_of(*parts: str | int) -> int:
+    """Name a stream by a tuple. Unlike a sum, (1, 0) and (0, 1) have nothing in common."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    values = (values ^ (values >> 30)) * _FIRST
+    values = (values ^ (values >> 27)) * _SECOND
+    return values ^ (values >> 31)
+
+
+def substreams(stream: int | np.ndarray, numbers: ArrayLike) -> np.ndarray:
+    """Return the streams that lie below `stream` under these numbers."""
+    return scramble((np.atleast_1d(numbers).astype(np.uint64) + 1) * _STRIDE + stream)
+
+
+def permutation(stream: int, length: int) -> np.ndarray:
+    """Shuffle range(length), the same way on every NumPy version."""
+    return np.argsort(substreams(stream, np.arange(length)))
+
+
+class Draws:
+    """One op's random numbers for several samples. Every result has a leading axis with one entry a sample.
+
+    A sample's numbers depend only on its stream and on how many calls came before, so code must make the same
+    calls whichever samples share the batch.
+    """
+
+    def __init__(self, streams: np.ndarray) -> None:
+        self.streams = streams
+        self._calls = 0
+
+    def __len__(self) -> int:
+        return len(self.streams)
+
+    def again(self) -> "Draws":
+        """Return draws that repeat these from the start."""
+        return Draws(self.streams)
+
+    def bits(self, *shape: int) -> np.ndarray:
+        self._calls += 1
+        start = self.streams + (self._calls * _STRIDE << 32 & _MASK)
+        if not shape:
+            return scramble(start)
+        return substreams(start[:, None], np.arange(math.prod(shape))).reshape(len(self), *shape)
+
+    def random(self, *shape: int) -> np.ndarray:
+        """Draw floats in [0, 1)."""
+        return (self.bits(*shape) >> 11) * 2.0**-53
+
+    def uniform(self, low: ArrayLike, high: ArrayLike, *shape: int) -> np.ndarray:
+        return low + np.subtract(high, low) * self.random(*shape)
+
+    def integers(self, low: ArrayLike, high: ArrayLike, *shape: int) -> np.ndarray:
+        """Draw whole numbers from `low` to `high`, both included."""
+        return low + ((np.subtract(high, low) + 1) * self.random(*shape)).astype(np.int64)
+
+    def permutation(self, length: int) -> np.ndarray:
+        return np.argsort(self.bits(length), axis=1)
+
+    def generators(self) -> list[np.random.Generator]:
+        """Return a NumPy generator for each sample, for noise the size of an image."""
+        return [np.random.Generator(np.random.SFC64(seed)) for seed in self.bits().tolist()]

@@ -1,0 +1,174 @@
+"""Where a run's seed comes from, and how users' code that draws from ordinary generators is made to repeat."""
+
+import functools
+import os
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.draws import stream_of
+
+_deterministic_seed: int | None = None
+_loose_streams = random.Random()
+
+
+@dataclass(frozen=True)
+class SampleRef:
+    """The name of one visit to one sample. With the Pipeline's seed, it fixes every random draw of that visit.
+
+    Attributes:
+        fit: how many calls of `fit` came before.
+        position: the visit's number within the epoch, from 0, counted before any filter.
+        index: the sample's place in its dataset.
+        path: the file that the sample names, if it names one.
+    """
+
+    mode: str
+    ds_id: str
+    fit: int
+    epoch: int
+    position: int
+    index: int
+    path: str | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        dataset = f"{self.mode} data" + (f" {self.ds_id!r}" if self.ds_id else "")
+        file = f", file {self.path}" if self.path else ""
+        return f"sample {self.index} of the {dataset} (epoch {self.epoch}, position {self.position}{file})"
+
+
+def set_deterministic_seed(seed: int) -> None:
+    global _deterministic_seed
+    _deterministic_seed = seed
+    _loose_streams.seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def deterministic_seed() -> int | None:
+    return _deterministic_seed
+
+
+def fresh_seed() -> int:
+    return int.from_bytes(os.urandom(4)) >> 1
+
+
+class _Visit(threading.local):
+    active = False
+
+
+_visit = _Visit()
+
+
+def loose_stream(seed: int | None = None) -> int:
+    """Return a stream for an op that is run by hand. Within a user's op it follows from that op's visit."""
+    if seed is not None:
+        return stream_of("seed", int(seed))
+    return (random if _visit.active else _loose_streams).getrandbits(64)
+
+
+@dataclass(frozen=True)
+class _Access:
+    """How to read, write and seed one kind of generator."""
+
+    save: Callable[[Any], Any]
+    restore: Callable[[Any, Any], Any]
+    seed: Callable[[Any, int], Any]
+
+
+def _seed_generator(generator: np.random.Generator, seed: int) -> None:
+    generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
+_PYTHON = _Access(lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, seed: g.seed(seed))
+_LEGACY = _Access(
+    lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state), lambda g, seed: g.seed(seed >> 32)
+)
+_NUMPY = _Access(
+    lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state), _seed_generator
+)
+_TORCH = _Access(lambda g: g.get_state(), lambda g, state: g.set_state(state), lambda g, seed: g.manual_seed(seed))
+
+Generators = list[tuple[Any, _Access]]
+
+
+def _global_generators() -> Generators:
+    # torchvision's transforms, and datasets written for a DataLoader, draw from torch's.
+    torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [(np.random, _LEGACY), (random, _PYTHON), *([(torch_generator, _TORCH)] if torch_generator else [])]
+
+
+def _access(value: Any) -> _Access | None:
+    if isinstance(value, np.random.Generator):
+        return _NUMPY
+    if isinstance(value, np.random.RandomState):
+        return _LEGACY
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _PYTHON
+    return _TORCH if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator") else None
+
+
+def reachable_from(value: Any) -> list[Any]:
+    """List what an object's code can name directly: attributes, closed-over variables, globals and defaults."""
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        used = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+        return [*cells, *used, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return [value.__self__, getattr(value, "__func__", None)]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= 64 else []
+    if isinstance(value, type | types.ModuleType):
+        return []
+    methods = [getattr(type(value), name, None) for name in ("forward", "forward_batch", "__getitem__", "__call__")]
+    return [*getattr(value, "__dict__", {}).values(), *methods]
+
+
+def private_generators(owner: Any, depth: int = 5) -> Generators:
+    """Find the generators that an op or dataset made for itself."""
+    found: Generators = []
+    seen: dict[int, Any] = {}
+    level = [owner]
+    for _ in range(depth + 1):
+        following = []
+        for value in level:
+            if id(value) in seen or str(getattr(value, "__module__", "")).startswith("fepipe._core"):
+                continue
+            seen[id(value)] = value
+            if access := _access(value):
+                found.append((value, access))
+            else:
+                following += reachable_from(value)
+        level = following
+    return found
+
+
+@contextmanager
+def generators_kept(private: Iterable[tuple[Any, _Access]] = ()) -> Iterator[None]:
+    """Put the global generators, and these private ones, back as they were."""
+    saved = [(generator, access, access.save(generator)) for generator, access in [*_global_generators(), *private]]
+    outer = _visit.active
+    try:
+        yield
+    finally:
+        _visit.active = outer
+        for generator, access, state in saved:
+            access.restore(generator, state)
+
+
+def seed_generators(stream: int, private: Generators) -> None:
+    """Seed the generators for one call of a user's code. Use it inside `generators_kept`."""
+    _visit.active = True
+    for generator, access in _global_generators() + private:
+        # A step of a full-period congruential generator, so that no two of them run in step.
+        stream = (stream * 6364136223846793005 + 1442695040888963407) % 2**64
+        access.seed(generator, stream)

@@ -1,0 +1,81 @@
+"""Look at values of any kind: arrays, either framework's tensors, numbers, text and containers of them."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+NUMERIC_KINDS = "biufc"
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to every value inside nested dicts, lists and tuples."""
+    if isinstance(value, Mapping):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, tuple):
+        items = [map_leaves(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found
+
+
+def batch_length(batch: Mapping[str, Any]) -> int:
+    """Return the number of samples in a batch: the leading size that most of its values have."""
+    lengths = [len(value) for value in batch.values() if isinstance(value, list) or getattr(value, "shape", ())]
+    return max(lengths, key=lengths.count, default=1)
+
+
+def looks_like_path(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    suffix = os.path.splitext(value)[1][1:]
+    return len(value) < 4096 and (os.path.isabs(value) or (suffix.isalnum() and not suffix.isdigit()))
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The shape, dtype and finite range of a value, with its counts of NaN and infinity."""
+
+    shape: tuple[int, ...] | None
+    dtype: str
+    low: float | None = None
+    high: float | None = None
+    nan: int = 0
+    inf: int = 0
+    preview: str = ""
+
+    @property
+    def range(self) -> str:
+        if self.low is None:
+            parts = [self.preview] if self.preview else []
+        else:
+            parts = [f"{self.low:.6g}" if self.low == self.high else f"{self.low:.4g} .. {self.high:.4g}"]
+        return ", ".join(parts + [f"{count} {name}" for name, count in (("NaN", self.nan), ("inf", self.inf)) if count])
+
+    def __str__(self) -> str:
+        return " ".join(
+            part for part in ("" if self.shape is None else str(self.shape), self.dtype, self.range) if part
+        )
+
+
+def facts_of(value: Any) -> Facts:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        text = repr(value)
+        return Facts(None, type(value).__name__, preview=text if len(text) <= 60 else f"{text[:28]} ... {text[-27:]}")
+    finite = array[np.isfinite(array)]
+    nan = int(np.isnan(array).sum())
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+    return Facts(array.shape, array.dtype.name, low, high, nan, array.size - finite.size - nan)

@@ -1,0 +1,5 @@
+"""Data sources."""
+
+from fepipe.datasets._memory import NumpyDataset
+
+__all__ = ["NumpyDataset"]

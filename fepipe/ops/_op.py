@@ -1,0 +1,52 @@
+"""The Op base class."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fepipe._core.keys import Declaration, Names
+
+if TYPE_CHECKING:
+    from fepipe.ops._runner import Node
+
+State = dict[str, Any]
+
+
+class Op(Declaration):
+    """One step of a Pipeline or Network: it reads keys, computes, and writes keys.
+
+    Args:
+        inputs: the keys to read. `forward` gets the bare value for a str, a list for a list, and None for None.
+        outputs: the keys to write. A str takes the whole result, and a list takes it apart by position. With no
+            outputs the result is dropped, which is the way to write an op that prints or asserts.
+        mode: where the op runs, among "train", "eval", "test" and "infer". "!train" means the other three, and
+            None means all.
+        ds_id: the named datasets that the op runs on. "!a" means all but "a", and None means all.
+    """
+
+    _FAMILY = "plain Op"
+    _PART_KIND = "op"
+
+    def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.in_list = not (inputs is None or isinstance(inputs, str))
+        self.out_list = not (outputs is None or isinstance(outputs, str))
+
+    def forward(self, data: Any, state: State) -> Any:
+        """Compute the outputs from the inputs. `state["mode"]` is the mode."""
+        return data
+
+    def __repr__(self) -> str:
+        inner = ", ".join(type(op).__name__ for op in self._children())
+        keys = " -> ".join(", ".join(getattr(self, side, ())) or "()" for side in ("inputs", "outputs"))
+        return f"{type(self).__name__}{f'[{inner}]' if inner else ''}({keys})"
+
+    def _children(self) -> Sequence["Op"]:
+        """Return the ops that this one wraps."""
+        return ()
+
+    def _removed_keys(self) -> Sequence[str]:
+        return ()
+
+    def _execute(self, node: "Node", store: Any, state: State, observer: Any) -> None:
+        """Read the inputs from the store, run, and write the outputs to it."""
+        raise NotImplementedError

@@ -1,0 +1,200 @@
+"""Resolve a list of ops into nodes once, and run the nodes. Pipelines and Networks both run their ops here."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from fepipe._core import seeds
+from fepipe._core.blame import add_context, did_you_mean, quoted
+from fepipe._core.draws import stream_of
+from fepipe._core.keys import Declaration, require_initialised, runs_in, runs_on, title, to_list
+from fepipe.errors import ConfigError, MissingKeyError, OutputError
+from fepipe.ops._op import Op, State
+from fepipe.schedule import _items_at_epoch, _items_ever
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of work that an observer can watch.
+
+    Attributes:
+        kind: "numpyop", "tensorop", "forward", "backward", "update", "data", "transfer", "graph" or "trace".
+    """
+
+    kind: str
+    name: str
+
+
+class Observer(Protocol):
+    """The one observation point. Parts nest: a wrapped op runs inside its wrapper's part."""
+
+    def watch(self, part: Part, node: "Node | None" = None, store: Any = None) -> AbstractContextManager[Any]: ...
+
+
+class Node:
+    """An op at its place in a plan, with everything about it that need not be worked out on each step."""
+
+    def __init__(self, op: Op, place: str, number: str, equals: Counter[str]) -> None:
+        self.op = op
+        self.place = place
+        self.number = number
+        signature = _signature(op)
+        self.stream = stream_of(signature, equals[signature])
+        equals[signature] += 1
+        self.children = [
+            Node(child, place, f"{number}.{order}", equals) for order, child in enumerate(op._children(), 1)
+        ]
+        self.part = Part(op._PART_KIND, f"{number} {op!r}".strip())
+
+    def __str__(self) -> str:
+        where = f"{self.place} op {self.number}, " if self.place else ""
+        return f"{type(self.op).__name__} ({where}declared at {self.op._origin})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "generators"}
+
+    @cached_property
+    def generators(self) -> seeds.Generators:
+        return seeds.private_generators(self.op)
+
+    def argument(self, values: list[Any]) -> Any:
+        """Shape the input values as `forward` takes them."""
+        return values if self.op.in_list else values[0] if values else None
+
+    def results(self, returned: Any) -> Sequence[Any]:
+        """Take what `forward` returned apart into one value for each output."""
+        outputs = self.op.outputs
+        if not outputs:
+            return ()
+        if returned is None or not self.op.out_list:
+            values = [returned]
+        elif isinstance(returned, list | tuple):
+            values = list(returned)
+        elif len(outputs) == 1:
+            values = [returned]
+        else:
+            raise OutputError(
+                f"{self} has {len(outputs)} outputs ({', '.join(map(repr, outputs))}) but returned 1 value, of type "
+                f"{type(returned).__name__}. Return a list or tuple with one value for each output."
+            )
+        if returned is not None and len(values) != len(outputs):
+            raise OutputError(
+                f"{self} has {len(outputs)} output{'s' * (len(outputs) > 1)} ({', '.join(map(repr, outputs))}) but "
+                f"returned {len(values)} value{'s' * (len(values) != 1)}. Return one value for each output."
+            )
+        for key, value in zip(outputs, values, strict=False):
+            if value is None:
+                raise OutputError(
+                    f"{self} returned None for its output {key!r}. Is a `return` missing? "
+                    "An op that only prints or asserts should have no outputs."
+                )
+        return values
+
+
+def _signature(op: Op) -> str:
+    return repr((type(op).__name__, op.inputs, op.outputs, [_signature(child) for child in op._children()]))
+
+
+def declared_ops(ops: Any, base: type[Op], owner: str, advice: str) -> list[Any]:
+    """Return the entries of a user's list less the Nones, after checking that each op is of the right kind."""
+    entries = [entry for entry in to_list(ops) if entry is not None]
+    for op in _items_ever(entries):
+        if isinstance(op, Op) and not isinstance(op, base):
+            raise ConfigError(f"{title(op)} is a {op._FAMILY}, and {owner} takes {base._FAMILY}s. {advice}")
+        if isinstance(op, type) and issubclass(op, Op):
+            raise ConfigError(f"{owner} was given the class {op.__name__}. Call it: {op.__name__}(inputs=..., ...).")
+        if not isinstance(op, base):
+            hint = " Wrap a function in LambdaOp(fn, inputs, outputs)." if callable(op) else ""
+            raise ConfigError(f"{owner} takes {base._FAMILY}s, but was given {op!r}.{hint}")
+        require_initialised(op)
+    return entries
+
+
+def resolve(entries: Iterable[Any], place: str, mode: str, epoch: int, *ds_ids: str) -> list[Node]:
+    """Return the ops that are active, numbered by their place in the user's list."""
+    equals: Counter[str] = Counter()
+    return [
+        Node(op, place, str(number), equals)
+        for number, entry in enumerate(entries, 1)
+        for op in _items_at_epoch([entry], epoch)
+        if runs_in(op, mode) and runs_on(op, *ds_ids)
+    ]
+
+
+def lone_node(op: Op) -> Node:
+    require_initialised(op)
+    return Node(op, "", "", Counter())
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        yield from walk(node.children)
+
+
+def missing_key(
+    reader: object, key: str, present: Collection[str], mode: str = "", others: Iterable[Declaration] = ()
+) -> MissingKeyError:
+    """Say who reads a key, which keys there are, and what else among `others` might have written it."""
+    present = [name for name in present if not str(name).startswith("\0")]
+    message = f"{reader} reads {key!r}, which is not there{f' in {mode} mode' if mode else ''}. "
+    message += f"Keys at that point: {quoted(present)}."
+    for other in others:
+        if other is getattr(reader, "op", None) or key not in other.outputs or key in other.inputs:
+            continue
+        if mode and not runs_in(other, mode):
+            reason = f"only with mode={quoted(other.mode)}; add {mode!r} to that mode, or limit the reader's"
+        elif other.ds_id:
+            reason = f"only with ds_id={quoted(other.ds_id)}"
+        else:
+            reason = "but later in the list, in another epoch, or before it is deleted"
+        return MissingKeyError(f"{message} {title(other)} writes it, {reason}.")
+    return MissingKeyError(message + did_you_mean(key, present))
+
+
+def keys_after(
+    nodes: Iterable[Node], keys: Iterable[str], mode: str = "", others: Iterable[Declaration] = ()
+) -> list[str]:
+    """Follow the keys through the nodes, and raise at the first that is read before it is written."""
+    present = dict.fromkeys(keys)
+    for node in nodes:
+        for key in node.op.inputs:
+            if key not in present:
+                reader = next((inner for inner in reversed(list(walk([node]))) if key in inner.op.inputs), node)
+                raise missing_key(reader, key, present, mode, others)
+        present.update(dict.fromkeys(node.op.outputs))
+        for key in node.op._removed_keys():
+            present.pop(key, None)
+    return list(present)
+
+
+def keys_needed(nodes: Sequence[Node], wanted: Iterable[str]) -> set[str]:
+    """Return the keys that must be there before the nodes run, for them and for the readers of `wanted`."""
+    needed = set(wanted)
+    for node in reversed(nodes):
+        needed = (needed - set(node.op.outputs)) | set(node.op.inputs)
+    return needed
+
+
+def run_ops(nodes: Iterable[Node], store: Any, state: State, observer: Observer | None = None) -> None:
+    """Run nodes in order on a store of keys. An exception leaves with the name of the innermost op that it met."""
+    for node in nodes:
+        try:
+            if observer is None:
+                node.op._execute(node, store, state, None)
+            else:
+                with observer.watch(node.part, node, store):
+                    node.op._execute(node, store, state, observer)
+        except Exception as error:
+            name_op(error, node)
+            raise
+
+
+def name_op(error: Exception, node: Node) -> None:
+    if not hasattr(error, "fepipe_op"):
+        error.fepipe_op = type(node.op).__name__  # type: ignore[attr-defined]
+        if str(node) not in str(error):
+            add_context(error, f"Raised in {node}, which reads {quoted(node.op.inputs)}.")

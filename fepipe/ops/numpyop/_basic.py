@@ -1,0 +1,108 @@
+"""Ops that run a function, remove keys or samples, or mark where batches are made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.keys import Names
+from fepipe.errors import ConfigError
+from fepipe.ops._op import State
+from fepipe.ops._runner import Node, Observer
+from fepipe.ops.numpyop._base import NumpyOp
+from fepipe.ops.numpyop._rows import FilteredData, Rows
+
+
+class LambdaOp(NumpyOp):
+    """Call `fn(*inputs)`. After `Batch`, and in a Network's `pops`, it gets whole batches."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Names = None,
+        outputs: Names = None,
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.fn = checks.function("fn", fn)
+        self.in_list = True
+
+    def forward(self, data: list[Any], state: State) -> Any:
+        return self.fn(*data)
+
+    def forward_batch(self, data: list[Any], state: State) -> Any:
+        return self.forward(data, state)
+
+
+class RemoveIf(NumpyOp):
+    """Drop the sample when `fn(*inputs)` is true. After `Batch`, `fn` gets the batch and drops all of it.
+
+    Args:
+        replacement: draw further samples, so that the epoch keeps its length. Some are then seen twice.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        replacement: bool = True,
+        inputs: Names = None,
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, None, mode, ds_id)
+        self.fn = checks.function("fn", fn)
+        self.replacement = checks.one_of("replacement", replacement, (True, False))
+        self.in_list = True
+
+    def forward(self, data: list[Any], state: State) -> FilteredData | None:
+        return FilteredData(self.replacement) if self.fn(*data) else None
+
+    def forward_batch(self, data: list[Any], state: State) -> FilteredData | None:
+        return self.forward(data, state)
+
+
+class Delete(NumpyOp):
+    """Remove keys."""
+
+    _pure = True
+    _batched = True
+
+    def __init__(self, keys: Names, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(keys, None, mode, ds_id)
+
+    def _removed_keys(self) -> Sequence[str]:
+        return self.inputs
+
+    def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
+        for key in self.inputs:
+            store.columns.pop(key, None)
+
+
+class Batch(NumpyOp):
+    """Mark where samples become a batch. Ops after it run on whole batches.
+
+    Args:
+        batch_size: overrides the Pipeline's.
+        drop_last: leave out a last batch that is not full.
+        pad_value: pad arrays at the end of each axis, to the largest size in the batch.
+        collate_fn: turns a list of samples into one dict, in place of stacking.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        pad_value: float | None = None,
+        collate_fn: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None,
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(None, None, mode, ds_id)
+        if pad_value is not None and collate_fn is not None:
+            raise ConfigError("Batch takes pad_value or collate_fn, not both. Pad inside your collate_fn.")
+        if pad_value is not None and pad_value == pad_value and not isinstance(pad_value, bool):  # NaN may pad too.
+            checks.number("pad_value", pad_value)
+        self.batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
+        self.drop_last = drop_last
+        self.pad_value = pad_value
+        self.collate_fn = None if collate_fn is None else checks.function("collate_fn", collate_fn)

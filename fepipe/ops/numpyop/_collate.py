@@ -1,0 +1,109 @@
+"""Turn one value for each sample into one value for the batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import quoted, warn
+from fepipe._core.values import NUMERIC_KINDS
+from fepipe.errors import DataError, ShapeError
+
+SampleNamer = Callable[[int], str]
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """Return a number, array, tensor, picture or even list of numbers as an array, and anything else as None."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype.kind in NUMERIC_KINDS else None
+    if is_sparse(value):
+        raise DataError(
+            f"Sparse data ({type(value).__name__}) cannot be batched. Make each sample dense first, for example "
+            "with LambdaOp(lambda x: x.toarray(), ...), or pass its indices and values as two keys."
+        )
+    convertible = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    if not (convertible or isinstance(value, Number | list | tuple)):
+        return None
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in NUMERIC_KINDS else None
+
+
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "tocsr") or hasattr(value, "dense_shape") or "sparse" in str(getattr(value, "layout", ""))
+
+
+def collate(
+    key: str,
+    values: Sequence[Any],
+    pad_value: float | None = None,
+    name_sample: SampleNamer = "sample {} of the batch".format,
+) -> Any:
+    """Stack numbers and arrays, go inside dicts, and leave text and other objects as a list."""
+    for number, value in enumerate(values):
+        if value is None:
+            raise DataError(f"{key!r} is None in {name_sample(number)}. Give it a value, or Delete the key.")
+    if all(isinstance(value, Mapping) for value in values):
+        for number, value in enumerate(values):
+            if value.keys() != values[0].keys():
+                raise DataError(
+                    f"{key!r} holds the keys {quoted(values[0])} in {name_sample(0)}, but {quoted(value)} in "
+                    f"{name_sample(number)}. Give every sample the same keys, or use Batch(collate_fn=...)."
+                )
+        return {
+            name: collate(f"{key}.{name}", [value[name] for value in values], pad_value, name_sample)
+            for name in values[0]
+        }
+    arrays = [array for value in values if (array := as_array(value)) is not None]
+    if len(arrays) < len(values):
+        return [value.tolist() if isinstance(value, np.str_) else value for value in values]
+    # An empty Python list has no dtype or rank of its own, so it follows the others.
+    model = next((array for array in arrays if array.size), arrays[0])
+    arrays = [
+        np.empty((0, *model.shape[1:]), model.dtype) if isinstance(value, list | tuple) and not value else array
+        for value, array in zip(values, arrays, strict=True)
+    ]
+    dtype = _common_dtype(key, values, arrays, name_sample)
+    odd = next((number for number, array in enumerate(arrays) if array.shape != arrays[0].shape), None)
+    if odd is None:
+        return np.array(arrays, dtype)
+    if pad_value is not None and len({array.ndim for array in arrays}) == 1:
+        return _padded(key, arrays, dtype, pad_value)
+    if pad_value is not None:
+        odd = next(number for number, array in enumerate(arrays) if array.ndim != arrays[0].ndim)
+    raise ShapeError(
+        f"{key!r} cannot be batched, because its shapes differ: {arrays[0].shape} in {name_sample(0)}, but "
+        f"{arrays[odd].shape} in {name_sample(odd)}. Resize or crop the samples to one shape, pad samples of equal "
+        "rank with Batch(pad_value=0), or join them yourself with Batch(collate_fn=...)."
+    )
+
+
+def _common_dtype(key: str, values: Sequence[Any], arrays: list[np.ndarray], name_sample: SampleNamer) -> np.dtype:
+    first_with = {
+        array.dtype.name: number
+        for number, array in reversed(list(enumerate(arrays)))
+        if array.ndim and isinstance(values[number], np.ndarray)
+    }
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    if {"uint8", "uint16"} <= first_with.keys():
+        raise DataError(
+            f"{key!r} is 8-bit in {name_sample(first_with['uint8'])}, but 16-bit in {name_sample(first_with['uint16'])}"
+            ", so their values are on different scales. Bring them to one with ToFloat."
+        )
+    if len(first_with) > 1:
+        warn(f"{key!r} is {' in some samples and '.join(sorted(first_with))} in others; the batch is {dtype}.")
+    return dtype
+
+
+def _padded(key: str, arrays: list[np.ndarray], dtype: np.dtype, pad_value: float) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        fill = np.asarray(pad_value).astype(dtype)
+    if dtype.kind in "iu" and fill != pad_value:
+        raise DataError(f"pad_value={pad_value} does not fit {key!r}, which is {dtype}. Cast the key, or pad with 0.")
+    batch = np.full((len(arrays), *np.max([array.shape for array in arrays], axis=0)), fill)
+    for out, array in zip(batch, arrays, strict=True):
+        out[tuple(map(slice, array.shape))] = array
+    return batch

@@ -1,0 +1,194 @@
+"""Ops that decide whether, which and how often other ops run. Their mode and ds_id are those of the ops inside."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks, seeds
+from fepipe._core.draws import Draws, substreams
+from fepipe._core.keys import title
+from fepipe.errors import ConfigError
+from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._op import State
+from fepipe.ops._runner import Node, Observer, lone_node, run_ops, walk
+from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of
+from fepipe.ops.numpyop._basic import Batch
+from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter
+from fepipe.ops.numpyop._stack import Stack
+
+
+class _MetaOp(NumpyOp):
+    _pure = True
+    _batched = True
+    ops: list[NumpyOp]
+
+    def _adopt(self, ops: Any) -> None:
+        self.ops = wrapping.members(self, ops, NumpyOp)
+        for op in self.ops:
+            if isinstance(op, Batch) or not getattr(op, "_nests", True):
+                raise ConfigError(f"{title(op)} cannot stand inside {type(self).__name__}. List it by itself.")
+
+    def _declare(self, inputs: list[str], outputs: list[str]) -> None:
+        NumpyOp.__init__(self, inputs, outputs, self.ops[0].mode, self.ops[0].ds_id)
+
+    def _children(self) -> Sequence[NumpyOp]:
+        return self.ops
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        raise NotImplementedError
+
+    def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
+        if store.dropped or is_overridden(self, store.whole_batch):
+            super()._execute(node, store, state, observer)
+        else:
+            self._route(node, store, state, observer)
+
+    def forward(self, data: list[Any], state: State) -> Any:
+        return self._forward(data, state, whole_batch=False)
+
+    def forward_batch(self, data: list[Any], state: State) -> Any:
+        return self._forward(data, state, whole_batch=True)
+
+    def _forward(self, data: list[Any], state: State, whole_batch: bool) -> Any:
+        node = lone_node(self)
+        rows = Rows.of(dict(zip(self.inputs, data, strict=True)), seeds.loose_stream(), whole_batch)
+        with seeds.generators_kept(generator for inner in walk([node]) for generator in inner.generators):
+            self._route(node, rows, state, None)
+        return rows.dropped or [rows.columns[key][0] for key in self.outputs]
+
+    def _branch(
+        self, choices: np.ndarray, nodes: Sequence[Node], rows: Rows, state: State, observer: Observer | None
+    ) -> None:
+        """Run on each row the node that its choice numbers. A choice past the last node runs nothing."""
+        if len(rows) == 1 or (choices == choices[0]).all():
+            run_ops(nodes[choices[0] : choices[0] + 1], rows, state, observer)
+            return
+        parts: dict[str, list[tuple[np.ndarray, Column]]] = {key: [] for key in self.outputs}
+        for choice in np.unique(choices).tolist():
+            numbers = np.flatnonzero(choices == choice)
+            branch = rows.take(numbers, self.inputs)
+            run_ops(nodes[choice : choice + 1], branch, state, observer)
+            for key, found in parts.items():
+                found.append((numbers, branch.columns[key]))
+        rows.columns.update({key: scatter(found) for key, found in parts.items()})
+
+
+def _uniform(node: Node, rows: Rows) -> np.ndarray:
+    return Draws(rows.streams ^ np.uint64(node.stream)).random()
+
+
+class Sometimes(_MetaOp):
+    """Run an op with probability `prob`: for each sample, or after `Batch` for each batch.
+
+    Every output must exist beforehand, since it keeps its value when the op is skipped.
+    """
+
+    def __init__(self, numpy_op: NumpyOp, prob: float = 0.5) -> None:
+        self._adopt([numpy_op])
+        wrapping.require_no_removal(self, numpy_op)
+        self.op = numpy_op
+        self.prob = checks.number("prob", prob, 0, 1)
+        self._kind = kind_of(numpy_op)
+        self._declare(wrapping.distinct(numpy_op.inputs, numpy_op.outputs), numpy_op.outputs)
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        chosen = _uniform(node, rows) < self.prob
+        if not (len(rows) > 1 and rows.fuser and self._kind.fuses and self._defer(node, rows, state, chosen)):
+            self._branch((~chosen).astype(np.intp), node.children, rows, state, observer)
+
+    def _defer(self, node: Node, rows: Rows, state: State, chosen: np.ndarray) -> bool:
+        """Add the op's steps to every sample's, switched on for the chosen ones. Tell whether that was possible."""
+        before = {key: stack for key in self.inputs if (stack := as_stack(rows.columns[key])) is not None}
+        if len(before) < len(self.inputs):
+            return False
+        trial = replace(rows, columns=dict(before))
+        run_ops(node.children, trial, state)
+        results: dict[str, Column] = {}
+        for key in self.outputs:
+            stack, after = before[key], trial.columns[key]
+            done = len(stack.steps)
+            if not isinstance(after, Stack) or after.source is not stack.source or after.steps[:done] != stack.steps:
+                return False
+            for step in after.steps[done:]:
+                keeps_form = step.output(stack.shape, stack.dtype) == (stack.shape, stack.dtype)
+                if not keeps_form or (switched := step.only_for(chosen)) is None:
+                    return False
+                stack = stack.then(switched)
+            results[key] = stack
+        rows.columns.update(results)
+        return True
+
+
+class OneOf(_MetaOp):
+    """Run one of several ops, chosen evenly or by `probs`. They must have the same inputs and outputs."""
+
+    def __init__(self, *numpy_ops: NumpyOp, probs: Sequence[float] | None = None) -> None:
+        self._adopt(numpy_ops)
+        for op in self.ops:
+            wrapping.require_agreement(self, self.ops[0], op, "inputs", "outputs")
+            wrapping.require_no_removal(self, op)
+        wrapping.thresholds(probs, len(self.ops))
+        self.probs = probs
+        self._declare(self.ops[0].inputs, self.ops[0].outputs)
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        choices = np.searchsorted(wrapping.thresholds(self.probs, len(self.ops)), _uniform(node, rows), side="right")
+        self._branch(choices, node.children, rows, state, observer)
+
+
+class Repeat(_MetaOp):
+    """Run an op several times, with fresh draws each time.
+
+    Args:
+        repeat: a count, or a function whose parameters are named after keys. With a function, the op runs once,
+            and then again for as long as the function is true.
+        max_iter: the most turns in all.
+    """
+
+    def __init__(self, op: NumpyOp, repeat: int | Callable[..., Any] = 1, max_iter: int | None = None) -> None:
+        self._adopt([op])
+        wrapping.require_no_removal(self, op)
+        self.op = op
+        self.repeat = repeat
+        self.max_iter = max_iter
+        self._turns, self._condition_keys = wrapping.repeat_rule(repeat, max_iter)
+        self._pure = not callable(repeat)
+        self._kind = kind_of(op)
+        self._declare(
+            wrapping.distinct(op.inputs, [k for k in self._condition_keys if k not in op.outputs]), op.outputs
+        )
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        streams, turn = rows.streams, 0
+        while not rows.dropped and turn < self._turns and (turn == 0 or self._goes_on(node, rows)):
+            run_ops(node.children, rows, state, observer)
+            turn += 1
+            rows.streams = substreams(streams, turn)
+        rows.streams = streams
+
+    def _goes_on(self, node: Node, rows: Rows) -> bool:
+        if not callable(self.repeat):
+            return True
+        seeds.seed_generators(int(rows.streams[0]) ^ node.stream, node.generators)
+        return bool(self.repeat(**{key: rows.columns[key][0] for key in self._condition_keys}))
+
+
+class Fuse(_MetaOp):
+    """Make a chain of ops act as one, for example under `Sometimes`. A `Delete` inside removes temporary keys.
+
+    It is not needed for speed: the Pipeline fuses neighbouring ops by itself.
+    """
+
+    def __init__(self, ops: NumpyOp | Sequence[NumpyOp]) -> None:
+        self._adopt(ops)
+        inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
+        self._kind = kind_of(self.ops[0]) if all(kind_of(op).fuses for op in self.ops) else Kind.OPAQUE
+        self._declare(inputs, outputs)
+
+    def _removed_keys(self) -> Sequence[str]:
+        return self._removed
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        run_ops(node.children, rows, state, observer)

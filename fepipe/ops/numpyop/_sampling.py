@@ -1,0 +1,90 @@
+"""Resample images of any dtype and any number of channels with OpenCV, which takes only some."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from fepipe._core import checks
+from fepipe.errors import DataError
+
+NEAREST, LINEAR, CUBIC, AREA, LANCZOS = range(5)
+CONSTANT, REPLICATE, REFLECT, WRAP, REFLECT_101 = range(5)
+_INTERPOLATED_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
+_MOST_CHANNELS = 4
+
+FillValue = float | Sequence[float] | None
+Kernel = Callable[[np.ndarray, tuple[float, ...]], np.ndarray]
+
+
+def channel_values(value: FillValue, channels: int, dtype: np.dtype) -> np.ndarray:
+    """Return a fill value as one entry a channel, in the image's dtype."""
+    values = np.ravel(0 if value is None else value)
+    if len(values) not in (1, channels):
+        raise DataError(f"The fill value {value!r} has {len(values)} entries, but the image has {channels} channels.")
+    if dtype.kind in "iu":
+        values, limits = np.rint(values) if values.dtype.kind == "f" else values, np.iinfo(dtype)
+        if not limits.min <= values.min() <= values.max() <= limits.max:
+            raise DataError(f"The fill value {value!r} does not fit the image's dtype, {dtype}.")
+    return np.resize(values, channels).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How pixels are found between and beyond the given ones, in OpenCV's codes."""
+
+    interpolation: int = LINEAR
+    border: int = REFLECT_101
+    value: FillValue = None
+
+    def __post_init__(self) -> None:
+        checks.one_of("interpolation (0 nearest, 1 linear, 2 cubic, 3 area, 4 Lanczos)", self.interpolation, range(5))
+        checks.one_of("border_mode (0 constant, 1 replicate, 2 reflect, 3 wrap, 4 reflect-101)", self.border, range(5))
+        for entry in np.ravel(0 if self.value is None else self.value).tolist():
+            if entry == entry:  # NaN is a fair fill for floats.
+                checks.number("The fill value", entry)
+
+    def run(self, kernel: Kernel, image: np.ndarray) -> np.ndarray:
+        """Call `kernel(part, border_value)` on parts of the image that OpenCV takes, and join the results."""
+        channels = image.shape[2] if image.ndim == 3 else 1
+        if image.dtype in _INTERPOLATED_DTYPES and channels <= _MOST_CHANNELS:
+            fill = (0,) * 4 if self.value is None else channel_values(self.value, channels, image.dtype).tolist()
+            result = kernel(image, tuple(fill))
+            return result.reshape(*result.shape[:2], *image.shape[2:])
+        pixels = np.ascontiguousarray(image).reshape(*image.shape[:2], channels)
+        values = channel_values(self.value, channels, image.dtype)
+        if self.interpolation == NEAREST:  # Only bytes are moved, so every dtype is exact.
+            pixels, values = pixels.view(np.uint8), values.view(np.uint8)
+        elif image.dtype not in _INTERPOLATED_DTYPES:
+            pixels = pixels.astype(np.float32 if image.dtype.itemsize <= 2 else np.float64)
+        parts = [
+            kernel(np.ascontiguousarray(pixels[..., part]), tuple(map(float, values[part])))
+            for part in (slice(start, start + _MOST_CHANNELS) for start in range(0, len(values), _MOST_CHANNELS))
+        ]
+        result = np.dstack(parts)
+        result = result.view(image.dtype) if self.interpolation == NEAREST else to_dtype(result, image.dtype)
+        return result.reshape(*result.shape[:2], *image.shape[2:])
+
+    def warp(self, image: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """Apply a 2 x 3 matrix that takes pixel indices (x, y) to those of an output of `size` (height, width)."""
+        flags = LINEAR if self.interpolation == AREA else self.interpolation
+        return self.run(
+            lambda part, fill: cv2.warpAffine(part, matrix, size[::-1], None, flags, self.border, fill), image
+        )
+
+    def resize(self, image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        if self.interpolation == NEAREST:
+            rows, columns = (
+                (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(image.shape, size, strict=False)
+            )
+            return image.take(rows, 0).take(columns, 1)
+        return self.run(lambda part, _: cv2.resize(part, size[::-1], interpolation=self.interpolation), image)
+
+
+def to_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Cast, rounding and saturating where the dtype is an integer one."""
+    if values.dtype.kind == "f" and dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        values = np.clip(np.rint(values), low, high)
+    return values.astype(dtype, copy=False)

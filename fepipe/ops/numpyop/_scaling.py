@@ -1,0 +1,118 @@
+"""Ops that bring values to another range or dtype."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.draws import Draws
+from fepipe._core.keys import Names
+from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._rows import Column
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._steps import Linear, Pointwise, Regroup, channels_of
+
+FLOAT32 = np.dtype(np.float32)
+
+
+class Minmax(UnivariateOp):
+    """Scale each sample so that its smallest value is `new_min` and its largest `new_max`. Gives float32.
+
+    Args:
+        epsilon: the least that a sample's spread is taken to be, so that a flat sample gives `new_min`.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        epsilon: float = 1e-7,
+        new_min: float = 0.0,
+        new_max: float = 1.0,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.epsilon = checks.number("epsilon", epsilon, 0)
+        self.new_min, self.new_max = checks.number_range("(new_min, new_max)", (new_min, new_max))
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        values = stack.array().reshape(len(stack), -1)
+        if not values.size:
+            raise DataError(f"Minmax needs at least one value, but the sample has shape {stack.shape}.")
+        # Wide types are shifted before they are narrowed, or a large offset would swallow a small spread.
+        exact = np.result_type(values.dtype, FLOAT32)
+        low = values.min(1, keepdims=True).astype(exact)
+        spread = np.maximum(values.max(1, keepdims=True) - low, self.epsilon)
+        scaled = np.subtract(values, low, dtype=exact)
+        scaled /= spread
+        if (self.new_min, self.new_max) != (0, 1):
+            scaled = scaled * (self.new_max - self.new_min) + self.new_min
+        return scaled.astype(FLOAT32, copy=False).reshape(len(stack), *stack.shape)
+
+
+class Normalize(UnivariateOp):
+    """Compute `(x - mean * max_pixel_value) / (std * max_pixel_value)` as float32.
+
+    `mean` and `std` are numbers, or hold one number for each channel, which is the last axis.
+    """
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        mean: float | Sequence[float] = (0.485, 0.456, 0.406),
+        std: float | Sequence[float] = (0.229, 0.224, 0.225),
+        max_pixel_value: float = 255.0,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        sizes = {
+            len([checks.number(name, v) for v in np.ravel(x).tolist()]) for name, x in (("mean", mean), ("std", std))
+        }
+        if len(sizes - {1}) > 1 or 0 in sizes:
+            raise ConfigError(f"mean and std must be equally long, but are {mean!r} and {std!r}.")
+        if not np.all(np.multiply(std, checks.number("max_pixel_value", max_pixel_value)) > 0):
+            raise ConfigError(f"std and max_pixel_value must be above 0, but are {std!r} and {max_pixel_value!r}.")
+        self.mean = mean
+        self.std = std
+        self.max_pixel_value = max_pixel_value
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        centre, spread = (np.ravel(term) * float(self.max_pixel_value) for term in (self.mean, self.std))
+        step = Pointwise(Linear(centre, 1 / spread), FLOAT32)
+        count = max(len(centre), len(spread))
+        if count in (1, channels_of(stack.shape)):
+            return stack.then(step)
+        if stack.shape[1:] == (count,):  # Rows of features, not a grey image.
+            return stack.then(Regroup((1, *stack.shape))).then(step).then(Regroup(stack.shape))
+        raise ShapeError(
+            f"Normalize has a mean and std for {count} channels, but the sample has shape {stack.shape}. Channels are "
+            "the last axis: normalise before ChannelTranspose, and give one number each for a grey image."
+        )
+
+
+def full_scale(dtype: np.dtype) -> float:
+    """Return the value that stands for white: an integer type's largest, and 1 for floats."""
+    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
+
+
+class ToFloat(UnivariateOp):
+    """Divide by `max_value`, which by default is the dtype's largest value, or 1 for floats. Gives float32."""
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, max_value: float | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.max_value = None if max_value is None else checks.number("max_value", max_value, 1e-30)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        if self.max_value is None and stack.dtype.kind in "iu" and stack.dtype.itemsize == 8:
+            raise DataError(f"ToFloat cannot tell the range of {stack.dtype} data. Give it, as in max_value=255.")
+        return stack.then(Pointwise(Linear(scale=1 / (self.max_value or full_scale(stack.dtype))), FLOAT32))

@@ -1,0 +1,54 @@
+"""Ops that change an array's axes."""
+
+from collections.abc import Sequence
+
+from fepipe._core import checks
+from fepipe._core.draws import Draws
+from fepipe._core.keys import Names
+from fepipe.errors import ConfigError, ShapeError
+from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._rows import Column
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._steps import Permute, Regroup
+
+
+class ExpandDims(UnivariateOp):
+    """Insert an axis of length 1."""
+
+    _kind = Kind.INDEX_MAP
+
+    def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, axis: int = -1) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.axis = checks.whole_number("axis", axis, -64, 63)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        rank = len(stack.shape) + 1
+        if not -rank <= self.axis < rank:
+            raise ShapeError(f"axis={self.axis} is out of range for a sample of shape {stack.shape}.")
+        place = self.axis % rank
+        return stack.then(Regroup((*stack.shape[:place], 1, *stack.shape[place:])))
+
+
+class ChannelTranspose(UnivariateOp):
+    """Reorder the axes, by default from (height, width, channel) to (channel, height, width)."""
+
+    _kind = Kind.INDEX_MAP
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, axes: Sequence[int] = (2, 0, 1)
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        rank = len(axes) if isinstance(axes, list | tuple) else 0
+        self.axes = (
+            tuple(checks.whole_number("Each of axes", axis, -rank, rank - 1) % rank for axis in axes) if rank else ()
+        )
+        if not rank or len(set(self.axes)) < rank:
+            raise ConfigError(f"axes must name each axis once, as (2, 0, 1) does, but is {axes!r}.")
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        if len(stack.shape) != len(self.axes):
+            raise ShapeError(
+                f"axes={self.axes} needs a sample with {len(self.axes)} axes, but it has shape {stack.shape}. "
+                "Give a grey image its channel axis with ExpandDims."
+            )
+        return stack.then(Permute(self.axes))

@@ -1,0 +1,108 @@
+"""Values that change with the epoch. A Scheduler can stand for a dataset, batch size, op, Trace or optimizer."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from fepipe._core import checks
+from fepipe._core.keys import to_list
+from fepipe.errors import ConfigError
+
+__all__ = ["EpochScheduler", "RepeatScheduler", "Scheduler", "cosine_decay"]
+
+T = TypeVar("T")
+
+
+class Scheduler(Generic[T]):
+    """A value for each epoch. None switches the item off."""
+
+    def get_current_value(self, epoch: int) -> T | None:
+        raise NotImplementedError
+
+    def get_all_values(self) -> list[T | None]:
+        raise NotImplementedError
+
+
+class EpochScheduler(Scheduler[T]):
+    """Give the value at the largest key that is not above the epoch, and None before the first key."""
+
+    def __init__(self, epoch_dict: Mapping[int, T | None]) -> None:
+        if not isinstance(epoch_dict, Mapping) or not epoch_dict:
+            raise ConfigError(f"EpochScheduler takes a dict such as {{1: first, 3: later}}, but got {epoch_dict!r}.")
+        for epoch in epoch_dict:
+            checks.whole_number("Each key of an EpochScheduler", epoch)
+        self.epoch_dict = dict(sorted(epoch_dict.items(), key=lambda entry: entry[0]))
+
+    def get_current_value(self, epoch: int) -> T | None:
+        started = [start for start in self.epoch_dict if start <= epoch]
+        return self.epoch_dict[max(started)] if started else None
+
+    def get_all_values(self) -> list[T | None]:
+        return list(self.epoch_dict.values())
+
+
+class RepeatScheduler(Scheduler[T]):
+    """Go through a list, one item an epoch, and start again at its end."""
+
+    def __init__(self, repeat_list: Sequence[T | None]) -> None:
+        if not isinstance(repeat_list, list | tuple) or len(repeat_list) < 2:
+            raise ConfigError(f"RepeatScheduler takes a list of two or more items, but got {repeat_list!r}.")
+        self.repeat_list = list(repeat_list)
+
+    def get_current_value(self, epoch: int) -> T | None:
+        return self.repeat_list[(epoch - 1) % len(self.repeat_list)]
+
+    def get_all_values(self) -> list[T | None]:
+        return list(self.repeat_list)
+
+
+def cosine_decay(
+    time: int,
+    cycle_length: int,
+    init_lr: float,
+    min_lr: float = 1e-6,
+    start: int = 1,
+    cycle_multiplier: float = 1,
+    warmup: bool = False,
+) -> float:
+    """Return a learning rate that falls from `init_lr` to `min_lr` along half a cosine, and then starts again.
+
+    Args:
+        time: the step or epoch, from 1.
+        cycle_length: the length of the first cycle.
+        init_lr: the rate before `start`, and the top of each cycle.
+        min_lr: the rate at the last `time` of each cycle.
+        start: when the first cycle begins.
+        cycle_multiplier: how many times longer each cycle is than the one before.
+        warmup: rise in a straight line to `init_lr` before `start`.
+    """
+    length = checks.number("cycle_length", cycle_length, 1)
+    growth = checks.number("cycle_multiplier", cycle_multiplier, 1)
+    if time < start:
+        return float(init_lr * time / start if warmup else init_lr)
+    position = float(time - start + 1)
+    if growth == 1:
+        position = (position - 1) % length + 1
+    while position > length:
+        position, length = position - length, length * growth
+    return float(min_lr + (init_lr - min_lr) * (1 + math.cos(math.pi * position / length)) / 2)
+
+
+def _at_epoch(item: Any, epoch: int) -> Any:
+    while isinstance(item, Scheduler):
+        item = item.get_current_value(epoch)
+    return item
+
+
+def _items_at_epoch(items: Iterable[Any], epoch: int) -> list[Any]:
+    return [value for item in items if (value := _at_epoch(item, epoch)) is not None]
+
+
+def _items_ever(items: Any) -> list[Any]:
+    """List every value that the items take in any epoch, each once."""
+    found: dict[int, Any] = {}
+    for item in to_list(items):
+        for value in _items_ever(item.get_all_values()) if isinstance(item, Scheduler) else [item]:
+            if value is not None:
+                found[id(value)] = value
+    return list(found.values())
