@@ -1,12 +1,24 @@
 """What a Pipeline may ask of a built-in dataset, beyond `len` and indexing."""
 
-from collections.abc import Iterator
+import hashlib
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from fepipe._core.seeds import generators_kept
+from fepipe.datasets._summary import DatasetSummary, summarize_sample
+from fepipe.errors import ConfigError
+
 Sample = dict[str, Any]
+Part = float | int | Iterable[int]
+
+
+def digest_of(*parts: Any) -> str:
+    """Make a fingerprint from text, bytes, numbers and lists of them."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
 class Dataset:
@@ -22,6 +34,44 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of length {len(self)}>"
+
+    def __str__(self) -> str:
+        return str(self.summary())
+
+    def split(self, *fractions: Part, seed: int | None = None, stratify: str | None = None) -> Any:
+        """Move samples out of this dataset into new ones. Return the one dataset, or a list of several.
+
+        Args:
+            fractions: for each new dataset a fraction (rounded up) or a count, or else for each a list of indices.
+            seed: fixes the choice. Without it, Python's global `random` chooses.
+            stratify: a key whose proportions every part keeps.
+        """
+        parts = self._split(fractions, seed, stratify)
+        return parts[0] if len(parts) == 1 else parts
+
+    def summary(self) -> DatasetSummary:
+        """Describe the length and the keys."""
+        if not len(self):
+            return DatasetSummary(0, {})
+        with self._peeking(), generators_kept():
+            item = self[0]
+        return DatasetSummary(len(self), summarize_sample(item[0] if self._gives_batches else item))
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        raise ConfigError(f"A {type(self).__name__} cannot be split. Split the data that goes into it first.")
+
+    def _position(self, index: Any) -> int:
+        """Return an index as a plain number from 0."""
+        try:
+            position = operator.index(index)
+        except TypeError:
+            raise TypeError(f"A {type(self).__name__} cannot be indexed by {index!r}. Use a whole number.") from None
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"Index {position} is outside this {type(self).__name__} of length {len(self)}.")
+        return position % len(self)
 
     def _visit(self, index: int, stream: int) -> Any:
         """Load an item for a Pipeline. `stream` is one random stream for the whole pass over the data."""

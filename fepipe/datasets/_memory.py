@@ -1,32 +1,186 @@
 """Datasets whose columns are in memory or mapped into it."""
 
+import copy
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fepipe.datasets._base import ColumnDataset
+from fepipe._core.blame import did_you_mean, quoted
+from fepipe._core.files import PathLike
+from fepipe.datasets._base import ColumnDataset, Part, digest_of
+from fepipe.datasets._columns import Column, SparseRows, pack
+from fepipe.datasets._paths import existing_file
+from fepipe.datasets._splitting import choose_parts
+from fepipe.datasets._summary import DatasetSummary, KeySummary, summarize_values
+from fepipe.errors import ConfigError, DataError, MissingKeyError
 
 
-class NumpyDataset(ColumnDataset):
-    """A dict of equally long arrays or lists."""
+def _is_from(library: str, value: Any) -> bool:
+    return any(kind.__module__.split(".")[0] == library for kind in type(value).__mro__)
 
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        self._columns = dict(data)
+
+def _column(key: Any, values: Any) -> Column:
+    if not isinstance(key, str):
+        raise ConfigError(f"A dataset's keys must be text, but one is {key!r}. Name the column, as in 'x'.")
+    if _is_from("scipy", values) and hasattr(values, "tocsr"):
+        return Column(SparseRows(values))
+    if _is_from("pandas", values):
+        values = values.to_numpy()
+    if isinstance(values, np.ma.MaskedArray):
+        raise ConfigError(
+            f"The key {key!r} is a masked array, whose mask a batch would lose. Pass array.filled(value)."
+        )
+    if isinstance(values, list | tuple | range):
+        return Column(pack(list(values)))
+    if not hasattr(values, "__array__") or not np.ndim(values):
+        raise ConfigError(
+            f"The key {key!r} must be an array or a list with one entry a sample, but is of type {type(values).__name__}."
+        )
+    array = values if isinstance(values, np.memmap) else np.asarray(values)
+    return Column(pack(array.tolist()) if array.ndim == 1 and array.dtype.kind in "OUT" else array)
+
+
+class StoredDataset(ColumnDataset):
+    """The indexing, splitting and summary of every dataset that holds its samples as columns."""
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self._columns = columns
+        self._length = len(next(iter(columns.values())))
 
     def __len__(self) -> int:
-        return len(next(iter(self._columns.values())))
+        return self._length
 
     def __getitem__(self, index: Any) -> Any:
+        """Return a sample for a number, a list of samples for a slice, and a column for a key."""
         if isinstance(index, str):
-            return self._columns[index]
-        return {key: column[index] for key, column in self._columns.items()}
+            return self._column(index).values()
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        position = self._position(index)
+        return {key: column[position] for key, column in self._columns.items()}
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Replace a sample, or add or replace a column."""
+        if isinstance(index, str):
+            column = _column(index, value)
+            if len(column) != len(self):
+                raise DataError(f"The key {index!r} needs {len(self)} values, one a sample, but got {len(column)}.")
+            self._columns[index] = column
+            return
+        position = self._position(index)
+        if not isinstance(value, Mapping) or set(value) != set(self._columns):
+            found = f"has {quoted(value)}" if isinstance(value, Mapping) else f"is of type {type(value).__name__}"
+            raise DataError(
+                f"Sample {position} must be a dict with the keys {quoted(self._columns)}, but {found}. "
+                "Add a key to all samples with dataset[key] = values."
+            )
+        for key, column in self._columns.items():
+            column[position] = value[key]
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._columns = {key: column.copy() for key, column in self._columns.items()}
+        return twin
+
+    def summary(self) -> DatasetSummary:
+        return DatasetSummary(len(self), {key: _summarize(column) for key, column in self._columns.items()})
+
+    def _column(self, key: str) -> Column:
+        if key not in self._columns:
+            raise MissingKeyError(
+                f"This {type(self).__name__} has no key {key!r}. "
+                f"Its keys are {quoted(self._columns)}.{did_you_mean(key, self._columns)}"
+            )
+        return self._columns[key]
+
+    def _keep(self, indices: np.ndarray) -> None:
+        self._columns = {key: column.take(indices) for key, column in self._columns.items()}
+        self._length = len(indices)
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        chosen = choose_parts(fractions, len(self), seed, None if stratify is None else self._classes(stratify))
+        parts = [copy.copy(self) for _ in chosen]
+        for part, indices in zip(parts, chosen, strict=True):
+            part._keep(indices)
+        self._keep(np.delete(np.arange(len(self)), np.concatenate(chosen)))
+        return parts
+
+    def _classes(self, key: str) -> np.ndarray:
+        """Number the distinct values of a key from 0, and return each sample's number."""
+        values = self._column(key).values()
+        if isinstance(values, np.ndarray):
+            return np.unique(values, axis=0 if values.ndim > 1 else None, return_inverse=True)[1].ravel()
+        numbers: dict[str, int] = {}
+        return np.array([numbers.setdefault(repr(value), len(numbers)) for value in values])
 
     def _keys(self) -> list[str]:
         return list(self._columns)
 
     def _gather(self, key: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | list[Any]:
-        column = self._columns[key]
-        if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
-            return column, indices
-        return [column[index] for index in indices.tolist()]
+        return self._columns[key].gather(indices)
+
+    def _fingerprint(self) -> str | None:
+        return digest_of([(key, self._columns[key].fingerprint()) for key in sorted(self._columns)])
+
+
+def _summarize(column: Column) -> KeySummary:
+    if len(column) and (column.is_array or isinstance(column.store, SparseRows)):
+        first = column[0]
+        unique = None if np.ndim(first) else len(np.unique(column.values()))
+        return KeySummary(first.dtype.name, list(first.shape), unique)
+    return summarize_values(column[index] for index in range(len(column)))
+
+
+class NumpyDataset(StoredDataset):
+    """A dict of equally long arrays, lists or SciPy sparse matrices, or a pandas DataFrame.
+
+    Arrays are neither copied nor written, and memory-mapped ones stay mapped.
+    """
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        is_frame = _is_from("pandas", data) and hasattr(data, "columns")
+        if not isinstance(data, Mapping) and not is_frame:
+            raise ConfigError(
+                "NumpyDataset takes a dict of arrays or lists, as in {'x': images, 'y': labels}, or a DataFrame, "
+                f"but got a value of type {type(data).__name__}."
+            )
+        columns: dict[str, Column] = {}
+        for name, values in data.items():
+            key = str(name) if is_frame else name
+            if key in columns:
+                raise DataError(f"The DataFrame has two columns named {key!r}. Rename or drop one.")
+            columns[key] = _column(key, values)
+        if not columns:
+            raise DataError("NumpyDataset needs at least one key, as in {'x': images}, but the data has none.")
+        if len({len(column) for column in columns.values()}) > 1:
+            lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in columns.items())
+            raise DataError(f"Every key needs one value a sample, but the lengths differ: {lengths}.")
+        super().__init__(columns)
+
+
+class PickleDataset(NumpyDataset):
+    """A pickled DataFrame. Loading a pickle can run any code, so use this only on files that you trust.
+
+    Attributes:
+        parent_path: the file's folder, for `ReadImage(parent_path=...)`.
+    """
+
+    def __init__(self, file_path: PathLike) -> None:
+        import pandas as pd
+
+        path = existing_file("PickleDataset", file_path)
+        try:
+            frame = pd.read_pickle(path)
+        except Exception as error:
+            raise DataError(
+                f"{path} cannot be read as a pickle ({type(error).__name__}: {error}). Write it with DataFrame.to_pickle."
+            ) from error
+        if not isinstance(frame, pd.DataFrame | Mapping):
+            raise DataError(
+                f"{path} holds a value of type {type(frame).__name__}, but PickleDataset needs a DataFrame."
+            )
+        super().__init__(frame)
+        self.parent_path = os.path.dirname(path)

@@ -1,0 +1,220 @@
+"""How one key of a dataset is stored: in an array or a flat buffer, seen through a list of rows."""
+
+import hashlib
+import itertools
+import mmap
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import NUMERIC_KINDS, map_leaves
+
+_FINGERPRINT_ROWS = 256
+_FINGERPRINT_VALUES = 256
+
+
+def _offsets(lengths: Iterable[int]) -> np.ndarray:
+    return np.fromiter(itertools.accumulate(lengths, initial=0), np.int64)
+
+
+class Texts:
+    """Strings in one UTF-8 buffer, each read with `prefix` in front."""
+
+    def __init__(self, values: Iterable[str], prefix: str = "") -> None:
+        self._prefix = prefix
+        self._buffer = bytearray()
+        self._offsets = _offsets(map(self._append, values))
+
+    def _append(self, value: str) -> int:
+        # File names that are not valid Unicode arrive with lone surrogates.
+        encoded = value.encode("utf-8", "surrogatepass")
+        self._buffer += encoded
+        return len(encoded)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return self._prefix + self.without_prefix(row)
+
+    def without_prefix(self, row: int) -> str:
+        return self._buffer[self._offsets[row] : self._offsets[row + 1]].decode("utf-8", "surrogatepass")
+
+
+class Ragged:
+    """Arrays of one dtype and rank, or flat lists of numbers, in one buffer."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], as_lists: bool = False) -> None:
+        self._buffer = np.concatenate([array.ravel() for array in arrays if array.size] or [arrays[0].ravel()])
+        self._offsets = _offsets(array.size for array in arrays)
+        self._shapes = np.array([array.shape for array in arrays])
+        self._as_lists = as_lists
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    def __getitem__(self, row: int) -> Any:
+        array = self._buffer[self._offsets[row] : self._offsets[row + 1]].reshape(self._shapes[row])
+        return array.tolist() if self._as_lists else array
+
+
+class SparseRows:
+    """A SciPy sparse matrix, whose rows are made dense one at a time."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = matrix.tocsr()
+
+    def __len__(self) -> int:
+        return self._matrix.shape[0]
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self._matrix[row : row + 1].toarray()[0]
+
+
+def is_numeric(store: Any) -> bool:
+    return isinstance(store, np.ndarray) and store.dtype.kind in NUMERIC_KINDS
+
+
+def pack(values: list[Any]) -> Any:
+    """Return the most compact store that gives these values back. Values of mixed kinds stay a list."""
+    types = set(map(type, values))
+    if not types:
+        return values
+    if all(issubclass(kind, str) for kind in types):
+        return Texts(values)
+    if all(issubclass(kind, int | float | complex | np.number | np.bool_) for kind in types):
+        array = np.array(values)
+        whole = all(issubclass(kind, int | np.integer) for kind in types)
+        return values if not is_numeric(array) or (whole and array.dtype.kind == "f") else array
+    if types == {np.ndarray} and is_numeric(values[0]) and len({(value.dtype, value.ndim) for value in values}) == 1:
+        return np.stack(values) if len({value.shape for value in values}) == 1 else Ragged(values)
+    if types == {list} and {type(item) for value in values for item in value} in ({int}, {float}):
+        arrays = [np.array(value) for value in values]
+        dtypes = {array.dtype for array in arrays if array.size}
+        if len(dtypes) == 1 and dtypes.pop().kind in NUMERIC_KINDS:
+            return Ragged(arrays, as_lists=True)
+    return values
+
+
+def _own(value: Any) -> Any:
+    return np.array(value) if isinstance(value, np.ndarray) else value
+
+
+class Column:
+    """Some rows of a store. The store is never written, so users' arrays and other splits can share it."""
+
+    def __init__(self, store: Any, rows: np.ndarray | None = None, edits: dict[int, Any] | None = None) -> None:
+        self.store = store
+        self._rows = rows
+        # Values that stand in for rows of the store.
+        self._edits = edits or {}
+
+    def __len__(self) -> int:
+        return len(self.store if self._rows is None else self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return map_leaves(_own, self._shared(index))
+
+    def _row(self, index: int) -> int:
+        return index if self._rows is None else int(self._rows[index])
+
+    def _shared(self, index: int) -> Any:
+        row = self._row(index)
+        return self._edits[row] if row in self._edits else self.store[row]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        if is_numeric(self.store) and self.store.ndim == 1 and isinstance(value, int | float):
+            with np.errstate(all="ignore"):
+                cast = np.array(value).astype(self.store.dtype)[()] if abs(value) < 2**63 else value
+            value = cast if cast == value else value
+        self._edits[self._row(index)] = map_leaves(_own, value)
+        if 2 * len(self._edits) > len(self):
+            self.store = pack([self._shared(place) for place in range(len(self))])
+            self._rows, self._edits = None, {}
+
+    @property
+    def is_array(self) -> bool:
+        return is_numeric(self.store) and not self._edits
+
+    def copy(self) -> "Column":
+        return Column(self.store, self._rows, dict(self._edits))
+
+    def take(self, indices: np.ndarray) -> "Column":
+        return Column(self.store, indices if self._rows is None else self._rows[indices], dict(self._edits))
+
+    def gather(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray] | list[Any]:
+        if self.is_array:
+            return self.store, indices if self._rows is None else self._rows[indices]
+        values = [self[index] for index in indices.tolist()]
+        if is_numeric(self.store) and is_numeric(array := pack(values)):
+            return array, np.arange(len(values))
+        return values
+
+    def values(self) -> np.ndarray | list[Any]:
+        """Return every row: a read-only array for numbers of one shape, otherwise a list."""
+        gathered = self.gather(np.arange(len(self)))
+        if isinstance(gathered, list):
+            return gathered
+        array, rows = gathered
+        array = array.view() if self._rows is None else array[rows]
+        array.flags.writeable = False
+        return array
+
+    def fingerprint(self) -> bytes:
+        """Digest the choice of rows, and evenly spaced values of evenly spaced rows."""
+        digest = hashlib.blake2b(repr(len(self)).encode(), digest_size=16)
+        if self._rows is not None:
+            digest.update(_spread(self._rows, 2**20).astype("<i8").tobytes())
+        if is_numeric(self.store) and self.store.nbytes <= 2**24:
+            digest.update(self.store.tobytes())
+        for index in _spread(range(len(self)), _FINGERPRINT_ROWS):
+            row = self._row(index)
+            # A folder's files are the same data after the folder has moved.
+            moves = isinstance(self.store, Texts) and row not in self._edits
+            digest.update(_content(self.store.without_prefix(row) if moves else self._shared(index)))
+        for row in _spread(sorted(self._edits), _FINGERPRINT_ROWS):
+            digest.update(_content([row, self._edits[row]]))
+        return digest.digest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        place = _place_on_disk(self.store)
+        if place is None:
+            return Column, (self.store, self._rows, self._edits)
+        return _mapped_column, (place, self._rows, self._edits)
+
+
+def _spread(values: Any, count: int) -> Any:
+    return values[:: len(values) // count + 1]
+
+
+def _content(value: Any) -> bytes:
+    """Describe a value in a way that does not depend on the process. Unknown objects count by their type."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
+        array = np.asarray(value)
+        return f"{array.dtype}{array.shape}".encode() + _spread(array.flat, _FINGERPRINT_VALUES).tobytes()
+    if isinstance(value, list | tuple | dict):
+        items = list(value.items()) if isinstance(value, dict) else value
+        return b"[%d:%s]" % (len(items), b",".join(map(_content, _spread(items, 16))))
+    known = value is None or isinstance(value, str | bytes | int | float | os.PathLike)
+    return (ascii(value) if known else type(value).__name__).encode()
+
+
+def _place_on_disk(store: Any) -> tuple[Any, ...] | None:
+    """Return what another process needs to map the same array, or None if it must be sent by value."""
+    root = store
+    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not store.size:
+        return None
+    # In mode "c" the array may hold changes that the file does not.
+    if root.mode == "c" or root.filename is None or not os.path.exists(root.filename):
+        return None
+    offset = root.offset + store.ctypes.data - root.ctypes.data
+    return os.fspath(root.filename), offset, store.shape, store.dtype, store.strides
+
+
+def _mapped_column(place: tuple[Any, ...], rows: np.ndarray | None, edits: dict[int, Any]) -> Column:
+    path, offset, shape, dtype, strides = place
+    return Column(np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides), rows, edits)

@@ -1,0 +1,33 @@
+"""Check the files and folders that users name."""
+
+import os
+from typing import Any
+
+from fepipe._core.blame import did_you_mean
+from fepipe.errors import ConfigError, DataError
+
+
+def absolute_path(reader: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"{reader} needs a path, but got a value of type {type(path).__name__}.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def existing_file(reader: str, path: Any) -> str:
+    return _existing(reader, path, "file")
+
+
+def existing_folder(reader: str, path: Any) -> str:
+    return _existing(reader, path, "folder")
+
+
+def _existing(reader: str, path: Any, wanted: str) -> str:
+    full = absolute_path(reader, path)
+    if not os.path.exists(full):
+        parent, name = os.path.split(full)
+        hint = did_you_mean(name, os.listdir(parent)) if os.path.isdir(parent) and os.access(parent, os.R_OK) else ""
+        raise DataError(f"{reader} cannot find the {wanted} {full}.{hint}")
+    found = "folder" if os.path.isdir(full) else "file"
+    if found != wanted:
+        raise DataError(f"{reader} needs a {wanted}, but {full} is a {found}.")
+    return full

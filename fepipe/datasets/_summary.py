@@ -1,0 +1,58 @@
+"""What `summary()` reports about a dataset."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class KeySummary:
+    """One key's dtype and shape, with None for an axis that varies, and its count of distinct numbers or texts."""
+
+    dtype: str
+    shape: list[int | None]
+    num_unique_values: int | None = None
+
+
+@dataclass
+class DatasetSummary:
+    """A dataset's length and keys, and the classes of a labelled folder. `str()` of it is JSON."""
+
+    num_instances: int
+    keys: dict[str, KeySummary]
+    num_classes: int | None = None
+    class_key: str | None = None
+    class_key_mapping: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        filled = asdict(self, dict_factory=lambda items: {name: value for name, value in items if value is not None})
+        return json.dumps(filled, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def summarize_values(values: Iterable[Any], count_unique: bool = True) -> KeySummary:
+    dtypes: dict[str, None] = {}
+    shapes: set[tuple[int, ...]] = set()
+    unique: set[Any] = set()
+    for value in values:
+        dtype = (
+            type(value).__name__ if isinstance(value, str | bytes) else getattr(value, "dtype", type(value).__name__)
+        )
+        dtypes[str(dtype)] = None
+        shapes.add((len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ())))
+        count_unique = count_unique and (value is None or np.isscalar(value))
+        if count_unique:
+            unique.add(value if value == value else None)
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
+    return KeySummary(" | ".join(dtypes), shape, len(unique) if count_unique else None)
+
+
+def summarize_sample(sample: Any) -> dict[str, KeySummary]:
+    items = sample.items() if isinstance(sample, Mapping) else ()
+    return {key: summarize_values([value], count_unique=False) for key, value in items}

@@ -1,0 +1,213 @@
+"""Datasets made of other datasets."""
+
+import bisect
+import copy
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+from fepipe._core.blame import add_context, did_you_mean, quoted
+from fepipe._core.checks import whole_number
+from fepipe._core.draws import stream_of
+from fepipe._core.seeds import generators_kept, private_generators
+from fepipe.datasets._base import Dataset, Part, digest_of
+from fepipe.datasets._summary import DatasetSummary
+from fepipe.errors import ConfigError, DataError, FepipeError
+
+
+def visit(member: Any, index: int, stream: int) -> Any:
+    return member._visit(index, stream) if isinstance(member, Dataset) else member[index]
+
+
+class Wrapper(Dataset):
+    """A dataset that draws on its members, and passes a Pipeline's questions on to them."""
+
+    def __init__(self, datasets: Sequence[Any], at_least: int) -> None:
+        name = type(self).__name__
+        if not isinstance(datasets, list | tuple) or len(datasets) < at_least:
+            found = len(datasets) if isinstance(datasets, list | tuple) else f"a {type(datasets).__name__}"
+            raise ConfigError(f"{name} needs a list of {at_least} or more datasets, but got {found}.")
+        for number, member in enumerate(datasets):
+            if isinstance(member, str | Mapping) or not (hasattr(member, "__len__") and hasattr(member, "__getitem__")):
+                raise ConfigError(
+                    f"Member {number} of the {name} is of type {type(member).__name__}, which is not a dataset. "
+                    "A dataset has __len__ and __getitem__; wrap a dict of arrays in NumpyDataset."
+                )
+            if isinstance(member, InterleaveDataset):
+                raise ConfigError(
+                    f"An InterleaveDataset goes straight into a Pipeline, and cannot be part of a {name}."
+                )
+        self.datasets = list(datasets)
+        self._sequential = any(getattr(member, "_sequential", False) for member in datasets)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        return self._load(self._position(index), 0)
+
+    def _visit(self, index: int, stream: int) -> Any:
+        overridden = type(self).__getitem__ is not Wrapper.__getitem__
+        return self[index] if overridden else self._load(self._position(index), stream)
+
+    def _load(self, index: int, stream: int) -> Any:
+        raise NotImplementedError
+
+    def _settings(self) -> Any:
+        """Return what, besides the members, decides the items."""
+        return None
+
+    @contextmanager
+    def _peeking(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for member in self.datasets:
+                if isinstance(member, Dataset):
+                    stack.enter_context(member._peeking())
+            yield
+
+    def _fingerprint(self) -> str | None:
+        members = [member._fingerprint() if isinstance(member, Dataset) else None for member in self.datasets]
+        return None if None in members else digest_of(type(self).__name__, members, self._settings())
+
+    def _member_keys(self) -> dict[int, frozenset[Any]]:
+        """Return the keys of each member that has samples. Those of a tuple are its places."""
+        keys = {}
+        with self._peeking(), generators_kept(private_generators(self)):
+            for number, member in enumerate(self.datasets):
+                if len(member):
+                    item = member[0][0] if getattr(member, "_gives_batches", False) else member[0]
+                    places = range(len(item)) if isinstance(item, tuple | list) else ()
+                    keys[number] = frozenset(item if isinstance(item, Mapping) else places)
+        return keys
+
+    def _refuse_empty_members(self) -> None:
+        for number, member in enumerate(self.datasets):
+            if not len(member):
+                raise DataError(f"Member {number} of the {type(self).__name__} has no samples. Leave it out.")
+
+    def _split_members(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Self]:
+        fractions = tuple(list(part) if isinstance(part, Iterator) else part for part in fractions)
+        # Copies are split first, so that a refusal by any member leaves all of them whole.
+        rests, pieces = {}, {}
+        for number, member in enumerate(self.datasets):
+            if not hasattr(member, "split"):
+                raise ConfigError(f"Member {number} ({type(member).__name__}) has no split. Split the data first.")
+            rests[id(member)] = rest = copy.copy(member)
+            try:
+                made = rest.split(*fractions, seed=seed, stratify=stratify)
+            except FepipeError as error:
+                add_context(error, f"This is about member {number} of the {type(self).__name__}.")
+                raise
+            pieces[id(member)] = made if len(fractions) > 1 else [made]
+        parts = [copy.copy(self) for _ in fractions]
+        for number, part in enumerate(parts):
+            part.datasets = [pieces[id(member)][number] for member in self.datasets]
+        for member in self.datasets:
+            vars(member).update(vars(rests[id(member)]))
+        return parts
+
+
+class CombinedDataset(Wrapper):
+    """Datasets with the same keys, one after another."""
+
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        super().__init__(datasets, at_least=1)
+        kinds = {getattr(member, "_gives_batches", False) for member in datasets}
+        if len(kinds) > 1:
+            raise ConfigError("CombinedDataset cannot join a BatchDataset to datasets of single samples.")
+        self._gives_batches = kinds.pop()
+        keys = self._member_keys()
+        if len(set(keys.values())) > 1:
+            found = "; ".join(f"member {number} has {quoted(names)}" for number, names in keys.items())
+            raise DataError(f"The members of a CombinedDataset need the same keys, but {found}.")
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
+
+    def _load(self, index: int, stream: int) -> Any:
+        starts = list(itertools.accumulate(map(len, self.datasets), initial=0))
+        number = bisect.bisect_right(starts, index) - 1
+        return visit(self.datasets[number], index - starts[number], stream_of(stream, number))
+
+
+class ExtendDataset(Wrapper):
+    """A dataset whose epochs have `spoof_length` samples, by cycling or stopping early. `len` stays the real length."""
+
+    def __init__(self, dataset: Any, spoof_length: int) -> None:
+        super().__init__([dataset], at_least=1)
+        self._refuse_empty_members()
+        self.spoof_length = whole_number("spoof_length", spoof_length)
+        self._gives_batches = getattr(dataset, "_gives_batches", False)
+
+    @property
+    def dataset(self) -> Any:
+        return self.datasets[0]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def summary(self) -> DatasetSummary:
+        return self.dataset.summary() if isinstance(self.dataset, Dataset) else super().summary()
+
+    def _load(self, index: int, stream: int) -> Any:
+        return visit(self.dataset, index, stream)
+
+    def _settings(self) -> Any:
+        return self.spoof_length
+
+
+class InterleaveDataset(Wrapper):
+    """Datasets that take turns to give a whole batch. An epoch ends with the last complete cycle of the pattern.
+
+    Its length and its items are those of a run with one sample a batch.
+
+    Args:
+        datasets: a list, or a dict whose names serve as `ds_id` for the Pipeline's ops.
+        pattern: whose turn it is, by index or by name. The default is each in turn.
+    """
+
+    def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], pattern: Sequence[int | str] | None = None) -> None:
+        super().__init__(list(datasets.values()) if isinstance(datasets, Mapping) else datasets, at_least=2)
+        self._refuse_empty_members()
+        self.names = list(datasets) if isinstance(datasets, Mapping) else [""] * len(datasets)
+        labels: list[Any] = list(datasets if isinstance(datasets, Mapping) else range(len(datasets)))
+        if isinstance(datasets, Mapping):
+            for name in self.names:
+                if not isinstance(name, str) or not name or set(name) & set(":;|") or name.startswith("!"):
+                    raise ConfigError(
+                        f"{name!r} cannot name a dataset. Use text without ':', ';', '|' or a leading '!'."
+                    )
+        if pattern is not None and not isinstance(pattern, list | tuple):
+            raise ConfigError(f"pattern must be a list such as {labels!r}, but is {pattern!r}.")
+        turns = labels if pattern is None else pattern
+        for turn in turns:
+            if turn not in labels:
+                raise ConfigError(
+                    f"The pattern names {turn!r}, but the datasets are {quoted(labels)}.{did_you_mean(turn, labels)}"
+                )
+        if unused := set(labels) - set(turns):
+            raise ConfigError(f"The pattern never uses dataset {quoted(unused)}. Add it there, or leave it out.")
+        self.pattern = [labels.index(turn) for turn in turns]
+
+    def __len__(self) -> int:
+        cycles = min(len(member) // self.pattern.count(number) for number, member in enumerate(self.datasets))
+        return cycles * len(self.pattern)
+
+    def summary(self) -> DatasetSummary:
+        members = [ExtendDataset(member, 1).summary() for member in self.datasets]
+        keys = {key: facts for member in reversed(members) for key, facts in member.keys.items()}
+        for facts in keys.values():
+            facts.num_unique_values = None
+        return DatasetSummary(len(self), keys)
+
+    def _load(self, index: int, stream: int) -> Any:
+        cycle, turn = divmod(index, len(self.pattern))
+        number = self.pattern[turn]
+        place = cycle * self.pattern.count(number) + self.pattern[:turn].count(number)
+        return visit(self.datasets[number], place, stream_of(stream, number))
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        return self._split_members(fractions, seed, stratify)
+
+    def _settings(self) -> Any:
+        return self.names, self.pattern
