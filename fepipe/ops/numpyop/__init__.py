@@ -4,9 +4,11 @@ from fepipe.ops.numpyop._affine import Rotate
 from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._basic import Batch, Delete, LambdaOp, RemoveIf
 from fepipe.ops.numpyop._crops import PadIfNeeded, RandomCrop
+from fepipe.ops.numpyop._dropout import CoarseDropout
 from fepipe.ops.numpyop._flips import HorizontalFlip
 from fepipe.ops.numpyop._labels import Onehot
 from fepipe.ops.numpyop._meta import Fuse, OneOf, Repeat, Sometimes
+from fepipe.ops.numpyop._reading import ReadImage
 from fepipe.ops.numpyop._rows import FilteredData
 from fepipe.ops.numpyop._scaling import Minmax, Normalize, ToFloat
 from fepipe.ops.numpyop._shaping import ChannelTranspose, ExpandDims
@@ -14,6 +16,7 @@ from fepipe.ops.numpyop._shaping import ChannelTranspose, ExpandDims
 __all__ = [
     "Batch",
     "ChannelTranspose",
+    "CoarseDropout",
     "Delete",
     "ExpandDims",
     "FilteredData",
@@ -27,6 +30,7 @@ __all__ = [
     "Onehot",
     "PadIfNeeded",
     "RandomCrop",
+    "ReadImage",
     "RemoveIf",
     "Repeat",
     "Rotate",

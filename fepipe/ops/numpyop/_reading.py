@@ -1,0 +1,227 @@
+"""The op that reads image files."""
+
+import os
+import stat
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import cv2
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.blame import did_you_mean, warn
+from fepipe._core.keys import Names
+from fepipe._core.values import facts_of
+from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._op import State
+from fepipe.ops.numpyop._base import NumpyOp, require_paired_keys
+from fepipe.ops.numpyop._decoding import decode, require_size, upright
+from fepipe.ops.numpyop._imaging import luminance
+from fepipe.ops.numpyop._sampling import to_dtype
+from fepipe.ops.numpyop._scaling import full_scale
+
+MAX_PIXELS = 2**28
+_LARGEST_UNCHECKED_BYTES = 32 * 2**20
+_DEPTHS = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class _Reading(NamedTuple):
+    """What a color_flag asks for. `channels` is 1, 3, or None for those of the file."""
+
+    channels: int | None
+    any_depth: bool = False
+    any_alpha: bool = False
+    as_ids: bool = False
+
+
+_FLAGS: dict[str | int, _Reading] = {
+    **dict.fromkeys(("color", cv2.IMREAD_COLOR, cv2.IMREAD_COLOR_RGB), _Reading(3)),
+    **dict.fromkeys(("gray", "grey", cv2.IMREAD_GRAYSCALE), _Reading(1)),
+    **dict.fromkeys(("unchanged", cv2.IMREAD_UNCHANGED), _Reading(None, any_depth=True, any_alpha=True)),
+    "mask": _Reading(1, as_ids=True),
+    cv2.IMREAD_ANYDEPTH: _Reading(1, any_depth=True),
+    cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR: _Reading(3, any_depth=True),
+    cv2.IMREAD_ANYCOLOR: _Reading(None),
+    cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH: _Reading(None, any_depth=True),
+}
+# The first file of each kind that an op has met. It is kept apart, so that reading leaves the op unchanged.
+_FIRST_FILES: "WeakKeyDictionary[ReadImage, dict[Any, str]]" = WeakKeyDictionary()
+
+
+class ReadImage(NumpyOp):
+    """Read the file `parent_path/value` as an upright (H, W, C) array, by default RGB and uint8.
+
+    Args:
+        color_flag: "color", "gray", "mask" (class ids, exactly as stored), "unchanged" (the file's own channels and
+            depth) or the like OpenCV code. Give one for each input, as in ("color", "mask"), to read an image with
+            its mask and have their sizes checked.
+        depth: 8 or 16 scales every file's full range to that many bits, and "stored" keeps each file's dtype. By
+            default, 16-bit files are scaled to 8 bits with one warning.
+        background: the grey level or RGB colour, from 0 to 255, that shows through transparent pixels.
+        keep_alpha: add the alpha channel instead, which is opaque for files that have none.
+        apply_orientation: turn the pixels as the file's EXIF orientation says. False keeps the stored layout.
+        max_pixels: refuse larger images, from their header.
+    """
+
+    _pure = True
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        parent_path: str | os.PathLike[str] = "",
+        color_flag: str | int | Sequence[str | int] = 1,
+        *,
+        depth: int | str | None = None,
+        background: float | Sequence[float] = 255,
+        keep_alpha: bool = False,
+        apply_orientation: bool = True,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        require_paired_keys(self)
+        if not isinstance(parent_path, str | os.PathLike):
+            raise ConfigError(f"parent_path must be the path of a folder, but is {parent_path!r}.")
+        flags: list[Any] = list(color_flag) if isinstance(color_flag, list | tuple) else [color_flag] * len(self.inputs)
+        if len(flags) != len(self.inputs):
+            raise ConfigError(f"color_flag must be one flag, or one for each of {self.inputs}, but is {color_flag!r}.")
+        self._background = [checks.number("background", level, 0, 255) for level in np.ravel(background).tolist()]
+        if len(self._background) not in (1, 3):
+            raise ConfigError(f"background must be a grey level or (red, green, blue), but is {background!r}.")
+        self.parent_path = os.path.expanduser(parent_path)
+        self.color_flag = color_flag
+        self.depth = checks.one_of("depth", depth, (None, 8, 16, "stored"))
+        self.keep_alpha = checks.one_of("keep_alpha", keep_alpha, (True, False))
+        self.apply_orientation = checks.one_of("apply_orientation", apply_orientation, (True, False))
+        self.max_pixels = checks.whole_number("max_pixels", max_pixels)
+        self._readings = [_FLAGS[checks.one_of("color_flag", flag, _FLAGS)] for flag in flags]
+        self._pairs_masks = len({reading.as_ids for reading in self._readings}) > 1
+
+    def forward(self, data: list[Any], state: State) -> list[np.ndarray]:
+        paths = self._files(data)
+        images = list(map(self._read, self.inputs, paths, self._readings))
+        if self._pairs_masks and len({image.shape[:2] for image in images}) > 1:
+            sizes = [f"{path!r} is {im.shape[1]} x {im.shape[0]}" for path, im in zip(paths, images, strict=True)]
+            raise ShapeError(
+                f"An image and its mask must be of one size, but {' and '.join(sizes)}. "
+                "If the mask was drawn without regard to the image's EXIF orientation, pass apply_orientation=False."
+            )
+        return images
+
+    def _files(self, values: Sequence[Any]) -> list[str]:
+        """Return the paths that one sample's input values stand for."""
+        return [self._path(key, value) for key, value in zip(self.inputs, values, strict=True)]
+
+    def _path(self, key: str, value: Any) -> str:
+        if type(value) is not str:
+            value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+            value = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise DataError(f"{key!r} must be the path of an image file, but is {facts_of(value)}.")
+        path = os.path.join(self.parent_path, value) if self.parent_path else value
+        if (path.isascii() and "\\" not in path) or os.path.exists(path):
+            return path
+        # Lists of files are often written on another system, with its separator and its way to store accents.
+        slashed = path.replace("\\", "/")
+        spellings = (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+        return next(filter(os.path.exists, spellings), path)
+
+    def _read(self, key: str, path: str, reading: _Reading) -> np.ndarray:
+        try:
+            pixels, format_name, orientation = decode(_content(path, self.max_pixels), self.max_pixels, reading.as_ids)
+            if reading.as_ids:
+                pixels = self._class_ids(pixels, path, format_name)
+            else:
+                pixels = self._at_depth(self._with_channels(pixels, reading), key, path, reading)
+        except DataError as error:
+            raise DataError(f"Cannot read {path!r}: {error}") from error.__cause__
+        if orientation != 1 and self.apply_orientation:
+            pixels = upright(pixels, orientation)
+        return np.ascontiguousarray(pixels)
+
+    def _class_ids(self, pixels: np.ndarray, path: str, format_name: str) -> np.ndarray:
+        if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
+            raise DataError(
+                "it holds colours, and a mask must hold class ids: palette indices or grey levels. "
+                "Read it with color_flag='color', and map its colours to ids in an op of your own."
+            )
+        if format_name == "JPEG" and self._is_first("lossy mask", path):
+            warn(f"The mask {path!r} is a JPEG, and its compression alters class ids. Store masks as PNG.")
+        return pixels[..., :1]
+
+    def _with_channels(self, pixels: np.ndarray, reading: _Reading) -> np.ndarray:
+        if pixels.shape[2] == reading.channels and not self.keep_alpha:
+            return pixels
+        white = full_scale(pixels.dtype)
+        pixels, alpha = (pixels, None) if pixels.shape[2] % 2 else (pixels[..., :-1], pixels[..., -1:])
+        channels = reading.channels or pixels.shape[2]
+        if alpha is not None and not (self.keep_alpha or reading.any_alpha):
+            opacity = alpha / np.float32(white)
+            behind = np.array(self._background, np.float32) * np.float32(white / 255)
+            pixels, alpha = to_dtype(pixels * opacity + behind * (1 - opacity), pixels.dtype), None
+        if pixels.shape[2] != channels:
+            pixels = luminance(pixels) if channels == 1 else np.concatenate([pixels] * 3, axis=2)
+        if alpha is None and self.keep_alpha:
+            alpha = np.full_like(pixels[..., :1], white)
+        return pixels if alpha is None else np.concatenate([pixels, alpha], axis=2)
+
+    def _at_depth(self, pixels: np.ndarray, key: str, path: str, reading: _Reading) -> np.ndarray:
+        if self.depth == "stored" or (self.depth is None and reading.any_depth):
+            if self._is_first((key, pixels.dtype.name), path):
+                found = [
+                    f"{first!r} is {kind[1]}" for kind, first in list(_FIRST_FILES[self].items()) if kind[0] == key
+                ]
+                if len(found) > 1:
+                    warn(f"The files of {key!r} differ in depth: {' and '.join(found)}. Pass depth=8 or depth=16.")
+            return pixels
+        wanted = _DEPTHS[16 if self.depth == 16 else 8]
+        if pixels.dtype == wanted:
+            return pixels
+        if pixels.dtype not in _DEPTHS.values():
+            raise DataError(f"it holds {pixels.dtype} values, whose range is not known. Pass depth='stored'.")
+        if self.depth is None and self._is_first("scaled", path):
+            warn(
+                f"{path!r} is a 16-bit image, and ReadImage scales such files to 8 bits (value // 256). Pass depth=16 "
+                "to keep their precision and scale any 8-bit files up, or depth=8 to accept this."
+            )
+        return pixels * np.uint16(257) if self.depth == 16 else (pixels >> 8).astype(wanted)
+
+    def _is_first(self, kind: Any, path: str) -> bool:
+        seen = _FIRST_FILES.setdefault(self, {})
+        return kind not in seen and seen.setdefault(kind, path) is path
+
+
+def _content(path: str, max_pixels: int) -> bytes:
+    """Read a file in few system calls, since each one hands the interpreter lock to another thread."""
+    try:
+        descriptor = os.open(path, _OPEN_FLAGS)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError("it is a folder or a device, not a file.")
+            size = status.st_size
+            if size <= _LARGEST_UNCHECKED_BYTES and len(data := os.read(descriptor, size)) == size:
+                return data
+        finally:
+            os.close(descriptor)
+        with open(path, "rb") as file:
+            require_size(file, max_pixels)
+            file.seek(0)
+            return file.read()
+    except FileNotFoundError:
+        raise DataError(f"there is no such file.{_advice_on_missing(path)}") from None
+    except OSError as error:
+        raise DataError(f"{error.strerror}.") from error
+
+
+def _advice_on_missing(path: str) -> str:
+    folder, name = os.path.split(os.path.abspath(path.replace("\\", "/")))
+    if not os.path.isdir(folder):
+        return f" The folder {folder!r} does not exist either. Check parent_path."
+    stem = os.path.splitext(name)[0].strip().lower()
+    return did_you_mean(name, [entry for entry in os.listdir(folder) if os.path.splitext(entry)[0].lower() == stem])
