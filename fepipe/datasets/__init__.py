@@ -1,7 +1,25 @@
-"""Data sources."""
+"""Data sources. Any other object with `__len__` and `__getitem__` is a dataset too."""
 
-from fepipe.datasets import digits
+from fepipe.datasets import cifar10, digits, fashion_mnist, mnist
+from fepipe.datasets._batches import BatchDataset
+from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
+from fepipe.datasets._generator import GeneratorDataset
 from fepipe.datasets._memory import NumpyDataset, PickleDataset
 from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, InterleaveDataset
 
-__all__ = ["CombinedDataset", "ExtendDataset", "InterleaveDataset", "NumpyDataset", "PickleDataset", "digits"]
+__all__ = [
+    "BatchDataset",
+    "CombinedDataset",
+    "DirDataset",
+    "ExtendDataset",
+    "GeneratorDataset",
+    "InterleaveDataset",
+    "LabeledDirDataset",
+    "NumpyDataset",
+    "PickleDataset",
+    "SiameseDirDataset",
+    "cifar10",
+    "digits",
+    "fashion_mnist",
+    "mnist",
+]

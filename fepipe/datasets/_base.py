@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import generators_kept
+from fepipe._core.seeds import generators_kept, private_generators, seed_generators
 from fepipe.datasets._summary import DatasetSummary, summarize_sample
 from fepipe.errors import ConfigError
 
@@ -56,7 +56,7 @@ class Dataset:
         """Describe the length and the keys."""
         if not len(self):
             return DatasetSummary(0, {})
-        with self._peeking(), generators_kept():
+        with self._looking():
             item = self[0]
         return DatasetSummary(len(self), summarize_sample(item[0] if self._gives_batches else item))
 
@@ -81,6 +81,14 @@ class Dataset:
     def _peeking(self) -> Iterator[None]:
         """Put back whatever is loaded within the block."""
         yield
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        """Load items outside a Pipeline, leaving the source and the random generators as they were."""
+        with self._peeking(), generators_kept(private_generators(self)):
+            # A sample that is put back must not share its draws with the next one.
+            seed_generators(int(np.random.randint(2**31)), [])
+            yield
 
     def _fingerprint(self) -> str | None:
         """Return a digest of the content that is the same in every process, or None if that cannot be told."""

@@ -98,7 +98,7 @@ def pack(values: list[Any]) -> Any:
     return values
 
 
-def _own(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     return np.array(value) if isinstance(value, np.ndarray) else value
 
 
@@ -115,7 +115,7 @@ class Column:
         return len(self.store if self._rows is None else self._rows)
 
     def __getitem__(self, index: int) -> Any:
-        return map_leaves(_own, self._shared(index))
+        return map_leaves(own_copy, self._shared(index))
 
     def _row(self, index: int) -> int:
         return index if self._rows is None else int(self._rows[index])
@@ -129,7 +129,7 @@ class Column:
             with np.errstate(all="ignore"):
                 cast = np.array(value).astype(self.store.dtype)[()] if abs(value) < 2**63 else value
             value = cast if cast == value else value
-        self._edits[self._row(index)] = map_leaves(_own, value)
+        self._edits[self._row(index)] = map_leaves(own_copy, value)
         if 2 * len(self._edits) > len(self):
             self.store = pack([self._shared(place) for place in range(len(self))])
             self._rows, self._edits = None, {}

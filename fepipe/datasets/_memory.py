@@ -21,6 +21,12 @@ def _is_from(library: str, value: Any) -> bool:
     return any(kind.__module__.split(".")[0] == library for kind in type(value).__mro__)
 
 
+def distinct_keys(**keys: Any) -> None:
+    if not all(isinstance(key, str) and key for key in keys.values()) or len(set(keys.values())) < len(keys):
+        given = ", ".join(f"{name}={key!r}" for name, key in keys.items())
+        raise ConfigError(f"Each key must be text and differ from the others, but got {given}.")
+
+
 def _column(key: Any, values: Any) -> Column:
     if not isinstance(key, str):
         raise ConfigError(f"A dataset's keys must be text, but one is {key!r}. Name the column, as in 'x'.")
@@ -36,7 +42,7 @@ def _column(key: Any, values: Any) -> Column:
         return Column(pack(list(values)))
     if not hasattr(values, "__array__") or not np.ndim(values):
         raise ConfigError(
-            f"The key {key!r} must be an array or a list with one entry a sample, but is of type {type(values).__name__}."
+            f"The key {key!r} must be an array or a list of the samples' values, but is of type {type(values).__name__}."
         )
     array = values if isinstance(values, np.memmap) else np.asarray(values)
     return Column(pack(array.tolist()) if array.ndim == 1 and array.dtype.kind in "OUT" else array)
@@ -176,7 +182,7 @@ class PickleDataset(NumpyDataset):
             frame = pd.read_pickle(path)
         except Exception as error:
             raise DataError(
-                f"{path} cannot be read as a pickle ({type(error).__name__}: {error}). Write it with DataFrame.to_pickle."
+                f"{path} cannot be read as a pickle ({type(error).__name__}: {error}). Write it with to_pickle."
             ) from error
         if not isinstance(frame, pd.DataFrame | Mapping):
             raise DataError(

@@ -25,7 +25,7 @@ def split_sizes(fractions: Sequence[Any], length: int) -> list[int]:
             sizes.append(max(1, math.ceil(round(float(fraction) * length, 6))))
         else:
             raise ConfigError(
-                f"split takes fractions between 0 and 1 and counts, or else lists of indices alone, but got {fraction!r}."
+                f"split takes fractions between 0 and 1 and counts, or only lists of indices, but got {fraction!r}."
             )
     if sum(sizes) >= length:
         raise ConfigError(

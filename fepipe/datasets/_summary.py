@@ -26,6 +26,7 @@ class DatasetSummary:
     num_classes: int | None = None
     class_key: str | None = None
     class_key_mapping: dict[str, Any] | None = None
+    ignored_files: dict[str, int] | None = None
 
     def __str__(self) -> str:
         filled = asdict(self, dict_factory=lambda items: {name: value for name, value in items if value is not None})

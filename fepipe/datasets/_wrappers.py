@@ -10,7 +10,7 @@ from typing import Any, Self
 from fepipe._core.blame import add_context, did_you_mean, quoted
 from fepipe._core.checks import whole_number
 from fepipe._core.draws import stream_of
-from fepipe._core.seeds import generators_kept, private_generators
+from fepipe._core.keys import check_ds_id
 from fepipe.datasets._base import Dataset, Part, digest_of
 from fepipe.datasets._summary import DatasetSummary
 from fepipe.errors import ConfigError, DataError, FepipeError
@@ -37,6 +37,10 @@ class Wrapper(Dataset):
             if isinstance(member, InterleaveDataset):
                 raise ConfigError(
                     f"An InterleaveDataset goes straight into a Pipeline, and cannot be part of a {name}."
+                )
+            if isinstance(member, ExtendDataset) and not isinstance(self, InterleaveDataset):
+                raise ConfigError(
+                    f"A {name} would ignore the spoof_length of member {number}. Extend the whole instead."
                 )
         self.datasets = list(datasets)
         self._sequential = any(getattr(member, "_sequential", False) for member in datasets)
@@ -72,7 +76,7 @@ class Wrapper(Dataset):
     def _member_keys(self) -> dict[int, frozenset[Any]]:
         """Return the keys of each member that has samples. Those of a tuple are its places."""
         keys = {}
-        with self._peeking(), generators_kept(private_generators(self)):
+        with self._looking():
             for number, member in enumerate(self.datasets):
                 if len(member):
                     item = member[0][0] if getattr(member, "_gives_batches", False) else member[0]
@@ -169,14 +173,8 @@ class InterleaveDataset(Wrapper):
     def __init__(self, datasets: Sequence[Any] | Mapping[str, Any], pattern: Sequence[int | str] | None = None) -> None:
         super().__init__(list(datasets.values()) if isinstance(datasets, Mapping) else datasets, at_least=2)
         self._refuse_empty_members()
-        self.names = list(datasets) if isinstance(datasets, Mapping) else [""] * len(datasets)
+        self.names = list(map(check_ds_id, datasets)) if isinstance(datasets, Mapping) else [""] * len(datasets)
         labels: list[Any] = list(datasets if isinstance(datasets, Mapping) else range(len(datasets)))
-        if isinstance(datasets, Mapping):
-            for name in self.names:
-                if not isinstance(name, str) or not name or set(name) & set(":;|") or name.startswith("!"):
-                    raise ConfigError(
-                        f"{name!r} cannot name a dataset. Use text without ':', ';', '|' or a leading '!'."
-                    )
         if pattern is not None and not isinstance(pattern, list | tuple):
             raise ConfigError(f"pattern must be a list such as {labels!r}, but is {pattern!r}.")
         turns = labels if pattern is None else pattern
@@ -194,7 +192,7 @@ class InterleaveDataset(Wrapper):
         return cycles * len(self.pattern)
 
     def summary(self) -> DatasetSummary:
-        members = [ExtendDataset(member, 1).summary() for member in self.datasets]
+        members = [(m if isinstance(m, Dataset) else CombinedDataset([m])).summary() for m in self.datasets]
         keys = {key: facts for member in reversed(members) for key, facts in member.keys.items()}
         for facts in keys.values():
             facts.num_unique_values = None

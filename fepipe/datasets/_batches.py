@@ -1,0 +1,123 @@
+"""A dataset whose items are whole batches, mixed from several datasets."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import quoted
+from fepipe._core.checks import number, whole_number
+from fepipe._core.draws import Draws, permutation, stream_of, substreams
+from fepipe.datasets._base import Part
+from fepipe.datasets._wrappers import Wrapper, visit
+from fepipe.errors import ConfigError, DataError
+
+
+class BatchDataset(Wrapper):
+    """Batches with a set share from each dataset. Each item is a shuffled list of samples.
+
+    Datasets with the same keys are mixed; those with no key in common are merged sample by sample. An epoch lasts
+    until the slowest dataset has been gone through, and the others cycle, shuffled anew each time.
+
+    Args:
+        num_samples: how many samples each dataset gives to a batch. With `probability`, the size of the batch.
+        probability: each dataset's chance to fill a place in the batch.
+    """
+
+    _gives_batches = True
+
+    def __init__(
+        self, datasets: Sequence[Any], num_samples: int | Sequence[int], probability: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(datasets, at_least=2)
+        self._refuse_empty_members()
+        if any(getattr(member, "_gives_batches", False) for member in datasets):
+            raise ConfigError("A BatchDataset takes datasets of single samples, but one member gives whole batches.")
+        counts: Any = num_samples if np.ndim(num_samples) else [num_samples]
+        self.num_samples = [whole_number("num_samples", count) for count in counts]
+        self.probability = None if probability is None else self._checked_chances(probability)
+        if self.probability is None:
+            self.num_samples *= len(datasets) if len(self.num_samples) == 1 else 1
+            if len(self.num_samples) != len(datasets):
+                raise ConfigError(f"num_samples needs a count for each of {len(datasets)} datasets, but is {counts!r}.")
+        self._merges = self._keys_are_disjoint()
+        if self._merges and (probability is not None or len(set(self.num_samples)) > 1):
+            raise ConfigError(
+                "These datasets have no key in common, so their samples are merged one to one. "
+                "Give them equal num_samples and no probability."
+            )
+        self._cache: dict[Any, tuple[Any, np.ndarray]] = {}
+
+    def _checked_chances(self, probability: Sequence[float]) -> list[float]:
+        chances = [number("probability", chance, 0, 1) for chance in np.ravel(probability).tolist()]
+        if len(chances) != len(self.datasets) or not math.isclose(sum(chances), 1, abs_tol=1e-6):
+            raise ConfigError(
+                f"probability must be {len(self.datasets)} numbers that sum to 1, but is {probability!r}."
+            )
+        if len(self.num_samples) != 1:
+            raise ConfigError(
+                f"With probability, num_samples is one number, the batch size, but is {self.num_samples}."
+            )
+        return chances
+
+    def _keys_are_disjoint(self) -> bool:
+        keys = list(self._member_keys().values())
+        if len(set(keys)) == 1:
+            return False
+        if len(frozenset().union(*keys)) < sum(map(len, keys)):
+            found = "; ".join(f"member {place} has {quoted(names)}" for place, names in enumerate(keys))
+            raise DataError(f"The members of a BatchDataset need the same keys or none in common, but {found}.")
+        return True
+
+    def __len__(self) -> int:
+        shares = [chance * self.num_samples[0] for chance in self.probability] if self.probability else self.num_samples
+        pairs = zip(self.datasets, shares, strict=True)
+        return max(math.ceil(round(len(member) / share, 6)) for member, share in pairs if share)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cache": {}}
+
+    def _load(self, index: int, stream: int) -> Any:
+        if self.probability is None:
+            starts, ends = np.outer([index, index + 1], self.num_samples).tolist()
+        else:
+            starts, ends = self._cached("used", self._draw_usage, stream, len(self))[index : index + 2].tolist()
+        groups = [
+            [self._sample(place, turn, stream) for turn in range(start, end)]
+            for place, (start, end) in enumerate(zip(starts, ends, strict=True))
+        ]
+        if self._merges:
+            return [
+                {key: value for part in parts for key, value in part.items()} for parts in zip(*groups, strict=True)
+            ]
+        samples = [sample for group in groups for sample in group]
+        return [samples[place] for place in permutation(stream_of(stream, "batch", index), len(samples))]
+
+    def _draw_usage(self, stream: int, length: int) -> np.ndarray:
+        """Return how many samples each member has given before each batch."""
+        chances = Draws(substreams(stream_of(stream, "sources"), np.arange(length))).random(self.num_samples[0])
+        bounds = np.cumsum(self.probability or ())
+        sources = np.searchsorted(bounds / bounds[-1], chances, side="right")
+        counts = np.stack([(sources == place).sum(axis=1) for place in range(len(self.datasets))], axis=1)
+        return np.pad(counts.cumsum(axis=0), [(1, 0), (0, 0)])
+
+    def _sample(self, place: int, turn: int, stream: int) -> Any:
+        member = self.datasets[place]
+        lap, index = divmod(turn, len(member))
+        own_stream = stream_of(stream, place, lap)
+        if not getattr(member, "_sequential", False):
+            index = int(self._cached(place, permutation, own_stream, len(member))[index])
+        return visit(member, index, own_stream)
+
+    def _cached(self, slot: Any, make: Callable[[int, int], np.ndarray], stream: int, length: int) -> np.ndarray:
+        entry = self._cache.get(slot)
+        if entry is None or entry[0] != (stream, length):
+            entry = self._cache[slot] = (stream, length), make(stream, length)
+        return entry[1]
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        return self._split_members(fractions, seed, stratify)
+
+    def _settings(self) -> Any:
+        return self.num_samples, self.probability

@@ -1,0 +1,228 @@
+"""Datasets of file paths, found in a folder."""
+
+import copy
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from fepipe._core.blame import did_you_mean, quoted, warn
+from fepipe._core.checks import number
+from fepipe._core.files import PathLike
+from fepipe.datasets._base import Dataset, Part, digest_of
+from fepipe.datasets._columns import Column, Texts, is_numeric, pack
+from fepipe.datasets._listing import list_files
+from fepipe.datasets._memory import StoredDataset, distinct_keys
+from fepipe.datasets._paths import existing_folder
+from fepipe.datasets._summary import DatasetSummary, KeySummary
+from fepipe.errors import ConfigError, DataError, LabelError
+
+Extensions = str | Sequence[str] | None
+
+
+def _relative_paths(files: Mapping[str, list[str]]) -> Iterable[str]:
+    for folder, names in files.items():
+        prefix = os.path.join(folder, "")
+        yield from (prefix + name for name in names)
+
+
+class DirDataset(StoredDataset):
+    """The absolute paths of the files in a folder, sorted.
+
+    Args:
+        file_extension: one or more endings, in any letter case. The default is the commonest kind of file.
+
+    Attributes:
+        ignored: how many files of each kind were left out.
+    """
+
+    def __init__(
+        self, root_dir: PathLike, data_key: str = "x", file_extension: Extensions = None, recursive_search: bool = True
+    ) -> None:
+        distinct_keys(data_key=data_key)
+        root = existing_folder("DirDataset", root_dir)
+        listing = list_files(root, file_extension, recursive_search)
+        super().__init__({data_key: Column(Texts(sorted(_relative_paths(listing.files)), os.path.join(root, "")))})
+        self.ignored = listing.ignored
+
+    def summary(self) -> DatasetSummary:
+        return replace(super().summary(), ignored_files=self.ignored or None)
+
+
+class LabeledDirDataset(StoredDataset):
+    """Absolute file paths with labels. Each folder that holds files is a class, named by its relative path.
+
+    Args:
+        label_mapping: the label of each class name. The default numbers the sorted names from 0, in numeric order
+            if all of them are numbers.
+        file_extension: one or more endings, in any letter case. The default is the commonest kind of file.
+
+    Attributes:
+        mapping: the label of each class name. Pass it as `label_mapping` for the other splits.
+        ignored: how many files of each kind were left out.
+    """
+
+    def __init__(
+        self,
+        root_dir: PathLike,
+        data_key: str = "x",
+        label_key: str = "y",
+        label_mapping: Mapping[str, Any] | None = None,
+        file_extension: Extensions = None,
+    ) -> None:
+        distinct_keys(data_key=data_key, label_key=label_key)
+        root = existing_folder("LabeledDirDataset", root_dir)
+        listing = list_files(root, file_extension)
+        self.ignored = listing.ignored
+        files = {folder: names for folder, names in listing.files.items() if folder and names}
+        if not files:
+            raise DataError(
+                f"{root} has files, but no class folders that hold any. "
+                "Name the folder above the class folders, or use DirDataset for files without labels."
+            )
+        if loose := listing.files[""]:
+            self.ignored["outside the class folders"] = len(loose)
+            warn(f"{len(loose)} file(s) directly in {root}, such as {loose[0]!r}, have no class and are left out.")
+        names = [_class_name(folder) for folder in files]
+        if label_mapping is None:
+            _warn_of_empty_classes(root, listing.files)
+            self.mapping: dict[str, Any] = {name: label for label, name in enumerate(_in_order(root, names))}
+        else:
+            self.mapping = _checked_mapping(root, label_mapping, names)
+        self._label_key = label_key
+        labels = [self.mapping[name] for name in names]
+        classes = np.repeat(np.arange(len(files)), [len(inside) for inside in files.values()])
+        packed = pack(labels)
+        label_store = packed[classes] if is_numeric(packed) else pack([labels[place] for place in classes.tolist()])
+        paths = Texts(_relative_paths(files), os.path.join(root, ""))
+        super().__init__({data_key: Column(paths), label_key: Column(label_store)})
+
+    def summary(self) -> DatasetSummary:
+        return replace(
+            super().summary(),
+            num_classes=len(set(map(repr, self.mapping.values()))),
+            class_key=self._label_key,
+            class_key_mapping=dict(self.mapping),
+            ignored_files=self.ignored or None,
+        )
+
+
+def _class_name(folder: Any) -> str:
+    # macOS stores accents apart from their letters, which would make one name two classes.
+    return unicodedata.normalize("NFC", str(folder)).replace("\\", "/")
+
+
+def _in_order(root: str, names: list[str]) -> list[str]:
+    as_text = sorted(set(names))
+    by_number = sorted(
+        as_text, key=lambda name: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+    )
+    if all(name.isdecimal() for name in names):
+        return by_number
+    for first, second in zip(as_text, by_number, strict=True):
+        if first != second:
+            warn(
+                f"The classes in {root} are labelled in text order, so {first!r} comes before {second!r}. "
+                "Pass label_mapping= to choose the labels, or pad the numbers with zeros."
+            )
+            break
+    return as_text
+
+
+def _warn_of_empty_classes(root: str, files: Mapping[str, list[str]]) -> None:
+    parents = {os.path.dirname(folder) for folder in files}
+    if empty := [folder for folder, names in files.items() if not names and folder not in parents]:
+        warn(
+            f"These folders in {root} hold no samples and get no label: {quoted(empty[:10])}. "
+            "If they are classes, pass label_mapping= so that the others keep their labels."
+        )
+
+
+def _checked_mapping(root: str, label_mapping: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    if not isinstance(label_mapping, Mapping):
+        raise ConfigError(f"label_mapping must be a dict from class name to label, but is {label_mapping!r}.")
+    mapping = {_class_name(name): label for name, label in label_mapping.items()}
+    if unknown := [name for name in names if name not in mapping]:
+        raise LabelError(
+            f"label_mapping has no label for the class folder(s) {quoted(unknown)} in {root}. "
+            f"It knows {quoted(mapping)}.{did_you_mean(unknown[0], mapping)}"
+        )
+    return mapping
+
+
+class SiameseDirDataset(Dataset):
+    """Pairs of paths from class folders, labelled 1 if both are of one class and 0 if not.
+
+    Sample i has file i on the left. Its partner is drawn anew on every visit, and is never the file itself.
+
+    Args:
+        percent_matching_data: the chance of a matching pair, from 0 to 1. A file alone in its class has none.
+    """
+
+    def __init__(
+        self,
+        root_dir: PathLike,
+        data_key_left: str = "x_a",
+        data_key_right: str = "x_b",
+        label_key: str = "y",
+        percent_matching_data: float = 0.5,
+        label_mapping: Mapping[str, Any] | None = None,
+        file_extension: Extensions = None,
+    ) -> None:
+        distinct_keys(data_key_left=data_key_left, data_key_right=data_key_right, label_key=label_key)
+        self._left, self._right, self._label_key = data_key_left, data_key_right, label_key
+        self.percent_matching_data = number("percent_matching_data", percent_matching_data, 0, 1)
+        self._use(LabeledDirDataset(root_dir, data_key_left, label_key, label_mapping, file_extension))
+
+    def _use(self, files: LabeledDirDataset) -> Self:
+        classes = files._classes(self._label_key)
+        sizes = np.bincount(classes)
+        if len(sizes) < 2 and self.percent_matching_data < 1:
+            raise DataError(f"Pairs that differ need two classes, but these {len(files)} files are all of one.")
+        if sizes.max() < 2 and self.percent_matching_data > 0:
+            raise DataError(f"Pairs that match need a class with two files, but these {len(files)} are each alone.")
+        self._files, self._classes = files, classes
+        self._by_class = np.argsort(classes, kind="stable")
+        self._starts = np.concatenate([[0], sizes.cumsum()])
+        return self
+
+    @property
+    def class_mapping(self) -> dict[str, Any]:
+        """The label of each class folder. Pairs are labelled without it, so splits may hold different classes."""
+        return self._files.mapping
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        left = self._position(index)
+        start, end = self._starts[self._classes[left] :][:2]
+        matching = np.random.random() < self.percent_matching_data and end - start > 1
+        if matching:
+            right = self._by_class[np.random.randint(start, end - 1)]
+            right = self._by_class[end - 1] if right == left else right
+        else:
+            right = self._by_class[(end + np.random.randint(len(self) - (end - start))) % len(self)]
+        paths = self._files._columns[self._left]
+        return {self._left: paths[left], self._right: paths[int(right)], self._label_key: np.int64(matching)}
+
+    def summary(self) -> DatasetSummary:
+        files = self._files.summary()
+        paths = files.keys[self._left]
+        keys = {self._left: paths, self._right: paths, self._label_key: KeySummary("int64", [], 2)}
+        return replace(files, keys=keys, class_key=None, class_key_mapping=None)
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        rest = copy.copy(self._files)
+        parts = [copy.copy(self)._use(files) for files in rest._split(fractions, seed, stratify)]
+        self._use(rest)
+        return parts
+
+    def _fingerprint(self) -> str | None:
+        return digest_of(self._files._fingerprint(), self._right, self.percent_matching_data)

@@ -1,0 +1,98 @@
+"""A dataset that takes its samples from a generator."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from fepipe._core.checks import whole_number
+from fepipe._core.values import map_leaves
+from fepipe.datasets._base import Dataset, Part
+from fepipe.datasets._columns import own_copy
+from fepipe.datasets._splitting import split_sizes
+from fepipe.errors import ConfigError, DataError
+
+
+class _Feed:
+    """A generator with room to put samples back. The splits of a dataset share one."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._generator = generator
+        self._count = 0
+        self._put_back: deque[Any] = deque()
+        self._peeks: list[list[Any]] = []
+
+    def take(self, index: int) -> Any:
+        sample = self._put_back.popleft() if self._put_back else self._produce(index)
+        if self._peeks:
+            self._peeks[-1].append(map_leaves(own_copy, sample))
+        return sample
+
+    @contextmanager
+    def peeking(self) -> Iterator[None]:
+        self._peeks.append([])
+        try:
+            yield
+        finally:
+            self._put_back.extendleft(reversed(self._peeks.pop()))
+
+    def _produce(self, index: int) -> Any:
+        try:
+            sample = self._send(index) if self._count else next(self._generator)
+            if sample is None and not self._count:
+                sample = self._send(index)
+        except StopIteration:
+            raise DataError(
+                f"The generator of a GeneratorDataset ended after {self._count} samples. It is not restarted for each "
+                "epoch, so let it loop, as with `while True:`."
+            ) from None
+        self._count += 1
+        # A generator may fill the same dict or array again for its next sample.
+        return map_leaves(own_copy, sample)
+
+    def _send(self, index: int) -> Any:
+        innermost: Any = self._generator
+        while getattr(innermost, "gi_yieldfrom", None) is not None:
+            innermost = innermost.gi_yieldfrom
+        generator: Any = self._generator
+        # `yield from a_list` hands what is sent to an iterator that cannot take it.
+        return generator.send(index) if hasattr(innermost, "send") else next(generator)
+
+
+class GeneratorDataset(Dataset):
+    """Epochs of `samples_per_epoch` samples from a generator or other iterator of dicts, which runs on across epochs.
+
+    Each index is sent into the generator. No sample is discarded, but a first `yield` of None, with which a generator
+    waits for its first index, is passed over. The samples are loaded in the calling thread and cannot be replayed.
+    """
+
+    _sequential = True
+
+    def __init__(self, generator: Iterator[Any], samples_per_epoch: int) -> None:
+        if not isinstance(generator, Iterator):
+            remedy = "Call it, and pass the result." if callable(generator) else "Pass iter(...) of it."
+            raise ConfigError(f"GeneratorDataset needs a generator, but got a {type(generator).__name__}. {remedy}")
+        self.samples_per_epoch = whole_number("samples_per_epoch", samples_per_epoch)
+        self._feed = _Feed(generator)
+
+    def __len__(self) -> int:
+        return self.samples_per_epoch
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        return self._feed.take(self._position(index))
+
+    def _peeking(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self._feed.peeking()
+
+    def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
+        if stratify is not None:
+            raise ConfigError("A GeneratorDataset cannot be stratified, since split only divides its length.")
+        sizes = split_sizes([len(list(part)) if hasattr(part, "__iter__") else part for part in fractions], len(self))
+        parts = [copy.copy(self) for _ in sizes]
+        for part, size in zip(parts, sizes, strict=True):
+            part.samples_per_epoch = size
+        self.samples_per_epoch -= sum(sizes)
+        return parts

@@ -1,0 +1,128 @@
+"""List the files in a folder that are samples, and count the others."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fepipe._core.blame import warn
+from fepipe.errors import ConfigError, DataError
+
+# What operating systems, file servers, archivers, browsers and editors leave behind, in lower case.
+_LITTER_PREFIXES = (".", "~$")
+_LITTER_NAMES = {
+    *("thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("__macosx", "icon\r", "@eadir", "#recycle", "lost+found", "__pycache__"),
+    *(stem + ending for stem in ("readme", "license", "licence") for ending in ("", ".txt", ".md")),
+}
+_LITTER_ENDINGS = ("~", "#", "zone.identifier", ".bak", ".tmp", ".swp", ".orig", ".part", ".crdownload", ".lnk")
+
+_FAMILIES = {
+    "image": ".jpg .jpeg .jpe .jfif .png .tif .tiff .webp .bmp .gif .ppm .pgm .pbm .pnm .jp2 .tga .avif",
+    "sound": ".wav .flac .mp3 .ogg .opus .m4a .aif .aiff",
+    "video": ".mp4 .avi .mov .mkv .webm .mpg .mpeg",
+}
+_FAMILY_OF = {extension: family for family, extensions in _FAMILIES.items() for extension in extensions.split()}
+# Files that usually describe samples. They are samples themselves only where there is little else.
+_NOTES = {".txt", ".md", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".xmp", ".aae", ".ini", ".log", ".html"}
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
+_LITTER, _NO_EXTENSION = "hidden or system", "no extension"
+
+
+@dataclass
+class Listing:
+    """Sorted file names by the folder's relative path ("" for the root), and counts of what was left out."""
+
+    files: dict[str, list[str]]
+    ignored: dict[str, int]
+
+
+def list_files(root: str, file_extension: str | Sequence[str] | None, recursive: bool = True) -> Listing:
+    """List files with these endings in any letter case. With none given, list the commonest kind of file."""
+    endings = _endings(file_extension)
+    litter_endings = tuple(ending for ending in _LITTER_ENDINGS if not ending.endswith(endings))
+    ignored: Counter[str] = Counter()
+    by_kind: dict[str, dict[str, list[str]]] = {}
+    files: dict[str, list[str]] = {}
+    for folder, names, litter in _walk(root, "", recursive, litter_endings, frozenset()):
+        files[folder] = []
+        ignored[_LITTER] += litter
+        for name in names:
+            if endings and name.lower().endswith(endings):
+                files[folder].append(name)
+            else:
+                kind = _extension(name) if endings else _kind(root, folder, name)
+                by_kind.setdefault(kind, {}).setdefault(folder, []).append(name)
+    counts = {kind: sum(map(len, folders.values())) for kind, folders in sorted(by_kind.items())}
+    if counts and not endings:
+        chosen = max(counts, key=lambda kind: counts[kind] * (3 if kind == "image" else 1 if kind in _NOTES else 2))
+        files.update(by_kind[chosen])
+        kept = counts.pop(chosen)
+        if doubtful := {kind: count for kind, count in counts.items() if kind not in _NOTES or chosen in _NOTES}:
+            warn(
+                f"The samples in {root} are taken to be its {kept} files of the kind {chosen!r}, which leaves out "
+                f"{describe(doubtful)}. Choose with file_extension=, which also takes several."
+            )
+    ignored.update(counts)
+    if not any(files.values()):
+        wanted = f" ending in {' or '.join(map(repr, endings))}" if endings else ""
+        others = f"It has only {describe(+ignored)}." if +ignored else "Check the path."
+        deeper = "" if recursive else " Its subfolders are not searched, since recursive_search is False."
+        raise DataError(f"There are no files{wanted} to use in {root}. {others}{deeper}")
+    return Listing(files, dict(+ignored))
+
+
+def describe(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} ({kind})" for kind, count in Counter(counts).most_common(6))
+
+
+def _endings(file_extension: str | Sequence[str] | None) -> tuple[str, ...]:
+    if file_extension is None:
+        return ()
+    endings = file_extension if isinstance(file_extension, list | tuple | set) else [file_extension]
+    if not endings or not all(isinstance(ending, str) for ending in endings):
+        raise ConfigError(f"file_extension must be text such as '.png', or a list of them, but is {file_extension!r}.")
+    return tuple(str(ending).lower().lstrip("*") for ending in endings)
+
+
+def _extension(name: str) -> str:
+    _, dot, extension = name.rpartition(".")
+    return f".{extension.lower()}" if dot and extension.isalnum() and not extension.isdigit() else _NO_EXTENSION
+
+
+def _kind(root: str, folder: str, name: str) -> str:
+    extension = _extension(name)
+    if extension == _NO_EXTENSION and os.access(path := os.path.join(root, folder, name), os.R_OK):
+        with open(path, "rb") as file:
+            return "image" if _IMAGE_START.match(file.read(12)) else extension
+    return _FAMILY_OF.get(extension, extension)
+
+
+def _walk(
+    root: str, folder: str, recursive: bool, litter_endings: tuple[str, ...], above: frozenset[str]
+) -> Iterator[tuple[str, list[str], int]]:
+    """Yield each folder with its sorted file names and its count of litter. Links are followed, but not in circles."""
+    path = os.path.join(root, folder)
+    real = os.path.realpath(path)
+    if real in above:
+        return
+    names, subfolders, litter = [], [], 0
+    try:
+        with os.scandir(path) as entries:
+            for entry in entries:
+                lowered = entry.name.lower()
+                if lowered.startswith(_LITTER_PREFIXES) or lowered in _LITTER_NAMES:
+                    litter += 1
+                elif entry.is_dir():
+                    subfolders.append(entry.name)
+                # A broken link stays, so that reading it fails by name.
+                elif lowered.endswith(litter_endings) or not (entry.is_file() or entry.is_symlink()):
+                    litter += 1
+                else:
+                    names.append(entry.name)
+    except OSError as error:
+        raise DataError(f"The folder {path} cannot be listed ({error}). Make it readable, or move it away.") from error
+    yield folder, sorted(names), litter
+    for name in sorted(subfolders) if recursive else ():
+        yield from _walk(root, os.path.join(folder, name), recursive, litter_endings, above | {real})
