@@ -202,6 +202,8 @@ def _with_opencv(data: bytes) -> np.ndarray:
 def _with_pillow(data: bytes, name: str, as_ids: bool) -> Decoded:
     image = _READERS[name](io.BytesIO(data))
     stretch = _LOW_BIT_GREY.get(image.tile[0].args, 1) if name == "PNG" else 1
+    if name == "TIFF":  # Pillow applies its limit again when it has to find the memory itself.
+        image.im = Image.new(image.mode, (image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT])).im
     image.load()
     orientation = _orientation(image.info.get("exif"))
     if as_ids and image.mode in ("1", "L", "P", "PA"):

@@ -1,7 +1,11 @@
 """Ops that hide parts of an image."""
 
+import math
+from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
+import cv2
 import numpy as np
 
 from fepipe._core import checks
@@ -9,11 +13,12 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._base import Kind
-from fepipe.ops.numpyop._imaging import ImageOp, whole_bounds
+from fepipe.ops.numpyop._imaging import ImageOp, PerImageOp, Range, WholeRange, bounds, mapped, per_sample, whole_bounds
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import FillValue, Sampling, channel_values
+from fepipe.ops.numpyop._scaling import FLOAT32, full_scale
 from fepipe.ops.numpyop._stack import Stack
-from fepipe.ops.numpyop._steps import Fill, channels_of
+from fepipe.ops.numpyop._steps import Fill, Linear, channels_of
 
 
 class CoarseDropout(ImageOp):
@@ -73,3 +78,88 @@ def _sides(name: str, least: float | None, most: float) -> tuple[float, float]:
 
 def _in_pixels(sides: tuple[float, float], length: int) -> list[int]:
     return [min(side, length) if isinstance(side, int) else max(round(side * length), 1) for side in sides]
+
+
+class ChannelDropout(ImageOp):
+    """Set random channels to `fill_value`. Their number is drawn from `channel_drop_range`, and one must be left."""
+
+    _kind = Kind.POINTWISE
+    _dtypes = ()
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        channel_drop_range: WholeRange = (1, 1),
+        fill_value: FillValue = 0,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.channel_drop_range = whole_bounds("channel_drop_range", channel_drop_range, None, 0)
+        self.fill_value = Sampling(value=fill_value).value
+        self._fewest_channels = self.channel_drop_range[1] + 1
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        channels = channels_of(stack.shape)
+        dropped = per_sample(draws.permutation(channels) < draws.integers(*self.channel_drop_range, 1))
+        fill = channel_values(self.fill_value, channels, stack.dtype)
+        if stack.dtype == FLOAT32:
+            return mapped(stack, Linear(scale=~dropped, shift=np.where(dropped, fill, 0)))
+        return mapped(stack, lambda x: np.where(dropped, fill, x))
+
+
+class RandomShapes(PerImageOp):
+    """Lay from 1 to `max_shapes` rectangles, circles, ellipses and triangles over the image.
+
+    Args:
+        max_size: the most pixels that a shape spans each way. By default, the image's longer side.
+        intensity_range: the levels, from 0 to 255, from which each channel of a shape's colour is drawn.
+        transparency_range: the share of the shapes' colour in the blend: 0 hides them and 1 makes them solid.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        max_shapes: int = 3,
+        max_size: int | None = None,
+        intensity_range: Range = (0, 254),
+        transparency_range: Range = (0.1, 0.9),
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.max_shapes = checks.whole_number("max_shapes", max_shapes)
+        self.max_size = None if max_size is None else checks.whole_number("max_size", max_size, 2)
+        self.intensity_range = bounds("intensity_range", intensity_range, None, 0, 255)
+        self.transparency_range = bounds("transparency_range", transparency_range, None, 0, 1)
+
+    def set_rua_level(self, magnitude_coef: float) -> None:
+        """Make the shapes fewer and fainter."""
+        low, high = self.transparency_range
+        self.max_shapes = math.ceil(self.max_shapes * magnitude_coef)
+        self.transparency_range = (low, low + (high - low) * magnitude_coef)
+
+    def _draw(self, draws: Draws) -> Sequence[Any]:
+        counts = draws.integers(min(1, self.max_shapes), self.max_shapes)
+        return counts, draws.uniform(*self.transparency_range), draws.generators()
+
+    def _change(self, image: np.ndarray, count: int, share: float, generator: np.random.Generator) -> np.ndarray:
+        size = np.array(image.shape[1::-1])
+        numbers = np.zeros(image.shape[:2], np.uint16)
+        for number in range(1, count + 1):
+            sides = generator.integers(np.minimum(size, 2), np.minimum(size, self.max_size or size), endpoint=True)
+            corner = generator.integers(0, size - sides, endpoint=True)
+            outline = corner + _outline(int(generator.integers(4)), sides - 1)
+            cv2.fillConvexPoly(numbers, np.rint(outline).astype(np.int32), number)
+        colours = generator.uniform(*self.intensity_range, (count + 1, image.shape[2])) * full_scale(image.dtype) / 255
+        return np.where(numbers[..., None] > 0, image + (colours.astype(FLOAT32)[numbers] - image) * share, image)
+
+
+def _outline(kind: int, reach: np.ndarray) -> np.ndarray:
+    """Return the corners (x, y) of a rectangle, triangle, ellipse or circle that lies between (0, 0) and `reach`."""
+    if kind < 2:
+        return reach * np.array([(0, 1), (1, 1), (1, 0), (0, 0)] if kind == 0 else [(0, 1), (1, 1), (0.5, 0)])
+    angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    return (reach if kind == 2 else reach.min()) * (np.stack([np.cos(angles), np.sin(angles)], axis=1) + 1) / 2

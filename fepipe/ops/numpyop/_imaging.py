@@ -5,9 +5,12 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fepipe._core import checks
+from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
+from fepipe._core.keys import Names, title
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops.numpyop._base import UnivariateOp
 from fepipe.ops.numpyop._rows import Column
@@ -15,6 +18,9 @@ from fepipe.ops.numpyop._sampling import Sampling, to_dtype
 from fepipe.ops.numpyop._scaling import full_scale
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, as_pixels, channels_of
+
+Range = float | tuple[float, float]
+WholeRange = int | tuple[int, int]
 
 IMAGE_DTYPES = ("uint8", "uint16", "float16", "float32", "float64")
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -27,6 +33,7 @@ class ImageOp(UnivariateOp):
 
     _dtypes: Sequence[str] = IMAGE_DTYPES
     _channels: Sequence[int] = ()
+    _fewest_channels = 1
 
     def _apply(self, columns: list[Stack], draws: Draws) -> Sequence[Column]:
         for key, stack in zip(self.inputs, columns, strict=True):
@@ -37,10 +44,12 @@ class ImageOp(UnivariateOp):
         name = type(self).__name__
         if len(stack.shape) not in (2, 3) or 0 in stack.shape:
             raise ShapeError(f"{name} needs an image of shape (H, W) or (H, W, C), but {key!r} is {stack.shape}.")
-        if self._channels and channels_of(stack.shape) not in self._channels:
+        channels = channels_of(stack.shape)
+        if channels < self._fewest_channels or (self._channels and channels not in self._channels):
+            needed = " or ".join(map(str, self._channels)) or f"at least {self._fewest_channels}"
             raise ShapeError(
-                f"{name} needs an image with {' or '.join(map(str, self._channels))} channels on its last axis, but "
-                f"{key!r} is {stack.shape}. Read the image in colour, and put this op before ChannelTranspose."
+                f"{name} needs an image with {needed} channels on its last axis, but {key!r} is {stack.shape}. "
+                "Read the image as RGB, and put this op before ChannelTranspose."
             )
         if self._dtypes and stack.dtype.name not in self._dtypes:
             raise DataError(
@@ -52,7 +61,7 @@ class ImageOp(UnivariateOp):
 class PerImageOp(ImageOp):
     """An op that draws its parameters for all samples at once, and then changes one image at a time."""
 
-    # Ops that clip take floats to be in 0..1, and would destroy an image on any other scale.
+    # False for ops that only average or move values, and so take any range.
     _clips = True
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
@@ -65,24 +74,41 @@ class PerImageOp(ImageOp):
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         images = as_pixels(stack.array())
-        if self._clips:
-            require_unit_range(self, images)
-        parameters = [
-            each.tolist() if np.ndim(each) == 1 and isinstance(each, np.ndarray) else each for each in self._draw(draws)
-        ]
+        clips = self._clips and images.dtype.kind == "f"
+        if clips:
+            check_unit_range(self, images)
+        parameters = [each.tolist() if isinstance(each, np.ndarray) else each for each in self._draw(draws)]
         result = np.empty(images.shape, images.dtype)
         for out, image, *chosen in zip(result, images, *parameters, strict=True):
             image = np.ascontiguousarray(image, np.float32 if image.dtype == np.float16 else None)
             changed = self._change(image, *chosen).reshape(out.shape)
-            out[...] = changed.clip(0, 1) if self._clips and out.dtype.kind == "f" else to_dtype(changed, out.dtype)
+            out[...] = changed.clip(0, 1) if clips else to_dtype(changed, out.dtype)
         return result.reshape(len(stack), *stack.shape)
 
 
-def require_unit_range(op: UnivariateOp, images: np.ndarray) -> None:
+class Enhancement(ImageOp):
+    """An op whose factor is 1 plus a draw from ±`limit`, or from a pair. A factor of 1 changes nothing."""
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, limit: Range = 0.54
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.limit = checks.number_range("limit", limit, -1)
+
+    def set_rua_level(self, magnitude_coef: float) -> None:
+        """Narrow the range about its middle, to this share of its width."""
+        middle, reach = (self.limit[0] + self.limit[1]) / 2, (self.limit[1] - self.limit[0]) / 2 * magnitude_coef
+        self.limit = (middle - reach, middle + reach)
+
+    def _draw(self, draws: Draws) -> Sequence[Any]:
+        return (1 + draws.uniform(*self.limit),)
+
+
+def check_unit_range(op: ImageOp, images: np.ndarray) -> None:
     if images.dtype.kind == "f" and (images.min() < -_FLOAT_SLACK or images.max() > 1 + _FLOAT_SLACK):
-        raise DataError(
-            f"{type(op).__name__} needs float images to be in 0..1, but found values from {images.min():.4g} to "
-            f"{images.max():.4g}. Put it before Normalize, or scale the image with ToFloat(max_value=...)."
+        warn(
+            f"{title(op)} takes float images to be in 0..1, but got values far outside that range, which it ruins. "
+            "Put it before Normalize, or scale the image with ToFloat(max_value=...)."
         )
 
 
@@ -91,9 +117,13 @@ def per_sample(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), 1, 1, -1)
 
 
-def levels(dtype: np.dtype) -> float:
-    """Return the size of one 8-bit level in this dtype. Parameters are given in such levels for every dtype."""
-    return full_scale(dtype) / 255
+def level(dtype: np.dtype, limits: ArrayLike) -> float:
+    """Return the unit of an amount with these limits, in the values of an image of this dtype.
+
+    Amounts are in 8-bit levels for every dtype. Limits within ±1 would do next to nothing in that unit, so on a float
+    image they are taken in the image's own.
+    """
+    return 1.0 if dtype.kind == "f" and np.abs(limits).max() <= 1 else full_scale(dtype) / 255
 
 
 def mapped(stack: Stack, function: Callable[[np.ndarray], np.ndarray]) -> Stack:
@@ -102,9 +132,40 @@ def mapped(stack: Stack, function: Callable[[np.ndarray], np.ndarray]) -> Stack:
     return stack.then(Pointwise(function if dtype.kind == "f" else lambda x: to_dtype(function(x), dtype), dtype))
 
 
-def rescaled(stack: Stack, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Stack:
+class _Clipped(Linear):
+    def __init__(self, op: ImageOp, scale: np.ndarray | float, shift: np.ndarray | float, white: float) -> None:
+        super().__init__(0.0, scale, shift, 0.0, white)
+        self._op = op
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        check_unit_range(self._op, pixels)
+        return super().__call__(pixels)
+
+
+def rescaled(op: ImageOp, stack: Stack, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Stack:
     """Compute `x * scale + shift`, clipped to the range from black to white."""
-    return mapped(stack, Linear(scale=scale, shift=shift, low=0, high=full_scale(stack.dtype)))
+    return mapped(stack, _Clipped(op, scale, shift, full_scale(stack.dtype)))
+
+
+def to_unit(image: np.ndarray) -> np.ndarray:
+    """Return an image as float32 in 0..1."""
+    return np.multiply(image, 1 / full_scale(image.dtype), dtype=np.float32)
+
+
+def converted(image: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Return an image in another dtype, with white still white."""
+    dtype = np.dtype(dtype)
+    return image if image.dtype == dtype else to_dtype(to_unit(image) * full_scale(dtype), dtype)
+
+
+def blend(image: np.ndarray, plain: np.ndarray, factor: float) -> np.ndarray:
+    """Move from `plain`, at a factor of 0, to the image at 1, and on beyond it."""
+    return cv2.addWeighted(image, factor, plain, 1 - factor, 0).reshape(image.shape)
+
+
+def mean_brightness(image: np.ndarray) -> float:
+    """Return the mean luminance of an RGB image, and the mean value of any other."""
+    return float(np.ascontiguousarray(luminance(image) if image.shape[2] == 3 else image).mean(dtype=np.float64))
 
 
 def luminance(image: np.ndarray) -> np.ndarray:
@@ -121,15 +182,16 @@ def filtered(image: np.ndarray, kernel: Callable[[np.ndarray], np.ndarray]) -> n
     return Sampling().run(lambda part, _: kernel(part), image)
 
 
-def bounds(name: str, value: Any, low: float, minimum: float, maximum: float = 1e30) -> tuple[float, float]:
-    """Read a pair (low, high), or a number that is the high end of a range from `low`."""
+def bounds(name: str, value: Any, low: float | None, minimum: float, maximum: float = np.inf) -> tuple[float, float]:
+    """Read a pair (low, high), or one number: the high end of a range from `low`, or for None the whole range."""
     if not isinstance(value, tuple | list):
-        value = (min(low, checks.number(name, value, minimum, maximum)), value)
+        value = checks.number(name, value, minimum, maximum)
+        value = (value if low is None else min(low, value), value)
     return checks.number_range(name, value, minimum, maximum)
 
 
 def whole_bounds(name: str, value: Any, low: int | None, minimum: int, maximum: float = np.inf) -> tuple[int, int]:
-    """Read a pair of whole numbers, or one that is the high end of a range from `low`, or by itself for None."""
+    """Do as `bounds` does, for whole numbers."""
     pair = value if isinstance(value, tuple | list) else (value, value)
     ends = [checks.whole_number(name, end, minimum, maximum) for end in pair]
     if len(ends) != 2 or ends[0] > ends[1]:

@@ -1,16 +1,20 @@
 """Ops that bring values to another range or dtype."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
+from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._collate import as_array
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._stack import Fuser, Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, Regroup, channels_of
 
 FLOAT32 = np.dtype(np.float32)
@@ -116,3 +120,93 @@ class ToFloat(UnivariateOp):
         if self.max_value is None and stack.dtype.kind in "iu" and stack.dtype.itemsize == 8:
             raise DataError(f"ToFloat cannot tell the range of {stack.dtype} data. Give it, as in max_value=255.")
         return stack.then(Pointwise(Linear(scale=1 / (self.max_value or full_scale(stack.dtype))), FLOAT32))
+
+
+class FromFloat(UnivariateOp):
+    """Multiply floats by `max_value`, which by default is the largest value of `dtype`, and cast them to it.
+
+    Fractions are cut off, and values past the range of `dtype` stop at its ends. It undoes ToFloat exactly.
+    """
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        max_value: float | None = None,
+        dtype: DTypeLike = "uint16",
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.dtype = _dtype_named(dtype)
+        if self.dtype.kind not in "iuf":
+            raise ConfigError(f"dtype must be an integer or float type, but is {dtype!r}.")
+        if max_value is None and self.dtype.kind in "iu" and self.dtype.itemsize == 8:
+            raise ConfigError(f"FromFloat cannot tell the range of {self.dtype} data. Give it, as in max_value=255.")
+        self.max_value = full_scale(self.dtype) if max_value is None else checks.number("max_value", max_value, 1e-30)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        if stack.dtype.kind != "f":
+            raise DataError(f"FromFloat needs floats, but got {stack.dtype}. To cast alone, use ToArray(dtype=...).")
+        if self.dtype.kind == "f":
+            return stack.then(Pointwise(Linear(scale=self.max_value), self.dtype))
+        # A value that float32 holds just below a whole number must not lose a level when its fraction is cut off.
+        scale = self.max_value * (1 + 2**-22 * (self.max_value < 2**20))
+        low, high = float(np.iinfo(self.dtype).min), float(np.iinfo(self.dtype).max)
+        if self.dtype.itemsize <= 2:
+            return stack.then(Pointwise(Linear(scale=scale, low=low, high=high), self.dtype))
+        high = float(np.nextafter(high, 0)) if self.dtype.itemsize == 8 else high
+        return stack.then(Pointwise(lambda x: (x * np.float64(scale)).clip(low, high), self.dtype))
+
+
+class Binarize(UnivariateOp):
+    """Compute `x >= threshold` as float32."""
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self, threshold: float, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None
+    ) -> None:
+        self.threshold = checks.number("threshold, which is the first argument,", threshold)
+        super().__init__(inputs, outputs, mode, ds_id)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        return stack.then(Pointwise(lambda x: x >= self.threshold, FLOAT32))
+
+
+class ToArray(UnivariateOp):
+    """Turn lists, tensors, pictures or text into arrays, and cast them to `dtype` as NumPy does."""
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.dtype = None if dtype is None else _dtype_named(dtype)
+
+    def _run(self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None) -> Sequence[Column]:
+        numeric = all(as_array(item) is not None for column in columns if isinstance(column, list) for item in column)
+        if numeric and (self.dtype is None or self.dtype.kind in "biuf"):
+            return super()._run(columns, streams, fuser)
+        return [[self._array(item) for item in column] for column in columns]
+
+    def _array(self, value: Any) -> np.ndarray:
+        try:
+            return np.array(value, self.dtype)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"ToArray cannot convert {facts_of(value)}: {error}") from error
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        if self.dtype is None or self.dtype == stack.dtype:
+            return stack
+        return stack.then(Pointwise(Linear() if self.dtype == FLOAT32 else np.asarray, self.dtype))
+
+
+def _dtype_named(dtype: Any) -> np.dtype:
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        raise ConfigError(f"dtype must be a NumPy dtype such as 'float32', but is {dtype!r}.") from None

@@ -1,5 +1,6 @@
 """Ops that change an array's axes."""
 
+import math
 from collections.abc import Sequence
 
 from fepipe._core import checks
@@ -52,3 +53,25 @@ class ChannelTranspose(UnivariateOp):
                 "Give a grey image its channel axis with ExpandDims."
             )
         return stack.then(Permute(self.axes))
+
+
+class Reshape(UnivariateOp):
+    """Give a sample another shape, in which one length may be -1 for whatever is left."""
+
+    _kind = Kind.INDEX_MAP
+
+    def __init__(
+        self, shape: int | Sequence[int], inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None
+    ) -> None:
+        lengths = shape if isinstance(shape, list | tuple) else [shape]
+        self.shape = tuple(checks.whole_number("Each length of shape, the first argument,", n, -1) for n in lengths)
+        if self.shape.count(-1) > 1 or {-1, 0} <= set(self.shape):
+            raise ConfigError(f"shape may hold one -1, and then no 0, but is {shape!r}.")
+        super().__init__(inputs, outputs, mode, ds_id)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        size = math.prod(stack.shape)
+        shape = tuple(size // -math.prod(self.shape) if length == -1 else length for length in self.shape)
+        if math.prod(shape) != size:
+            raise ShapeError(f"A sample of shape {stack.shape} has {size} values, which do not fill {self.shape}.")
+        return stack.then(Regroup(shape))

@@ -1,0 +1,140 @@
+"""Random unidimensional augmentation: a policy with one number to tune."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.draws import Draws, substreams
+from fepipe._core.keys import Names, title, to_list
+from fepipe.errors import ConfigError
+from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._op import State
+from fepipe.ops._runner import Node, Observer, declared_ops
+from fepipe.ops.numpyop._affine import ShearX, ShearY, TranslateX, TranslateY, _AlongOneAxis
+from fepipe.ops.numpyop._base import Kind, NumpyOp, UnivariateOp
+from fepipe.ops.numpyop._basic import LambdaOp
+from fepipe.ops.numpyop._blur import Sharpness
+from fepipe.ops.numpyop._colour import Color
+from fepipe.ops.numpyop._histograms import AutoContrast, Contrast, Equalize
+from fepipe.ops.numpyop._maps import rotations
+from fepipe.ops.numpyop._meta import Fuse, _MetaOp
+from fepipe.ops.numpyop._rows import Column, Rows
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._tone import Brightness, Posterize, Solarize
+
+_TOP_LEVEL = 30
+_MOST_TURNS = 5
+
+
+class _Identity(UnivariateOp):
+    _kind = Kind.INDEX_MAP
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        return stack
+
+
+class _Rotate(_AlongOneAxis):
+    _limit_name = "limit"
+    limit = (-90.0, 90.0)
+
+    def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
+        return rotations(amounts)
+
+
+# Each at its strength for the top level.
+_DEFAULTS: dict[str, Callable[..., NumpyOp]] = {
+    "Rotate": _Rotate,
+    "Identity": _Identity,
+    "AutoContrast": AutoContrast,
+    "Equalize": partial(Equalize, eq_mode="pil"),
+    "Posterize": partial(Posterize, num_bits=(1, 8)),
+    "Solarize": partial(Solarize, threshold=(0, 256)),
+    **{op.__name__: partial(op, limit=0.9) for op in (Sharpness, Contrast, Color, Brightness)},
+    **{op.__name__: partial(op, shear_coef=0.5) for op in (ShearX, ShearY)},
+    **{op.__name__: partial(op, shift_limit=0.33) for op in (TranslateX, TranslateY)},
+}
+
+
+class _Picks(_MetaOp):
+    """Run an evenly chosen op `turns` times over. A fraction of a turn is the chance of one more."""
+
+    def __init__(self, ops: Sequence[NumpyOp], turns: float) -> None:
+        self._adopt(ops)
+        for op in self.ops:
+            wrapping.require_no_removal(self, op)
+        self.turns = turns
+        outputs = wrapping.distinct(*(op.outputs for op in self.ops))
+        self._declare(wrapping.distinct(*(op.inputs for op in self.ops), outputs), outputs)
+
+    def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        streams = rows.streams
+        for turn in range(int(np.ceil(self.turns))):
+            rows.streams = substreams(streams, turn)
+            draws = Draws(rows.streams ^ np.uint64(node.stream))
+            choices = np.where(draws.random() < self.turns - turn, draws.integers(0, len(self.ops) - 1), len(self.ops))
+            self._branch(choices, node.children, rows, state, observer)
+        rows.streams = streams
+
+
+class RUA(Fuse):
+    """Apply a few randomly chosen ops, whose number and strength both grow with `level`.
+
+    Args:
+        choices: a list of "defaults", names from the defaults, or "!name" for all defaults but that one, and of ops
+            that have a method `set_rua_level(magnitude_coef)`. It is called on a copy, with `level / 30`. The defaults
+            are Rotate, Identity, AutoContrast, Equalize, Posterize, Solarize, Sharpness, Contrast, Color,
+            Brightness, ShearX, ShearY, TranslateX and TranslateY.
+        level: from 0, which applies one op, to 30, which applies five, or as many as there are to choose from.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        choices: str | NumpyOp | Sequence[str | NumpyOp] = "defaults",
+        level: float = 18,
+    ) -> None:
+        self.level = checks.number("level", level, 0, _TOP_LEVEL)
+        keys = NumpyOp(inputs, outputs, mode, ds_id)
+        if not keys.inputs or len(keys.inputs) != len(keys.outputs):
+            raise ConfigError(f"RUA needs one output for each input, but has {keys.inputs} and {keys.outputs}.")
+        entries = to_list(choices)
+        names = _default_names([entry for entry in entries if isinstance(entry, str)])
+        given = declared_ops([entry for entry in entries if not isinstance(entry, str)], NumpyOp, "RUA", "")
+        ops = [_DEFAULTS[name](keys.outputs, keys.outputs) for name in names] + copy.deepcopy(given)
+        if not ops:
+            raise ConfigError(f"RUA needs at least one op to choose from, but choices={choices!r} leaves none.")
+        for op in ops:
+            _set_level(op, self.level / _TOP_LEVEL)
+            op.mode, op.ds_id = op.mode or keys.mode, op.ds_id or keys.ds_id
+            wrapping.require_agreement(self, keys, op, "mode", "ds_id")
+        turns = 1 + (min(len(ops), _MOST_TURNS) - 1) * self.level / _TOP_LEVEL
+        super().__init__([_Identity(keys.inputs, keys.outputs, keys.mode, keys.ds_id), _Picks(ops, turns)])
+
+
+def _default_names(entries: list[str]) -> list[str]:
+    left_out = [entry[1:] for entry in entries if entry.startswith("!")]
+    if (left_out and len(left_out) < len(entries)) or ("defaults" in entries and len(entries) > 1):
+        raise ConfigError(f"choices takes 'defaults', names or negated names, but cannot mix them as in {entries}.")
+    for name in left_out or entries:
+        checks.one_of("Each name in choices", name, [*_DEFAULTS] if left_out else ["defaults", *_DEFAULTS])
+    return [name for name in _DEFAULTS if name not in left_out] if left_out or "defaults" in entries else entries
+
+
+def _set_level(op: Any, magnitude: float) -> None:
+    if hasattr(op, "set_rua_level"):
+        op.set_rua_level(magnitude_coef=magnitude)
+    elif isinstance(op, _MetaOp | LambdaOp | _Identity):
+        for inner in op._children():
+            _set_level(inner, magnitude)
+    else:
+        raise ConfigError(
+            f"{title(op) if isinstance(op, NumpyOp) else op} cannot be one of RUA's choices, because it has no method "
+            "set_rua_level(magnitude_coef). Subclass it and add one that scales its strength, or does nothing."
+        )

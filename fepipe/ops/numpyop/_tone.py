@@ -1,0 +1,173 @@
+"""Ops that send each value of an image through a tone curve."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.draws import Draws
+from fepipe._core.keys import Names
+from fepipe.ops.numpyop._base import Kind
+from fepipe.ops.numpyop._imaging import (
+    Enhancement,
+    ImageOp,
+    Range,
+    WholeRange,
+    bounds,
+    check_unit_range,
+    converted,
+    level,
+    mapped,
+    per_sample,
+    rescaled,
+    whole_bounds,
+)
+from fepipe.ops.numpyop._rows import Column
+from fepipe.ops.numpyop._scaling import full_scale
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._steps import Linear
+
+
+class InvertImg(ImageOp):
+    """Take each value from white: 255 for uint8, 65535 for uint16 and 1 for floats."""
+
+    _kind = Kind.POINTWISE
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        return mapped(stack, Linear(scale=-1.0, shift=1.0) if stack.dtype.kind == "f" else np.invert)
+
+
+class Solarize(ImageOp):
+    """Invert the values at or above `threshold`, which is a level from 0 to 256 or a pair to draw it from."""
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, threshold: Range = 128
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.threshold = bounds("threshold", threshold, None, 0, 256)
+
+    def set_rua_level(self, magnitude_coef: float) -> None:
+        """Move the threshold toward the one that inverts nothing."""
+        top = 256 if self.threshold[1] > 1 else 1
+        self.threshold = (
+            top - (top - self.threshold[0]) * magnitude_coef,
+            top - (top - self.threshold[1]) * magnitude_coef,
+        )
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        white = np.array(full_scale(stack.dtype), stack.dtype)
+        threshold = per_sample(draws.uniform(*self.threshold) * level(stack.dtype, self.threshold))
+
+        def solarize(x: np.ndarray) -> np.ndarray:
+            check_unit_range(self, x)
+            return np.where(x < threshold, x, white - x)
+
+        return mapped(stack, solarize)
+
+
+class Posterize(ImageOp):
+    """Keep the top bits of each value.
+
+    Args:
+        num_bits: from 0 to 8: a number, a pair to draw it from, or one of those for each of three channels.
+    """
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        num_bits: WholeRange | Sequence[WholeRange] = 4,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        by_channel = isinstance(num_bits, list | tuple) and len(num_bits) == 3
+        entries: Any = num_bits if by_channel else [num_bits]
+        self.num_bits = [whole_bounds("num_bits", entry, None, 0, 8) for entry in entries]
+        self._channels = (3,) if by_channel else ()
+
+    def set_rua_level(self, magnitude_coef: float) -> None:
+        """Scale the number of bits that are dropped."""
+        self.num_bits = [
+            (round(8 - (8 - low) * magnitude_coef), round(8 - (8 - high) * magnitude_coef))
+            for low, high in self.num_bits
+        ]
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        low, high = np.transpose(self.num_bits)
+        whole = np.dtype(np.uint8) if stack.dtype.kind == "f" else stack.dtype
+        kept = per_sample(-1 << 8 * whole.itemsize - draws.integers(low, high, len(low))).astype(whole)
+
+        def posterize(x: np.ndarray) -> np.ndarray:
+            check_unit_range(self, x)
+            return converted(converted(x, whole) & kept, x.dtype)
+
+        return mapped(stack, posterize)
+
+
+class RandomGamma(ImageOp):
+    """Raise the values, as shares of white, to a power that is drawn from `gamma_limit` in hundredths."""
+
+    _kind = Kind.POINTWISE
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, gamma_limit: Range = (80, 120)
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.gamma_limit = bounds("gamma_limit, in hundredths,", gamma_limit, None, 1)
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        gamma, white = per_sample(draws.uniform(*self.gamma_limit) / 100), full_scale(stack.dtype)
+
+        def bend(x: np.ndarray) -> np.ndarray:
+            check_unit_range(self, x)
+            # The last bit of a power depends on the array's layout. Narrowing the result hides that.
+            return (np.clip(x / np.float64(white), 0, 1) ** gamma * white).astype(np.float32)
+
+        return mapped(stack, bend)
+
+
+class Brightness(Enhancement):
+    """Multiply the values by 1 plus a draw from ±`limit`, or from a pair."""
+
+    _kind = Kind.POINTWISE
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        return rescaled(self, stack, per_sample(*self._draw(draws)))
+
+
+class RandomBrightnessContrast(ImageOp):
+    """Compute `x * (1 + contrast) + brightness * white`, with each drawn from ± its limit or from a pair.
+
+    Args:
+        brightness_by_max: False takes the mean of the scaled image in place of white.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = None,
+        ds_id: Names = None,
+        brightness_limit: Range = 0.2,
+        contrast_limit: Range = 0.2,
+        brightness_by_max: bool = True,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.brightness_limit = checks.number_range("brightness_limit", brightness_limit)
+        self.contrast_limit = checks.number_range("contrast_limit", contrast_limit, -1)
+        self.brightness_by_max = checks.one_of("brightness_by_max", brightness_by_max, (True, False))
+        self._kind = Kind.POINTWISE if brightness_by_max else Kind.OPAQUE
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        scale, shift = 1 + draws.uniform(*self.contrast_limit), draws.uniform(*self.brightness_limit)
+        if self.brightness_by_max:
+            shift *= full_scale(stack.dtype)
+        else:
+            shift *= scale * [np.ascontiguousarray(image).mean(dtype=np.float64) for image in stack.array()]
+        return rescaled(self, stack, per_sample(scale), per_sample(shift))

@@ -1,0 +1,312 @@
+"""Image files as people have them."""
+
+import io
+import struct
+import tracemalloc
+import unicodedata
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from fepipe.errors import ConfigError, DataError, FepipeWarning, ShapeError
+from fepipe.ops.numpyop import ReadImage
+
+NOISE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+DEEP = np.uint16([[0, 300, 30000, 65535]])
+IDS = np.uint8([[0, 1], [2, 255]])
+PALETTE = np.random.default_rng(1).integers(0, 256, (256, 3), np.uint8)
+FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM"]
+
+
+def encoded(picture, kind, **options):
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(
+        file := io.BytesIO(), kind, **options
+    )
+    return file.getvalue()
+
+
+def with_opencv(pixels, suffix):
+    order = {3: [2, 1, 0], 4: [2, 1, 0, 3]}[pixels.shape[2]] if pixels.ndim == 3 else slice(None)
+    return cv2.imencode(suffix, np.ascontiguousarray(pixels[..., order]))[1].tobytes()
+
+
+def png(width, height, bits, colour_type, rows, **extra):
+    """Write what Pillow cannot: any depth and colour type, or a header that lies."""
+    header = struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0)
+    chunks = {"IHDR": header, **extra, "IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)), "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(body)) + tag.encode() + body + struct.pack(">I", zlib.crc32(tag.encode() + body))
+        for tag, body in chunks.items()
+    )
+
+
+def paletted(indices):
+    picture = Image.fromarray(indices)
+    picture.putpalette(PALETTE.tobytes())
+    return picture
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[274] = orientation
+    return tags
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **arguments):
+        (tmp_path / "picture.jpg").write_bytes(content)  # Whatever it holds: the content decides the format.
+        return ReadImage("x", "x", parent_path=tmp_path, **arguments).transform({"x": "picture.jpg"})["x"]
+
+    return read
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("mode", ["RGB", "L", "1"])
+def test_every_format_gives_pillows_pixels(read, kind, mode):
+    content = encoded(Image.fromarray(NOISE).convert(mode), kind)
+    colour, grey = read(content), read(content, color_flag="gray")
+    assert (colour.dtype, colour.flags.c_contiguous, colour.flags.writeable) == (np.uint8, True, True)
+    assert np.array_equal(colour, Image.open(io.BytesIO(content)).convert("RGB"))
+    assert grey.shape == (64, 96, 1)
+    assert np.abs(grey[..., 0].astype(int) - Image.fromarray(colour).convert("L")).max() <= 1
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}])
+def test_jpeg_gives_opencvs_pixels(read, options):
+    content = encoded(NOISE, "JPEG", **options)
+    assert np.array_equal(read(content), cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_orientation_is_applied_unless_the_stored_layout_is_asked_for(read, kind, orientation):
+    stored = Image.open(io.BytesIO(encoded(NOISE, kind))).copy()
+    content = encoded(NOISE, kind, exif=exif(orientation))
+    assert np.array_equal(read(content, apply_orientation=False), stored)
+    stored.getexif()[274] = orientation
+    assert np.array_equal(read(content), ImageOps.exif_transpose(stored))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_orientation_of_16_bit_files(read, kind, orientation):
+    deep, plain = (encoded(NOISE[..., 0] * scale, kind, exif=exif(orientation)) for scale in (np.uint16(257), 1))
+    for applied in (True, False):
+        assert np.array_equal(read(deep, depth=8, apply_orientation=applied), read(plain, apply_orientation=applied))
+
+
+def test_a_mask_drawn_upright_covers_its_patch_and_a_size_mismatch_names_both_files(tmp_path):
+    stored, mask = np.zeros((20, 60, 3), np.uint8), np.zeros((60, 20), np.uint8)
+    stored[:8, :16, 0], mask[:16, 12:] = 255, 1
+    (tmp_path / "photo.jpg").write_bytes(encoded(stored, "JPEG", exif=exif(6), subsampling=0))
+    (tmp_path / "mask.png").write_bytes(encoded(mask, "PNG"))
+    sample, keys = {"x": "photo.jpg", "m": "mask.png"}, ("x", "m")
+    result = ReadImage(keys, keys, parent_path=tmp_path, color_flag=("color", "mask")).transform(sample)
+    assert np.array_equal(result["x"][..., :1] > 128, result["m"])
+    with pytest.raises(ShapeError, match="photo.jpg' is 60 x 20 and .*mask.png' is 20 x 60"):
+        ReadImage(keys, keys, parent_path=tmp_path, color_flag=(1, "mask"), apply_orientation=False).transform(sample)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("PNG", {}), ("TIFF", {}), ("BMP", {}), ("GIF", {"optimize": False})])
+def test_a_palette_file_gives_ids_as_a_mask_and_colours_as_a_picture(read, kind, options):
+    content = encoded(paletted(IDS), kind, **options)
+    assert np.array_equal(read(content, color_flag="mask"), IDS[..., None])
+    assert np.array_equal(read(content), PALETTE[IDS])
+
+
+@pytest.mark.parametrize(
+    ("content", "ids"),
+    [
+        (encoded(paletted(IDS), "PNG", transparency=0), IDS),
+        (encoded(IDS, "PNG"), IDS),
+        (encoded(np.dstack([IDS] * 3), "PNG"), IDS),
+        (encoded(DEEP, "PNG"), DEEP),
+        (encoded(np.int32([[-1, 70000]]), "TIFF"), np.int32([[-1, 70000]])),
+        (encoded(IDS > 1, "PNG"), np.uint8(IDS > 1)),
+        (png(4, 1, 2, 0, [bytes([0b00011011])]), np.uint8([[0, 1, 2, 3]])),
+    ],
+    ids=["transparent palette", "grey", "grey as RGB", "16-bit", "32-bit", "1-bit", "2-bit"],
+)
+def test_class_ids_survive(read, content, ids):
+    np.testing.assert_array_equal(read(content, color_flag="mask"), ids[..., None], strict=True)
+
+
+def test_masks_that_cannot_hold_ids_are_reported(read):
+    with pytest.raises(DataError, match="holds colours"):
+        read(encoded(NOISE, "PNG"), color_flag="mask")
+    with pytest.warns(FepipeWarning, match="is a JPEG"):
+        read(encoded(IDS, "JPEG"), color_flag="mask")
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff", ".pnm"])
+@pytest.mark.parametrize("pixels", [DEEP, np.dstack([DEEP, DEEP[:, ::-1], DEEP // 2])], ids=["grey", "rgb"])
+def test_16_bits_are_kept_or_scaled_and_never_clipped(read, suffix, pixels):
+    content, rgb = with_opencv(pixels, suffix), np.broadcast_to(np.atleast_3d(pixels), (1, 4, 3))
+    for depth in (16, "stored"):
+        np.testing.assert_array_equal(read(content, depth=depth), rgb, strict=True)
+    np.testing.assert_array_equal(read(content, color_flag=-1), np.atleast_3d(pixels), strict=True)
+    assert np.array_equal(read(content, depth=8), rgb // 256)
+    with pytest.warns(FepipeWarning, match="picture.jpg' is a 16-bit image"):
+        assert np.array_equal(read(content), rgb // 256)
+
+
+def test_mixed_depths_are_reported_once_or_brought_to_one(tmp_path):
+    (tmp_path / "a.png").write_bytes(encoded(IDS, "PNG"))
+    (tmp_path / "b.png").write_bytes(encoded(DEEP, "PNG"))
+    op = ReadImage("x", "x", parent_path=tmp_path, depth="stored")
+    op.transform({"x": "a.png"})
+    with pytest.warns(FepipeWarning, match="a.png' is uint8 and .*b.png' is uint16"):
+        op.transform({"x": "b.png"})
+    op.transform({"x": "b.png"})
+    assert ReadImage("x", "x", parent_path=tmp_path, depth=16).transform({"x": "a.png"})["x"].max() == 65535
+
+
+def test_float_files_need_their_depth_kept(read):
+    pixels = NOISE / np.float32(7)
+    assert np.array_equal(read(with_opencv(pixels, ".tiff"), depth="stored"), pixels)
+    with pytest.raises(DataError, match="float32.*depth='stored'"):
+        read(with_opencv(pixels, ".tiff"))
+
+
+ALPHA = np.uint8([[0] * 48 + [255] * 48] * 64)
+INDICES = np.where(ALPHA, NOISE[..., 0] | 128, NOISE[..., 0] & 127)
+TRANSPARENT = {
+    "rgba": (encoded(np.dstack([NOISE, ALPHA]), "PNG"), NOISE),
+    "tiff": (encoded(np.dstack([NOISE, ALPHA]), "TIFF"), NOISE),
+    "webp": (encoded(np.dstack([NOISE, ALPHA]), "WEBP", lossless=True, exact=True), NOISE),
+    "grey": (encoded(np.dstack([NOISE[..., 0], ALPHA]), "PNG"), NOISE[..., [0, 0, 0]]),
+    "palette": (encoded(paletted(INDICES), "PNG", transparency=bytes(128)), PALETTE[INDICES]),
+    "colour key": (encoded(NOISE * (ALPHA[..., None] > 0), "PNG", transparency=(0, 0, 0)), NOISE),
+    "16-bit": (with_opencv(np.dstack([NOISE, ALPHA]) * np.uint16(257), ".png"), NOISE),
+}
+
+
+@pytest.mark.parametrize("case", TRANSPARENT)
+def test_transparent_pixels_show_the_background(read, case):
+    content, colours = TRANSPARENT[case]
+    for arguments, behind in [({}, 255), ({"background": (10, 20, 30)}, (10, 20, 30))]:
+        assert np.array_equal(read(content, depth=8, **arguments), np.where(ALPHA[..., None], colours, behind))
+    assert np.array_equal(read(content, depth=8, keep_alpha=True)[..., 3], ALPHA)
+    assert not read(content, depth=8, color_flag="gray", background=0)[:, :48].any()
+
+
+def test_partial_alpha_blends_and_missing_alpha_is_opaque(read):
+    picture = Image.fromarray(np.dstack([NOISE, NOISE[::-1, :, 0]]))
+    expected = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    assert np.abs(read(encoded(picture, "PNG")).astype(int) - expected).max() <= 1
+    assert np.array_equal(read(encoded(NOISE, "PNG"), keep_alpha=True), Image.fromarray(NOISE).convert("RGBA"))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_cmyk_becomes_rgb(read, kind):
+    result = read(encoded(Image.new("CMYK", (16, 16), (0, 255, 255, 51)), kind))
+    assert np.abs(result.astype(int) - (204, 0, 0)).max() <= 2
+
+
+def test_an_animation_gives_its_first_frame(read):
+    content = encoded(paletted(IDS), "GIF", save_all=True, append_images=[paletted(IDS[::-1])])
+    assert np.array_equal(read(content), PALETTE[IDS])
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("share", [0, 0.001, 0.01, 0.5, 0.95])
+def test_a_truncated_file_is_an_error_that_names_it_and_the_op(read, kind, share):
+    content = encoded(NOISE, kind)
+    with pytest.raises(DataError, match=r"(?s)picture\.jpg.*(empty|cut short|none of).*ReadImage"):
+        read(content[: int(len(content) * share)])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [encoded(NOISE, "JPEG"), encoded(NOISE, "JPEG", progressive=True), encoded(NOISE, "PNG"), TRANSPARENT["rgba"][0]],
+    ids=["jpeg", "progressive", "png", "png with alpha"],
+)
+def test_a_file_with_its_middle_lost_is_an_error(read, content):
+    with pytest.raises(DataError, match="damaged"):
+        read(content[: len(content) // 2] + content[-500:])
+
+
+@pytest.mark.parametrize("pixels", [NOISE, np.dstack([NOISE, ALPHA])], ids=["rgb", "rgba"])
+def test_one_flipped_bit_in_a_png_is_an_error(read, pixels):
+    content = bytearray(encoded(pixels, "PNG", compress_level=0))
+    content[len(content) // 2] ^= 1
+    with pytest.raises(DataError, match="damaged"):
+        read(bytes(content))
+
+
+def test_harmless_oddities_of_cameras_are_accepted(read):
+    content = encoded(NOISE, "JPEG")
+    trailer, padding = content + b"a video follows" * 9, content[:-2] + bytes(300) + content[-2:]
+    stray_bytes = content.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    broken_exif = content[:2] + b"\xff\xe1\0\x10Exif\0\0nonsense" + content[2:]
+    for odd in (trailer, padding, stray_bytes, broken_exif):
+        assert np.array_equal(read(odd), read(content))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_the_pixel_limit_can_be_set(read, kind):
+    assert read(encoded(NOISE, kind), max_pixels=64 * 96).shape == NOISE.shape
+    with pytest.raises(DataError, match="96 x 64.*max_pixels"):
+        read(encoded(NOISE, kind), max_pixels=64 * 96 - 1)
+
+
+def test_huge_files_are_refused_before_memory_is_taken(read, tmp_path):
+    jpeg = encoded(NOISE, "JPEG").replace(struct.pack(">HH", 64, 96), struct.pack(">HH", 60000, 60000), 1)
+    with open(tmp_path / "huge.pgm", "wb") as file:
+        file.write(b"P5 60000 60000 255 ")
+        file.truncate(40 * 2**20)
+    tracemalloc.start()
+    try:
+        for content in (jpeg, png(60000, 60000, 8, 2, [])):
+            with pytest.raises(DataError, match="3,600,000,000 pixels"):
+                read(content)
+        with pytest.raises(DataError, match="3,600,000,000 pixels"):
+            ReadImage("x", "x").transform({"x": tmp_path / "huge.pgm"})
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
+def test_pillows_own_limit_does_not_apply(read, monkeypatch):
+    contents = [encoded(paletted(NOISE[..., 0]), kind) for kind in ("PNG", "BMP", "TIFF", "GIF")]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    for content in contents:
+        assert np.array_equal(read(content), PALETTE[NOISE[..., 0]])
+
+
+def test_paths_from_any_system_are_found(tmp_path):
+    name = "données/猫/größe 1.png"
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_bytes(encoded(NOISE, "PNG"))
+    windows, mac = name.replace("/", "\\"), unicodedata.normalize("NFD", name)
+    for value in (name, windows, mac, name.encode(), np.str_(name), np.array(name), tmp_path / name):
+        assert np.array_equal(ReadImage("x", "x", parent_path=tmp_path).transform({"x": value})["x"], NOISE)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("cat.jpg", "no such file. Did you mean 'Cat.png'"),
+        ("dogs/a.jpg", "dogs' does not exist either"),
+        ("Cat.png", "none of JPEG.*<html>"),
+        (".", "Cannot read"),
+        (float("nan"), "must be the path"),
+        (NOISE, "must be the path"),
+    ],
+)
+def test_what_is_no_image_file_is_named(tmp_path, value, message):
+    (tmp_path / "Cat.png").write_text("<html>Not found</html>")
+    with pytest.raises(DataError, match=message):
+        ReadImage("x", "x", parent_path=tmp_path).transform({"x": value})
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"color_flag": "rgb"}, {"color_flag": (1, 0)}, {"depth": 12}, {"background": (1, 2)}, {"max_pixels": 0}]
+)
+def test_wrong_arguments_fail_when_the_op_is_made(wrong):
+    with pytest.raises(ConfigError, match=next(iter(wrong))):
+        ReadImage("x", "x", **wrong)
