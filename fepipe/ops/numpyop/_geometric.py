@@ -1,22 +1,77 @@
-"""The base of geometric ops: one coordinate map moves the image and its masks together."""
+"""The base of geometric ops: one coordinate map moves image, masks, boxes and keypoints together."""
 
+import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
-from fepipe._core.keys import Names
-from fepipe.errors import ConfigError, ShapeError
-from fepipe.ops.numpyop._base import BatchedOp
-from fepipe.ops.numpyop._maps import CoordinateMap, Size
+from fepipe._core.keys import Names, parse_keys
+from fepipe._core.values import facts_of
+from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops.numpyop._annotations import kept_labels, settings_from, thinned
+from fepipe.ops.numpyop._base import BatchedOp, Kind
+from fepipe.ops.numpyop._boxes import FORMATS, BboxParams, Boxes
+from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._keypoints import KeypointParams, Keypoints
+from fepipe.ops.numpyop._maps import CoordinateMap, Size, described, image_size
+from fepipe.ops.numpyop._parameters import with_parameters
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import Sampling
+from fepipe.ops.numpyop._sampling import NEAREST, FillValue, Sampling
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.ops.numpyop._steps import Shape, for_each
+
+# How the names of the parameters for boxes and for keypoints begin.
+BOXES_AND_KEYPOINTS = ("bbox", "keypoint")
+_ADVICE = {
+    **dict.fromkeys(("inputs", "outputs"), "Name each key by its role, as in image_in='x', mask_in='y'."),
+    **dict.fromkeys(("p", "always_apply"), "It always applies. For a chance, use Sometimes(op, prob=0.5)."),
+}
+
+
+@dataclass(slots=True)
+class Scene:
+    """What a group of samples of one size holds, for ops that choose by content.
+
+    Attributes:
+        columns: by role ("image", "mask", "masks", "bbox", "keypoints"), and by key for any further input.
+    """
+
+    size: Size
+    columns: dict[str, Any]
+    boxes: list[Boxes]
 
 
 class GeometricOp(BatchedOp):
-    """An op that only chooses a coordinate map. Each `*_out` key defaults to its `*_in`."""
+    """An op that only chooses a coordinate map. Each `*_out` key defaults to its `*_in`.
 
+    A subclass in this package takes `**keys` after its own parameters, and callers see this class's in their place.
+    """
+
+    _kind = Kind.WARP
     _image_sampling = Sampling()
-    _mask_sampling = Sampling(0)
+    _mask_sampling = Sampling(NEAREST)
+    # True where the output size is drawn, so that `_map` is given one sample at a time.
+    _one_at_a_time = False
+    _boxes_as_ellipses = False
+    # Shared parameters that begin with one of these are keyword-only, or are not there at all.
+    _keyword_only: tuple[str, ...] = ()
+    _refused: tuple[str, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("fepipe."):
+            return
+        shared, advice = [], dict(_ADVICE)
+        for name, parameter in list(inspect.signature(GeometricOp.__init__).parameters.items())[1:]:
+            if name.startswith(cls._refused):
+                advice[name] = "It moves only images and masks. Work out boxes or keypoints from a mask after it."
+            else:
+                by_name = name.startswith(cls._keyword_only)
+                shared.append(parameter.replace(kind=parameter.KEYWORD_ONLY) if by_name else parameter)
+        cls.__init__ = with_parameters(cls.__init__, shared, advice)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -24,23 +79,174 @@ class GeometricOp(BatchedOp):
         ds_id: Names = None,
         image_in: str | None = None,
         mask_in: str | None = None,
+        masks_in: str | None = None,
+        bbox_in: str | None = None,
+        keypoints_in: str | None = None,
         image_out: str | None = None,
         mask_out: str | None = None,
+        masks_out: str | None = None,
+        bbox_out: str | None = None,
+        keypoints_out: str | None = None,
+        bbox_params: BboxParams | str | None = None,
+        keypoint_params: KeypointParams | str | None = None,
     ) -> None:
-        keys = {"image": (image_in, image_out), "mask": (mask_in, mask_out)}
-        self._roles = [role for role, (source, _) in keys.items() if source is not None]
-        if not self._roles:
-            raise ConfigError(f"{type(self).__name__} needs a key to work on, as in image_in='x'.")
-        inputs: list[Any] = [keys[role][0] for role in self._roles]
-        outputs: list[Any] = [keys[role][1] or keys[role][0] for role in self._roles]
-        super().__init__(inputs, outputs, mode, ds_id)
+        pairs = {
+            "image": (image_in, image_out),
+            "mask": (mask_in, mask_out),
+            "masks": (masks_in, masks_out),
+            "bbox": (bbox_in, bbox_out),
+            "keypoints": (keypoints_in, keypoints_out),
+        }
+        self._keys = _given_keys(type(self).__name__, pairs)
+        if bbox_in is not None and bbox_params is None:
+            raise ConfigError(f"bbox_in needs the boxes' format. Set bbox_params to one of {list(FORMATS)}.")
+        self.bbox_params: Any = None if bbox_params is None else settings_from("bbox_params", bbox_params, BboxParams)
+        self.keypoint_params = settings_from("keypoint_params", keypoint_params or "xy", KeypointParams)
+        outputs = [pairs[role][1] or key for role, key in self._keys.items()]
+        settings: dict[str, Any] = {"bbox": self.bbox_params, "keypoints": self.keypoint_params}
+        self._label_fields = [
+            (role, key) for role in settings if role in self._keys for key in parse_keys(settings[role].label_fields)
+        ]
+        for role, key in self._label_fields:
+            if pairs[role][1] not in (None, pairs[role][0]):
+                raise ConfigError(
+                    f"label_fields changes {key!r} in place, so it would no longer match {pairs[role][0]!r}. "
+                    f"Leave out {role}_out, or put the labels after the coordinates."
+                )
+            self._read_also(key)
+            outputs.append(key)
+        if len(set(outputs)) < len(outputs):
+            raise ConfigError(f"{type(self).__name__} would write one key twice: its outputs are {outputs}.")
+        super().__init__(list(self._keys.values()), outputs, mode, ds_id)
+
+    def _read_also(self, key: str) -> None:
+        """Add an input with no role. It appears in a Scene as ":key"."""
+        self._keys[f":{key}"] = key
+        self.inputs = parse_keys(self._keys.values())
+
+    def _require(self, *roles: str) -> None:
+        if self._keys.keys().isdisjoint(roles):
+            raise ConfigError(f"{type(self).__name__} needs {' or '.join(f'{role}_in' for role in roles)} to go by.")
+
+    def _sample_with(
+        self, interpolation: int, border: int = Sampling.border, value: FillValue = None, mask_value: FillValue = None
+    ) -> None:
+        self._image_sampling = Sampling(interpolation, border, value)
+        self._mask_sampling = Sampling(NEAREST, border, mask_value)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
         raise NotImplementedError
 
+    def _map_for(self, scene: Scene, draws: Draws) -> CoordinateMap:
+        """Override this in place of `_map` to choose by what the samples hold."""
+        return self._map(scene.size, draws)
+
+    def _samplings(self, draws: Draws) -> tuple[Sampling, Sampling]:
+        return self._image_sampling, self._mask_sampling
+
+    def _array_inputs(self) -> Sequence[bool]:
+        return [role in ("image", "mask") for role in self._keys]
+
+    def _varies_size(self, shape: Shape) -> bool:
+        # A sample's masks are moved as a batch of their own, which needs the map of that sample alone.
+        return self._one_at_a_time or "masks" in self._keys
+
     def _apply(self, columns: list[Any], draws: Draws) -> Sequence[Column]:
-        if len({stack.shape[:2] for stack in columns}) > 1:
-            raise ShapeError(f"Sizes differ: {[stack.shape for stack in columns]}.")
-        chosen = self._map(columns[0].shape[:2], draws)
-        samplings = {"image": self._image_sampling, "mask": self._mask_sampling}
-        return [chosen.move(stack, samplings[role]) for role, stack in zip(self._roles, columns, strict=True)]
+        given = dict(zip(self._keys, columns, strict=True))
+        if "masks" in given:
+            given["masks"] = [_read_masks(self._keys["masks"], given["masks"][0])]
+        size = self._common_size(given)
+        boxes = [Boxes(self._keys["bbox"], value, self.bbox_params, size) for value in given.get("bbox", ())]
+        chosen = self._map_for(Scene(size, given, boxes), draws)
+        for_image, for_mask = self._samplings(draws)
+        moved: dict[str, Any] = {}
+        if "image" in given:
+            moved["image"] = chosen.move(given["image"], for_image)
+        if "mask" in given:
+            moved["mask"] = chosen.move(given["mask"], for_mask)
+        if "bbox" in given or "keypoints" in given:
+            moved |= self._move_objects(Scene(size, given, boxes), chosen, len(draws))
+        if "masks" in given:
+            moved["masks"] = [_move_masks(moved.get("masks", given["masks"])[0], chosen, for_mask)]
+        return [moved[role] for role in self._keys if role in moved]
+
+    def _common_size(self, given: dict[str, Any]) -> Size:
+        shapes = [(self._keys[role], given[role].shape) for role in ("image", "mask") if role in given]
+        for masks in given.get("masks", ()):
+            found = [masks.shape[1:]] if isinstance(masks, np.ndarray) else [mask.shape for mask in masks]
+            shapes += [(self._keys["masks"], shape) for shape in found]
+        if not shapes:
+            raise DataError(f"{self._keys['masks']!r} is empty, so nothing tells the image's size. Add image_in.")
+        size = image_size(*shapes[0])
+        for key, shape in shapes[1:]:
+            if image_size(key, shape) != size:
+                turned = " One is turned: was it drawn before an EXIF rotation?" * (shape[1::-1] == size)
+                raise ShapeError(
+                    f"{shapes[0][0]!r} is {described(size)}, but {key!r} is {described(shape)}. They are moved "
+                    f"together, so they must be of one size, with any channels last.{turned}"
+                )
+        return size
+
+    def _move_objects(self, scene: Scene, chosen: CoordinateMap, count: int) -> dict[str, Any]:
+        """Move boxes and keypoints, and thin out the labels and instance masks of those that leave the frame."""
+        keys, whole = self._keys, self._kind is Kind.INDEX_MAP
+        matrices = for_each(chosen.matrices(), count)
+        results = {}
+        if "bbox" in keys:
+            results["bbox"] = [
+                boxes.moved(matrix, chosen.size, whole, self._boxes_as_ellipses)
+                for boxes, matrix in zip(scene.boxes, matrices, strict=True)
+            ]
+        if "keypoints" in keys:
+            results["keypoints"] = [
+                Keypoints(keys["keypoints"], value, self.keypoint_params, scene.size).moved(matrix, chosen.size, whole)
+                for value, matrix in zip(scene.columns["keypoints"], matrices, strict=True)
+            ]
+        moved = {role: [rows for rows, _ in found] for role, found in results.items()}
+        for role, key in self._label_fields:
+            pairs = zip(scene.columns[f":{key}"], results[role], strict=True)
+            moved[f":{key}"] = [kept_labels(key, labels, kept, keys[role]) for labels, (_, kept) in pairs]
+        if "bbox" in keys and "masks" in keys and self.bbox_params.instance_masks:
+            masks, (_, kept) = scene.columns["masks"][0], results["bbox"][0]
+            if len(masks) == len(kept):
+                moved["masks"] = [thinned(masks, kept)]
+            elif not kept.all():
+                warn(
+                    f"A box left {keys['bbox']!r}, but {keys['masks']!r} keeps every mask, because there is not one "
+                    "for each box. If they do not belong together, say so with BboxParams(..., instance_masks=False)."
+                )
+        return moved
+
+
+def _given_keys(owner: str, pairs: dict[str, tuple[str | None, str | None]]) -> dict[str, str]:
+    for role, pair in pairs.items():
+        for name, key in zip((f"{role}_in", f"{role}_out"), pair, strict=True):
+            if key is not None and not (key and isinstance(key, str)):
+                raise ConfigError(f"{name} must be one key, such as 'x', but is {key!r}.")
+        if pair[0] is None and pair[1] is not None:
+            raise ConfigError(f"{owner} has {role}_out={pair[1]!r}, but no {role}_in to make it from.")
+    keys = {role: key for role, (key, _) in pairs.items() if key is not None}
+    if keys.keys().isdisjoint(("image", "mask", "masks")):
+        reason = "to tell the size of the frame" if keys else "to work on"
+        raise ConfigError(f"{owner} needs an image or a mask {reason}, as in image_in='x'.")
+    return keys
+
+
+def _read_masks(key: str, value: Any) -> np.ndarray | list[np.ndarray]:
+    if isinstance(value, list | tuple):
+        masks = [mask for entry in value if (mask := as_array(entry)) is not None]
+        if len(masks) == len(value):
+            return masks
+    elif (stacked := as_array(value)) is not None and (stacked.ndim in (3, 4) or stacked.shape == (0,)):
+        return stacked if stacked.ndim > 1 else []
+    raise ShapeError(
+        f"{key!r} must be a list of masks, or an array of shape (masks, height, width), but is {facts_of(value)}. "
+        "A single mask goes in mask_in."
+    )
+
+
+def _move_masks(masks: np.ndarray | list[np.ndarray], chosen: CoordinateMap, sampling: Sampling) -> Any:
+    moved = [chosen.move(Stack([mask]), sampling)[0] for mask in masks]
+    if isinstance(masks, list):
+        return moved
+    return np.array(moved, masks.dtype).reshape(len(masks), *chosen.size, *masks.shape[3:])

@@ -3,17 +3,34 @@
 Points are continuous (x, y): an image covers (0, 0) to (width, height), and a pixel's centre is its index plus 0.5.
 """
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import CONSTANT, REFLECT, REPLICATE, WRAP, Sampling, channel_values
 from fepipe.ops.numpyop._stack import Stack
-from fepipe.ops.numpyop._steps import OUTSIDE, IndexMap, channels_of, for_each
+from fepipe.ops.numpyop._steps import OUTSIDE, IndexMap, Shape, channels_of, for_each
 
 Size = tuple[int, int]
+# Top, left, height and width.
+Region = tuple[int, int, int, int]
+
+
+def image_size(key: str, shape: Shape) -> Size:
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ShapeError(
+            f"{key!r} must be an image of shape (height, width) or (height, width, channels), but has shape {shape}."
+        )
+    return shape[0], shape[1]
+
+
+def described(size: Shape) -> str:
+    return f"{size[0]} high and {size[1]} wide"
 
 
 class CoordinateMap:
@@ -33,17 +50,27 @@ def matrices_of(
     xx: ArrayLike = 1, xy: ArrayLike = 0, x: ArrayLike = 0, yx: ArrayLike = 0, yy: ArrayLike = 1, y: ArrayLike = 0
 ) -> np.ndarray:
     """Build (sample, 3, 3) affine matrices from their entries, each a number or one number a sample."""
-    return np.stack(np.broadcast_arrays(xx, xy, x, yx, yy, y, 0, 0, [1.0]), axis=-1).reshape(-1, 3, 3)
+    entries = (xx, xy, x, yx, yy, y, 0, 0, 1)
+    matrices = np.empty((np.broadcast(*entries).size, 9))
+    for place, entry in enumerate(entries):
+        matrices[:, place] = entry
+    return matrices.reshape(-1, 3, 3)
+
+
+@functools.lru_cache(256)
+def _shift(x: float, y: float) -> np.ndarray:
+    return matrices_of(x=x, y=y)
 
 
 def about_centre(matrices: np.ndarray, size: Size) -> np.ndarray:
     height, width = size
-    return matrices_of(x=width / 2, y=height / 2) @ matrices @ matrices_of(x=-width / 2, y=-height / 2)
+    return _shift(width / 2, height / 2) @ matrices @ _shift(-width / 2, -height / 2)
 
 
 def rotations(degrees: np.ndarray) -> np.ndarray:
     """Turn anticlockwise, as the picture is seen."""
-    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    radians = np.radians(degrees)
+    cos, sin = np.cos(radians), np.sin(radians)
     return matrices_of(xx=cos, xy=sin, yx=-sin, yy=cos)
 
 
@@ -62,7 +89,8 @@ class Window(CoordinateMap):
     transposed: ArrayLike = False
 
     def move(self, images: Stack, sampling: Sampling) -> Column:
-        transposed = np.atleast_1d(self.transposed) if np.any(self.transposed) else None
+        swaps = self.transposed is not False and np.any(self.transposed)
+        transposed = np.atleast_1d(self.transposed) if swaps else None
         height, width = images.shape[:2] if transposed is None else images.shape[1::-1]
         rows = _indices(self.top, self.size[0], self.flip_rows, height, sampling.border)
         columns = _indices(self.left, self.size[1], self.flip_columns, width, sampling.border)
@@ -80,6 +108,11 @@ class Window(CoordinateMap):
 
 
 def _indices(start: ArrayLike, count: int, flipped: ArrayLike, length: int, border: int) -> np.ndarray:
+    fixed = isinstance(start, int) and isinstance(flipped, bool)
+    return (_remembered_indices if fixed else _computed_indices)(start, count, flipped, length, border)  # type: ignore[arg-type]
+
+
+def _computed_indices(start: ArrayLike, count: int, flipped: ArrayLike, length: int, border: int) -> np.ndarray:
     starts, offsets = np.reshape(start, (-1, 1)), np.arange(count)
     indices = starts + (offsets if flipped is False else np.where(np.reshape(flipped, (-1, 1)), offsets[::-1], offsets))
     if starts.min() >= 0 and starts.max() + count <= length:
@@ -96,26 +129,41 @@ def _indices(start: ArrayLike, count: int, flipped: ArrayLike, length: int, bord
     return np.where(indices < length, indices, period - repeats_edge - indices)
 
 
+_remembered_indices = functools.lru_cache(256)(_computed_indices)
+
+
 @dataclass(frozen=True)
 class Resample(CoordinateMap):
-    """Cut out `height` by `width` pixels at (`top`, `left`), inside the image, and resize them to `size`."""
+    """Cut out a region inside the image and resize it to `size`. There is one region, or one a sample."""
 
     size: Size
-    top: ArrayLike
-    left: ArrayLike
-    height: ArrayLike
-    width: ArrayLike
+    regions: Sequence[Region]
 
     def move(self, images: Stack, sampling: Sampling) -> Column:
-        regions = np.broadcast_arrays(self.top, self.left, self.height, self.width, np.arange(len(images)))
+        regions = self.regions if len(self.regions) > 1 else [self.regions[0]] * len(images)
         return [
             sampling.resize(images[number][top : top + height, left : left + width], self.size)
-            for top, left, height, width, number in np.transpose(regions).tolist()
+            for number, (top, left, height, width) in enumerate(regions)
         ]
 
     def matrices(self) -> np.ndarray:
-        scaling = matrices_of(xx=np.divide(self.size[1], self.width), yy=np.divide(self.size[0], self.height))
-        return scaling @ matrices_of(x=np.negative(self.left), y=np.negative(self.top))
+        top, left, height, width = np.transpose(self.regions)
+        across, down = self.size[1] / width, self.size[0] / height
+        return matrices_of(xx=across, x=-left * across, yy=down, y=-top * down)
+
+
+@dataclass(frozen=True)
+class Resized(CoordinateMap):
+    """A Window, which may pad, resized to `size`."""
+
+    size: Size
+    window: Window
+
+    def move(self, images: Stack, sampling: Sampling) -> Column:
+        return [sampling.resize(image, self.size) for image in self.window.move(images, sampling)]
+
+    def matrices(self) -> np.ndarray:
+        return Resample(self.size, [(0, 0, *self.window.size)]).matrices() @ self.window.matrices()
 
 
 @dataclass(frozen=True)
@@ -126,11 +174,22 @@ class Warp(CoordinateMap):
     forward: np.ndarray
 
     def move(self, images: Stack, sampling: Sampling) -> Column:
-        on_indices = (matrices_of(x=-0.5, y=-0.5) @ self.forward @ matrices_of(x=0.5, y=0.5))[:, :2]
-        return [
-            sampling.warp(image, matrix, self.size)
-            for image, matrix in zip(images, for_each(on_indices, len(images)), strict=True)
-        ]
+        on_indices = (_shift(-0.5, -0.5) @ self.forward @ _shift(0.5, 0.5))[:, :2]
+        return sampling.warp_batch(images.array(), for_each(on_indices, len(images)), self.size)
 
     def matrices(self) -> np.ndarray:
         return self.forward
+
+
+@dataclass(frozen=True)
+class Remap(CoordinateMap):
+    """Any map at all, for pixels only. For each sample, `sources` holds the x and y index that each output reads."""
+
+    size: Size
+    sources: Sequence[tuple[np.ndarray, np.ndarray]]
+
+    def move(self, images: Stack, sampling: Sampling) -> Column:
+        return [
+            sampling.remap(image, *(np.broadcast_to(axis, self.size) for axis in source))
+            for image, source in zip(images, self.sources, strict=True)
+        ]

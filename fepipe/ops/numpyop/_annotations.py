@@ -1,0 +1,94 @@
+"""What boxes and keypoints have in common: rows of coordinates followed by labels, and settings for reading them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fepipe._core.values import facts_of
+from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops.numpyop._collate import as_array
+
+Settings = TypeVar("Settings")
+
+
+def settings_from(name: str, given: Any, kind: type[Settings]) -> Settings:
+    """Read a format's name, or any object with the attributes of `kind`, such as another library's settings."""
+    make: Any = kind
+    if isinstance(given, str):
+        return make(given)
+    if not isinstance(getattr(given, "format", None), str):
+        raise ConfigError(f"{name} must be the name of a format or a {kind.__name__}, but is {given!r}.")
+    return make(**{field.name: getattr(given, field.name) for field in fields(make) if hasattr(given, field.name)})
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """One sample's objects.
+
+    Attributes:
+        rows: the table as given, numeric or of dtype object.
+        coordinates: its leading columns, as float64.
+    """
+
+    rows: np.ndarray
+    coordinates: np.ndarray
+
+    @classmethod
+    def read(cls, key: str, value: Any, names: Sequence[str]) -> "Annotations":
+        """Read rows that start with the coordinates called `names`."""
+        rows = as_array(value)
+        if rows is None:
+            rows = _mixed_rows(value)
+        if rows is not None and rows.shape in ((0,), (0, 0)):
+            rows = rows.reshape(0, len(names))
+        if rows is None or rows.ndim != 2 or rows.shape[1] < len(names):
+            raise ShapeError(
+                f"{key!r} must hold equally long rows, one for each object, as in [({', '.join(names)}, label), ...], "
+                f"but is {facts_of(value)}. Put a single object in a list."
+            )
+        try:
+            return cls(rows, rows[:, : len(names)].astype(np.float64))
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"Each row of {key!r} must start with the numbers {', '.join(names)}, and labels come last: {error}."
+            ) from None
+
+    def written(self, coordinates: np.ndarray, kept: np.ndarray, whole: bool) -> np.ndarray:
+        """Return the kept rows with new coordinates. `whole` tells that whole numbers have stayed whole."""
+        dtype = self.rows.dtype
+        stays = dtype.kind in "fO" or (whole and dtype.kind == "i" and dtype.itemsize >= 4)
+        rows = self.rows[kept].astype(dtype if stays else np.float64, copy=False)
+        rows[:, : coordinates.shape[1]] = coordinates[kept]
+        return rows
+
+
+def _mixed_rows(value: Any) -> np.ndarray | None:
+    """Make a table of rows that hold text or other objects, each left as it is."""
+    if isinstance(value, np.ndarray) and value.ndim != 1:
+        return value.astype(object)
+    sequences = list | tuple | np.ndarray
+    if not isinstance(value, sequences) or not all(isinstance(row, sequences) for row in value):
+        return None
+    if len({len(row) for row in value}) > 1:
+        return None
+    cells = np.fromiter((cell for row in value for cell in row), object)
+    return cells.reshape(len(value), -1) if len(value) else cells
+
+
+def kept_labels(key: str, labels: Any, kept: np.ndarray, objects_key: str) -> Any:
+    """Thin out a key that holds one entry for each object."""
+    entries = labels if isinstance(labels, list | tuple) else np.asarray(labels)
+    if getattr(entries, "ndim", 1) == 0 or len(entries) != len(kept):
+        raise ShapeError(
+            f"{key!r} is among the label_fields of {objects_key!r}, so it needs one entry for each of the "
+            f"{len(kept)} objects, but is {facts_of(labels)}."
+        )
+    return thinned(entries, kept)
+
+
+def thinned(entries: Any, kept: np.ndarray) -> Any:
+    if isinstance(entries, np.ndarray):
+        return entries[kept]
+    return [entry for entry, stays in zip(entries, kept, strict=True) if stays]
