@@ -2,6 +2,7 @@
 
 from fepipe.datasets import cifar10, digits, fashion_mnist, mnist
 from fepipe.datasets._batches import BatchDataset
+from fepipe.datasets._csv._dataset import CSVDataset
 from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
 from fepipe.datasets._generator import GeneratorDataset
 from fepipe.datasets._memory import NumpyDataset, PickleDataset
@@ -9,6 +10,7 @@ from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, Interleave
 
 __all__ = [
     "BatchDataset",
+    "CSVDataset",
     "CombinedDataset",
     "DirDataset",
     "ExtendDataset",

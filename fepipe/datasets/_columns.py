@@ -11,6 +11,7 @@ import numpy as np
 
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 
+_FINGERPRINT_BYTES = 2**24
 _FINGERPRINT_ROWS = 256
 _FINGERPRINT_VALUES = 256
 
@@ -24,13 +25,13 @@ class Texts:
 
     def __init__(self, values: Iterable[str], prefix: str = "") -> None:
         self._prefix = prefix
-        self._buffer = bytearray()
+        self.buffer = bytearray()
         self._offsets = _offsets(map(self._append, values))
 
     def _append(self, value: str) -> int:
         # File names that are not valid Unicode arrive with lone surrogates.
         encoded = value.encode("utf-8", "surrogatepass")
-        self._buffer += encoded
+        self.buffer += encoded
         return len(encoded)
 
     def __len__(self) -> int:
@@ -40,14 +41,14 @@ class Texts:
         return self._prefix + self.without_prefix(row)
 
     def without_prefix(self, row: int) -> str:
-        return self._buffer[self._offsets[row] : self._offsets[row + 1]].decode("utf-8", "surrogatepass")
+        return self.buffer[self._offsets[row] : self._offsets[row + 1]].decode("utf-8", "surrogatepass")
 
 
 class Ragged:
     """Arrays of one dtype and rank, or flat lists of numbers, in one buffer."""
 
     def __init__(self, arrays: Sequence[np.ndarray], as_lists: bool = False) -> None:
-        self._buffer = np.concatenate([array.ravel() for array in arrays if array.size] or [arrays[0].ravel()])
+        self.buffer = np.concatenate([array.ravel() for array in arrays if array.size] or [arrays[0].ravel()])
         self._offsets = _offsets(array.size for array in arrays)
         self._shapes = np.array([array.shape for array in arrays])
         self._as_lists = as_lists
@@ -56,7 +57,7 @@ class Ragged:
         return len(self._shapes)
 
     def __getitem__(self, row: int) -> Any:
-        array = self._buffer[self._offsets[row] : self._offsets[row + 1]].reshape(self._shapes[row])
+        array = self.buffer[self._offsets[row] : self._offsets[row + 1]].reshape(self._shapes[row])
         return array.tolist() if self._as_lists else array
 
 
@@ -163,12 +164,13 @@ class Column:
         return array
 
     def fingerprint(self) -> bytes:
-        """Digest the choice of rows, and evenly spaced values of evenly spaced rows."""
+        """Digest the choice of rows, all of a small store, and evenly spaced values of any other."""
         digest = hashlib.blake2b(repr(len(self)).encode(), digest_size=16)
         if self._rows is not None:
             digest.update(_spread(self._rows, 2**20).astype("<i8").tobytes())
-        if is_numeric(self.store) and self.store.nbytes <= 2**24:
-            digest.update(self.store.tobytes())
+        whole = np.asarray(self.store.buffer) if isinstance(self.store, Texts | Ragged) else self.store
+        if is_numeric(whole) and whole.nbytes <= _FINGERPRINT_BYTES:
+            digest.update(whole.tobytes())
         for index in _spread(range(len(self)), _FINGERPRINT_ROWS):
             row = self._row(index)
             # A folder's files are the same data after the folder has moved.

@@ -73,6 +73,10 @@ def list_files(root: str, file_extension: str | Sequence[str] | None, recursive:
     return Listing(files, dict(+ignored))
 
 
+def is_media(name: str) -> bool:
+    return _extension(name) in _FAMILY_OF
+
+
 def describe(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} ({kind})" for kind, count in Counter(counts).most_common(6))
 

@@ -42,7 +42,7 @@ def _column(key: Any, values: Any) -> Column:
         return Column(pack(list(values)))
     if not hasattr(values, "__array__") or not np.ndim(values):
         raise ConfigError(
-            f"The key {key!r} must be an array or a list of the samples' values, but is of type {type(values).__name__}."
+            f"The key {key!r} must be an array or a list of values, but is of type {type(values).__name__}."
         )
     array = values if isinstance(values, np.memmap) else np.asarray(values)
     return Column(pack(array.tolist()) if array.ndim == 1 and array.dtype.kind in "OUT" else array)

@@ -86,7 +86,7 @@ def _decode(files: LabeledDirDataset) -> _Part:
             with Image.open(path) as image:
                 if image.size != _SHAPE[:2]:
                     raise DataError(f"{path} is {image.width} x {image.height}, but CIFAR-10's images are 32 x 32.")
-                images[index] = image.convert("RGB")
+                images[index] = np.asarray(image.convert("RGB"))
         except OSError as error:
             raise DataError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
     return images, files["y"].astype(np.uint8)

@@ -1,0 +1,160 @@
+import itertools
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from fepipe.datasets import (
+    BatchDataset,
+    CombinedDataset,
+    ExtendDataset,
+    GeneratorDataset,
+    InterleaveDataset,
+    NumpyDataset,
+)
+from fepipe.errors import ConfigError, DataError
+
+
+def span(start, stop, key="n"):
+    return NumpyDataset({key: np.arange(start, stop)})
+
+
+def counting(start=0):
+    return ({"n": number} for number in itertools.count(start))
+
+
+def numbers(samples):
+    return [int(sample["n"]) for sample in samples]
+
+
+def test_combined_joins_any_datasets():
+    combined = CombinedDataset([span(0, 2), span(0, 0), [{"n": 2}], GeneratorDataset(counting(3), 2)])
+    assert combined.summary().num_instances == 5
+    assert numbers(combined) == [0, 1, 2, 3, 4]
+    assert combined._sequential
+
+
+def test_extend_keeps_the_real_length():
+    extended = ExtendDataset(span(0, 3), 10)
+    assert (len(extended), extended.spoof_length, numbers(extended.dataset), extended[-1]) == (
+        3,
+        10,
+        [0, 1, 2],
+        {"n": 2},
+    )
+
+
+def test_interleave_follows_its_pattern_for_whole_cycles():
+    mixed = InterleaveDataset({"a": span(0, 5), "b": span(10, 19)}, pattern=["a", "b", "a"])
+    assert (mixed.names, mixed.pattern) == (["a", "b"], [0, 1, 0])
+    assert numbers(mixed) == [0, 10, 1, 2, 11, 3]
+    part = mixed.split([0, 1])
+    assert (numbers(part), numbers(mixed)) == ([0, 10, 1], [2, 12, 3])
+
+
+def test_batches_hold_each_share_and_cycle_the_shorter_dataset():
+    batches = BatchDataset([span(0, 12), span(100, 102)], [3, 1])
+    passes = [[numbers(batches._visit(index, stream)) for index in range(len(batches))] for stream in (1, 2)]
+    for one_pass in passes:
+        assert [sum(number >= 100 for number in batch) for batch in one_pass] == [1] * 4
+        assert Counter(itertools.chain(*one_pass)) == {**dict.fromkeys(range(12), 1), 100: 2, 101: 2}
+    assert list(map(set, passes[0])) != list(map(set, passes[1]))
+    elsewhere = pickle.loads(pickle.dumps(batches))
+    assert [numbers(elsewhere._visit(index, 1)) for index in (3, 0)] == [passes[0][3], passes[0][0]]
+
+
+def test_batches_by_probability():
+    batches = BatchDataset([span(0, 2000), span(5000, 5010)], 10, probability=[0.8, 0.2])
+    assert (len(batches), set(map(len, batches))) == (250, {10})
+    common = [number for batch in batches for number in numbers(batch) if number < 5000]
+    assert len(common) == pytest.approx(2000, abs=70)
+    assert len(set(common)) == min(len(common), 2000)
+
+
+def test_datasets_with_no_common_key_are_merged():
+    batches = BatchDataset([span(0, 4, "a"), span(0, 6, "b")], [2, 2])
+    assert [[sorted(sample) for sample in batch] for batch in batches] == [[["a", "b"]] * 2] * 3
+    assert set(batches.summary().keys) == {"a", "b"}
+
+
+def test_a_split_divides_every_member_or_none():
+    large, small = span(0, 20), span(100, 104)
+    batches = BatchDataset([large, small], [2, 1])
+    with pytest.raises(ConfigError, match="member 1"):
+        batches.split(5)
+    assert len(large) == 20
+    part = batches.split(0.25, seed=0)
+    assert (list(map(len, part.datasets)), len(large), len(small)) == ([5, 1], 15, 3)
+    assert not set(numbers(itertools.chain(*part))) & set(numbers(itertools.chain(*batches)))
+    assert part._fingerprint() != batches._fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: CombinedDataset([span(0, 1), span(0, 1, "m")]), "member 0 has 'n'; member 1 has 'm'"),
+        (lambda: CombinedDataset([{"n": [1]}]), "wrap a dict"),
+        (lambda: CombinedDataset([ExtendDataset(span(0, 1), 5)]), "spoof_length"),
+        (lambda: CombinedDataset([span(0, 9)]).split(1), "cannot be split"),
+        (lambda: ExtendDataset(span(0, 1), 0), "spoof_length"),
+        (lambda: BatchDataset([span(0, 1), [{"n": 1, "m": 2}]], 1), "same keys or none"),
+        (lambda: BatchDataset([span(0, 1), span(0, 1, "m")], [1, 2]), "equal num_samples"),
+        (lambda: BatchDataset([span(0, 1), span(0, 1)], 4, [0.5, 0.4]), "sum to 1"),
+        (lambda: BatchDataset([span(0, 1), span(0, 0)], 1), "Member 1 .* no samples"),
+        (lambda: InterleaveDataset({"cats": span(0, 1), "b": span(0, 1)}, ["cat", "b"]), "Did you mean 'cats'"),
+        (lambda: InterleaveDataset([span(0, 1), span(0, 1)], [0]), "never uses"),
+        (lambda: GeneratorDataset(counting, 3), "Call it"),
+    ],
+)
+def test_wrong_arguments(build, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        build()
+
+
+def test_a_generator_loses_no_sample_and_runs_on_across_epochs_and_splits():
+    def from_lists():
+        for start in itertools.count(0, 2):
+            yield from [{"n": start}, {"n": start + 1}]
+
+    rest = GeneratorDataset(from_lists(), 5)
+    part = rest.split(0.4)
+    assert (numbers(rest), numbers(part), numbers(rest)) == ([0, 1, 2], [3, 4], [5, 6, 7])
+
+
+def test_a_generator_that_waits_for_its_index_gets_it():
+    def squares():
+        index = yield
+        while True:
+            index = yield {"n": index**2}
+
+    dataset = GeneratorDataset(squares(), 9)
+    assert numbers([dataset[3], dataset[-1]]) == [9, 64]
+
+
+def test_peeked_samples_are_put_back_untouched():
+    def reusing():
+        sample = {"n": np.zeros(())}
+        while True:
+            yield sample
+            sample["n"] += 1
+
+    dataset = ExtendDataset(GeneratorDataset(reusing(), 4), 9)
+    with dataset._peeking():
+        dataset[0]["n"] += 50
+        with dataset._peeking():
+            assert numbers(dataset[1:3]) == [1, 2]
+    assert numbers(dataset) == [0, 1, 2, 3]
+
+
+def test_a_summary_neither_moves_the_random_state_nor_doubles_a_draw():
+    dataset = GeneratorDataset(({"x": np.random.random()} for _ in itertools.count()), 2)
+    np.random.seed(0)
+    dataset.summary()
+    first, second = dataset
+    assert first["x"] != second["x"] == np.random.RandomState(0).random()
+
+
+def test_a_generator_that_ends_is_an_error():
+    with pytest.raises(DataError, match="ended after 1 samples"):
+        list(GeneratorDataset(iter([{"n": 0}]), 2))
