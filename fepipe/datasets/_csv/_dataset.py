@@ -51,9 +51,7 @@ class CSVDataset(StoredDataset):
         self,
         file_path: PathLike,
         delimiter: str | None = None,
-        include_if: _DELIMITER_SPELLINGS: dict[str | None, str] = {r"\t": "\t", r"\|": "|", " ": WHITESPACE}
-
-Filter = None,
+        include_if: Filter = None,
         fill_na: Any = KEEP_NAN,
         *,
         max_field_size: int = MAX_FIELD_SIZE,
