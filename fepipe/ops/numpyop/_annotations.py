@@ -41,6 +41,9 @@ class Annotations:
         rows = as_array(value)
         if rows is None:
             rows = _mixed_rows(value)
+        elif isinstance(value, list | tuple) and rows.dtype.kind != "f":
+            # Like an empty list, so that samples with and without objects batch to one dtype.
+            rows = rows.astype(np.float64)
         if rows is not None and rows.shape in ((0,), (0, 0)):
             rows = rows.reshape(0, len(names))
         if rows is None or rows.ndim != 2 or rows.shape[1] < len(names):
