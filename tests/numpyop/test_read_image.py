@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+import fepipe as fe
+from fepipe.datasets import NumpyDataset
 from fepipe.errors import ConfigError, DataError, FepipeWarning, ShapeError
-from fepipe.ops.numpyop import ReadImage
+from fepipe.ops.numpyop import HorizontalFlip, ReadImage
 
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
 DEEP = np.uint16([[0, 300, 30000, 65535]])
@@ -207,6 +209,13 @@ def test_cmyk_becomes_rgb(read, kind):
     assert np.abs(result.astype(int) - (204, 0, 0)).max() <= 2
 
 
+def test_a_fourth_band_is_not_taken_for_alpha(read):
+    bands = np.dstack([NOISE, NOISE[::-1, :, 0]])
+    content = encoded(Image.frombytes("RGBX", (96, 64), bands.tobytes()), "TIFF")
+    assert np.array_equal(read(content), NOISE)
+    assert np.array_equal(read(content, color_flag="unchanged"), bands)
+
+
 def test_an_animation_gives_its_first_frame(read):
     content = encoded(paletted(IDS), "GIF", save_all=True, append_images=[paletted(IDS[::-1])])
     assert np.array_equal(read(content), PALETTE[IDS])
@@ -310,3 +319,34 @@ def test_what_is_no_image_file_is_named(tmp_path, value, message):
 def test_wrong_arguments_fail_when_the_op_is_made(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         ReadImage("x", "x", **wrong)
+
+
+def test_a_pipeline_names_skips_and_finds_bad_files(tmp_path):
+    content, paths = encoded(NOISE, "JPEG"), [str(tmp_path / f"{number}.jpg") for number in range(20)]
+    for number in range(20):
+        (tmp_path / f"{number}.jpg").write_bytes({12: content[: len(content) // 2], 13: b""}.get(number, content))
+
+    def pipeline(**arguments):
+        return fe.Pipeline(
+            NumpyDataset({"x": paths}), batch_size=2, ops=ReadImage("x", "x"), num_process=0, **arguments
+        )
+
+    with pytest.raises(DataError, match=r"(?s)12\.jpg.*ReadImage.*(sample|index) 12"):
+        pipeline().get_results(num_steps=10)
+    with (
+        pytest.warns(FepipeWarning, match=r"(?s)12\.jpg.*13\.jpg"),
+        pipeline(on_error="skip")("train", shuffle=False) as batches,
+    ):
+        assert sum(len(batch["x"]) for batch in batches) == 18
+    report = str(pipeline().scan(verbose=False))
+    assert "12.jpg" in report
+    assert "13.jpg" in report
+
+
+def test_a_size_mismatch_that_a_later_op_meets_names_both_files(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(encoded(NOISE, "JPEG"))
+    (tmp_path / "mask.png").write_bytes(encoded(IDS, "PNG"))
+    dataset = NumpyDataset({"x": [str(tmp_path / "photo.jpg")], "m": [str(tmp_path / "mask.png")]})
+    chain = [ReadImage("x", "x"), ReadImage("m", "m", color_flag="mask"), HorizontalFlip(image_in="x", mask_in="m")]
+    with pytest.raises(ShapeError, match=r"(?s)photo\.jpg.*mask\.png"):
+        fe.Pipeline(dataset, batch_size=1, ops=chain, num_process=0).get_results()

@@ -27,7 +27,8 @@ _READERS: dict[str, Any] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "GIF": GifImagePlugin.GifImageFile,
 }
-_ORIENTATION, _WIDTH, _HEIGHT, _BITS = 274, 256, 257, 258
+_WIDTH, _HEIGHT, _BITS, _PHOTOMETRIC, _ORIENTATION, _EXTRA_SAMPLES = 256, 257, 258, 262, 274, 338
+_RGB, _CMYK = 2, 5
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_DAMAGE = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST|progression", re.IGNORECASE)
 _JPEG_LEFTOVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
@@ -36,11 +37,16 @@ _LOW_BIT_GREY = {"L;2": 85, "L;4": 17}
 
 
 class Decoded(NamedTuple):
-    """Pixels in the layout in which they are stored: (H, W, C), as grey, grey and alpha, RGB or RGBA."""
+    """Pixels in the layout in which they are stored: (H, W, C), as grey, grey and alpha, RGB or RGBA.
+
+    Attributes:
+        extra_band: the fourth channel is not alpha, but data such as infrared.
+    """
 
     pixels: np.ndarray
     format: str
     orientation: int = 1
+    extra_band: bool = False
 
 
 def decode(data: bytes, max_pixels: int, as_ids: bool = False) -> Decoded:
@@ -101,7 +107,8 @@ def _format_of(data: bytes) -> str:
 
 
 def _damaged(name: str, reason: object) -> DataError:
-    return DataError(f"this {name} file is cut short or damaged ({reason}). Replace it or remove it.")
+    variant = " Or it is a variant that cannot be read, such as one with over 4 bands." * (name == "TIFF")
+    return DataError(f"this {name} file is cut short or damaged ({reason}).{variant} Replace it or remove it.")
 
 
 def _require_pixels(width: int, height: int, max_pixels: int) -> None:
@@ -181,11 +188,13 @@ def _tiff_tags(file: IO[bytes]) -> Any:
 
 def _tiff(data: bytes, as_ids: bool) -> Decoded:
     tags = _tiff_tags(io.BytesIO(data))
-    # Pillow would cut deep colour down to 8 bits.
-    pixels = _with_opencv(data) if max(tags.get(_BITS, (1,))) > 8 else _with_pillow(data, "TIFF", as_ids).pixels
+    extra_band = tags.get(_PHOTOMETRIC) == _RGB and tags.get(_EXTRA_SAMPLES) == (0,)
+    # Pillow would drop that band, and cut deep colour down to 8 bits.
+    by_opencv = extra_band or (max(tags.get(_BITS, (1,))) > 8 and tags.get(_PHOTOMETRIC) != _CMYK)
+    pixels = _with_opencv(data) if by_opencv else _with_pillow(data, "TIFF", as_ids).pixels
     orientation = tags.get(_ORIENTATION, 1)
     # Both libraries have turned the picture already.
-    return Decoded(upright(pixels, {6: 8, 8: 6}.get(orientation, orientation)), "TIFF", orientation)
+    return Decoded(upright(pixels, {6: 8, 8: 6}.get(orientation, orientation)), "TIFF", orientation, extra_band)
 
 
 def _with_opencv(data: bytes) -> np.ndarray:

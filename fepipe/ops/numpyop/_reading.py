@@ -133,7 +133,10 @@ class ReadImage(NumpyOp):
 
     def _read(self, key: str, path: str, reading: _Reading) -> np.ndarray:
         try:
-            pixels, format_name, orientation = decode(_content(path, self.max_pixels), self.max_pixels, reading.as_ids)
+            content = _content(path, self.max_pixels)
+            pixels, format_name, orientation, extra_band = decode(content, self.max_pixels, reading.as_ids)
+            if extra_band and not reading.any_alpha:
+                pixels = pixels[..., :3]
             if reading.as_ids:
                 pixels = self._class_ids(pixels, path, format_name)
             else:
