@@ -1,10 +1,12 @@
 """Time and peak memory of reading a CSV file and a class folder, at two sizes ten times apart.
 
-Each reading has a process of its own. Memory is the rise in peak resident size over that after the imports.
+Each reading has a process of its own, and each figure is the least of three readings. Memory is the peak resident
+size of the process, and how much of that came after the imports.
 """
 
 import argparse
 import json
+import math
 import os
 import resource
 import subprocess
@@ -45,9 +47,11 @@ def peak_bytes() -> int:
 def measure(path: Path) -> None:
     from fepipe.datasets import CSVDataset, LabeledDirDataset
 
-    memory, wall, cpu = peak_bytes(), time.perf_counter(), time.process_time()
+    memory, wall, before = peak_bytes(), time.perf_counter(), os.times()
     dataset = LabeledDirDataset(path) if path.is_dir() else CSVDataset(path)
-    print(json.dumps([len(dataset), time.perf_counter() - wall, time.process_time() - cpu, peak_bytes() - memory]))
+    after = os.times()
+    seconds = [time.perf_counter() - wall, after.user - before.user, after.system - before.system]
+    print(json.dumps([len(dataset), *seconds, peak_bytes() / 1e6, (peak_bytes() - memory) / 1e6]))
 
 
 def main() -> None:
@@ -58,18 +62,20 @@ def main() -> None:
     if arguments.measure:
         measure(arguments.measure)
         return
-    print(f"{'source':8}{'rows':>11}{'wall s':>9}{'CPU s':>9}{'peak MB':>9}")
+    print(
+        f"{'':8}" + "".join(f"{title:>12}" for title in ("rows", "wall s", "user s", "system s", "peak MB", "added MB"))
+    )
     for name, write in (("CSV", write_csv), ("folder", write_folder)):
-        figures = []
+        results = []
         for rows in (arguments.rows, 10 * arguments.rows):
             with tempfile.TemporaryDirectory(prefix="fepipe-reading-") as folder:
                 command = [sys.executable, __file__, "--measure", str(write(Path(folder), rows))]
-                length, wall, cpu, memory = json.loads(subprocess.check_output(command))
-            print(f"{name:8}{length:>11,}{wall:>9.2f}{cpu:>9.2f}{memory / 1e6:>9.1f}", flush=True)
-            figures.append((wall, cpu, max(memory, 1)))
-        print(
-            f"{name:8}{'ratio':>11}" + "".join(f"{large / small:>9.1f}" for small, large in zip(*figures, strict=True))
-        )
+                readings = [json.loads(subprocess.check_output(command)) for _ in range(3)]
+            results.append([min(figures) for figures in zip(*readings, strict=True)])
+            length, *figures = results[-1]
+            print(f"{name:8}{length:>12,}" + "".join(f"{figure:>12.2f}" for figure in figures), flush=True)
+        ratios = (large / small if small else math.nan for small, large in zip(*results, strict=True))
+        print(f"{'ratio':8}" + "".join(f"{ratio:>12.1f}" for ratio in ratios))
 
 
 if __name__ == "__main__":

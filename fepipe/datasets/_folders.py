@@ -18,13 +18,14 @@ from fepipe.datasets._columns import Column, Texts, is_numeric, pack
 from fepipe.datasets._listing import list_files
 from fepipe.datasets._memory import StoredDataset, distinct_keys
 from fepipe.datasets._paths import existing_folder
+from fepipe.datasets._strings import Strings
 from fepipe.datasets._summary import DatasetSummary, KeySummary
 from fepipe.errors import ConfigError, DataError, LabelError
 
 Extensions = str | Sequence[str] | None
 
 
-def _relative_paths(files: Mapping[str, list[str]]) -> Iterable[str]:
+def _relative_paths(files: Mapping[str, Strings]) -> Iterable[str]:
     for folder, names in files.items():
         prefix = os.path.join(folder, "")
         yield from (prefix + name for name in names)
@@ -86,7 +87,7 @@ class LabeledDirDataset(StoredDataset):
             )
         if loose := listing.files[""]:
             self.ignored["outside the class folders"] = len(loose)
-            warn(f"{len(loose)} file(s) directly in {root}, such as {loose[0]!r}, have no class and are left out.")
+            warn(f"{len(loose)} file(s) directly in {root}, such as {loose.at(0)!r}, have no class and are left out.")
         names = [_class_name(folder) for folder in files]
         if label_mapping is None:
             _warn_of_empty_classes(root, listing.files)
@@ -133,7 +134,7 @@ def _in_order(root: str, names: list[str]) -> list[str]:
     return as_text
 
 
-def _warn_of_empty_classes(root: str, files: Mapping[str, list[str]]) -> None:
+def _warn_of_empty_classes(root: str, files: Mapping[str, Strings]) -> None:
     parents = {os.path.dirname(folder) for folder in files}
     if empty := [folder for folder, names in files.items() if not names and folder not in parents]:
         warn(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fepipe._core.blame import warn
+from fepipe.datasets._strings import Strings
 from fepipe.errors import ConfigError, DataError
 
 # What operating systems, file servers, archivers, browsers and editors leave behind, in lower case.
@@ -34,7 +35,7 @@ _LITTER, _NO_EXTENSION = "hidden or system", "no extension"
 class Listing:
     """Sorted file names by the folder's relative path ("" for the root), and counts of what was left out."""
 
-    files: dict[str, list[str]]
+    files: dict[str, Strings]
     ignored: dict[str, int]
 
 
@@ -43,17 +44,20 @@ def list_files(root: str, file_extension: str | Sequence[str] | None, recursive:
     endings = _endings(file_extension)
     litter_endings = tuple(ending for ending in _LITTER_ENDINGS if not ending.endswith(endings))
     ignored: Counter[str] = Counter()
-    by_kind: dict[str, dict[str, list[str]]] = {}
-    files: dict[str, list[str]] = {}
+    by_kind: dict[str, dict[str, Strings]] = {}
+    files: dict[str, Strings] = {}
     for folder, names, litter in _walk(root, "", recursive, litter_endings, frozenset()):
-        files[folder] = []
         ignored[_LITTER] += litter
+        wanted_names: list[str] = []
+        groups: dict[str, list[str]] = {}
         for name in names:
             if endings and name.lower().endswith(endings):
-                files[folder].append(name)
+                wanted_names.append(name)
             else:
-                kind = _extension(name) if endings else _kind(root, folder, name)
-                by_kind.setdefault(kind, {}).setdefault(folder, []).append(name)
+                groups.setdefault(_extension(name) if endings else _kind(root, folder, name), []).append(name)
+        files[folder] = Strings(wanted_names)
+        for kind, group in groups.items():
+            by_kind.setdefault(kind, {})[folder] = Strings(group)
     counts = {kind: sum(map(len, folders.values())) for kind, folders in sorted(by_kind.items())}
     if counts and not endings:
         chosen = max(counts, key=lambda kind: counts[kind] * (3 if kind == "image" else 1 if kind in _NOTES else 2))

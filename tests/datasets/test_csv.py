@@ -215,6 +215,7 @@ def test_include_if_numbers_the_kept_rows_from_zero(read, tmp_path, include_if):
     [
         ("a,b,c\n1,2,x\n3,4\n", "fewer than 3 cells, first on line 3", 2),
         ("a,b\n1,2\na,b\n3,4\n", "repeats its header", 2),
+        ("\ufeffa,b\n1,2\n\ufeffa,b\n3,4\n", "repeats its header", 2),
         ("a,a\n1,2\n", "becomes 'a.1'", 1),
         ("a,b\n1,x\n2,x\n3,x\nabout 4,x\n", r"row 4 \(line 5\) holds 'about 4'", 4),
         ("a,b\nx,1\ny,2\nTotal,3\n", "skipfooter=1", 3),
@@ -302,3 +303,9 @@ def test_rows_are_not_python_objects(read):
     finally:
         tracemalloc.stop()
     assert blocks < len(dataset) / 4
+
+
+def test_the_last_row_of_a_long_file_still_decides_a_columns_type(read):
+    dataset = read("a;b;c;d\n" + "1;1;1.000;7\n" * 9000 + "1;0,5;1.000,5;007\n")
+    assert dataset[0] == {"a": 1, "b": 1.0, "c": 1000.0, "d": "7"}
+    assert dataset[-1] == {"a": 1, "b": 0.5, "c": 1000.5, "d": "007"}

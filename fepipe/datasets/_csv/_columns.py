@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from fepipe._core.blame import did_you_mean, quoted, warn
 from fepipe.datasets._columns import Texts, pack
 from fepipe.datasets._csv import _values as values
 from fepipe.datasets._csv._layout import Table
+from fepipe.datasets._strings import Strings
 from fepipe.errors import ConfigError, DataError
 
 KEEP_NAN = "pandas_default"
@@ -60,10 +61,10 @@ class Typing:
 
     def stores(self, places: Mapping[str, int]) -> dict[str, Any]:
         """Convert the columns at these places of the table."""
-        possible = {key: self._possible_notations(key, self.table.cells(place)) for key, place in places.items()}
+        possible = {key: self._possible_notations(key, self.table.columns[place]) for key, place in places.items()}
         proven = {found[0] for found, marked in possible.values() if marked and len(found) == 1}
         stores = {
-            key: self._store(key, self.table.cells(place), possible[key][0], proven) for key, place in places.items()
+            key: self._store(key, self.table.columns[place], possible[key][0], proven) for key, place in places.items()
         }
         self._warn_of_totals(list(stores.values()))
         return stores
@@ -89,29 +90,26 @@ class Typing:
         usual = {".": values.POINT.groups, ",": values.COMMA.groups}.get(decimal, "")
         return [values.Notation(decimal, self.thousands or usual)]
 
-    def _possible_notations(self, key: str, cells: list[str]) -> tuple[list[values.Notation], bool]:
+    def _possible_notations(self, key: str, cells: Strings) -> tuple[list[values.Notation], bool]:
         """Return the notations that fit a column, and whether it has any mark that tells them apart."""
         if key in self.declared and self.declared[key].kind in "OU":
             return [], False
-        known = values.known_values(cells)
-        found = values.notations_of(known, self._choices(), key in self.declared)
-        return found, bool(found) and any("." in cell or "," in cell for cell in known)
+        return values.notations_of(cells, self._choices(), key in self.declared)
 
-    def _settle(self, key: str, cells: list[str], proven: set[values.Notation]) -> values.Notation:
+    def _settle(self, key: str, cells: Strings, proven: set[values.Notation]) -> values.Notation:
         """Choose for a column like 1.234 or 1,234, from what the rest of the file shows."""
         if len(proven) == 1:
             return next(iter(proven))
-        cells = list(map(values.respelled, cells))
-        row = next(row for row, cell in enumerate(cells) if "." in cell or "," in cell)
-        if "." in cells[row] and self.delimiter != ";":
+        row, cell = next((row, values.respelled(cell)) for row, cell in enumerate(cells) if "." in cell or "," in cell)
+        if "." in cell and self.delimiter != ";":
             return values.POINT
-        point, comma = (notation.plain([cells[row]])[0] for notation in (values.POINT, values.COMMA))
+        point, comma = (notation.plain([cell])[0] for notation in (values.POINT, values.COMMA))
         raise DataError(
-            f"In column {key!r} of {self.path}, {self.where(row)}, {cells[row]!r} can be read as {point} or as "
+            f"In column {key!r} of {self.path}, {self.where(row)}, {cell!r} can be read as {point} or as "
             f"{comma}, and nothing in the file says which. Pass decimal='.' or decimal=','."
         )
 
-    def _store(self, key: str, cells: list[str], notations: list[values.Notation], proven: set[values.Notation]) -> Any:
+    def _store(self, key: str, cells: Strings, notations: list[values.Notation], proven: set[values.Notation]) -> Any:
         dtype = self.declared.get(key)
         if dtype is not None and dtype.kind in "OU":
             return self._text(cells)
@@ -126,33 +124,32 @@ class Typing:
             )
         elif notations:
             notation = notations[0] if len(notations) == 1 else self._settle(key, cells, proven)
-            numbers = values.parse_numbers(cells, values.known_values(cells), notation)
+            numbers = values.parse_numbers(cells, notation)
         if numbers is not None:
-            return self._filled(key, cells, numbers, dtype)
+            return self._filled(key, cells, *numbers, dtype)
         if dtype is not None:
             raise self._misfit(key, cells, values.first_text(cells) or 0, dtype)
         if (row := values.stray_text(cells)) is not None:
             warn(
-                f"Column {key!r} of {self.path} is read as text, because {self.where(row)} holds {cells[row][:40]!r} "
-                f"among numbers. Pass na_values=[...] if that means no value, or dtype={{{key!r}: str}} if it is text."
+                f"Column {key!r} of {self.path} is read as text, because {self.where(row)} holds "
+                f"{cells.at(row)[:40]!r} among numbers. "
+                f"Pass na_values=[...] if that means no value, or dtype={{{key!r}: str}} if it is text."
             )
         return self._text(values.with_forward_slashes(cells, os.path.dirname(self.path)))
 
-    def _text(self, cells: list[str]) -> Any:
-        return pack([cell or self.fill_na for cell in cells]) if self._fills and "" in cells else Texts(cells)
+    def _text(self, cells: Iterable[str]) -> Any:
+        return pack([cell or self.fill_na for cell in cells]) if self._fills else Texts(cells)
 
-    def _filled(self, key: str, cells: list[str], numbers: np.ndarray, dtype: np.dtype | None) -> Any:
-        missing = np.isnan(numbers)
-        if self._fills and missing.any():
-            whole = all(cell.strip().lstrip("+-").isdecimal() for cell in values.known_values(cells))
-            present = np.where(missing, 0, numbers).astype(np.int64) if whole else numbers
-            if not isinstance(self.fill_na, int | float | np.number):
-                return pack(
-                    [self.fill_na if gap else value for value, gap in zip(present.tolist(), missing, strict=True)]
-                )
-            numbers = np.where(missing, self.fill_na, present)
-        elif missing.any():
-            self.gaps[key] = missing
+    def _filled(
+        self, key: str, cells: Strings, numbers: np.ndarray, missing: np.ndarray, dtype: np.dtype | None
+    ) -> Any:
+        if missing.any():
+            if not self._fills:
+                self.gaps[key] = missing
+            fill = self.fill_na if self._fills else np.nan
+            if not isinstance(fill, int | float | np.number):
+                return pack([fill if gap else value for value, gap in zip(numbers.tolist(), missing, strict=True)])
+            numbers = np.where(missing, fill, numbers)
         if dtype is None:
             return numbers
         with np.errstate(all="ignore"):
@@ -162,11 +159,11 @@ class Typing:
             raise self._misfit(key, cells, int(changed.argmax()), dtype)
         return cast
 
-    def _misfit(self, key: str, cells: list[str], row: int, dtype: np.dtype) -> DataError:
-        remedy = "Correct it, or declare another dtype=." if values.known_values([cells[row]]) else "Pass fill_na=."
+    def _misfit(self, key: str, cells: Strings, row: int, dtype: np.dtype) -> DataError:
+        cell = cells.at(row)[:40]
+        remedy = "Correct it, or declare another dtype=." if values.known_values([cell]) else "Pass fill_na=."
         return DataError(
-            f"Column {key!r} of {self.path} is declared as {dtype}, but {self.where(row)} holds {cells[row][:40]!r}. "
-            + remedy
+            f"Column {key!r} of {self.path} is declared as {dtype}, but {self.where(row)} holds {cell!r}. {remedy}"
         )
 
     def report_gaps(self, kept: np.ndarray) -> None:

@@ -21,6 +21,7 @@ from fepipe.datasets._csv._layout import Table, find_layout, read_table
 from fepipe.datasets._csv._records import MAX_FIELD_SIZE, WHITESPACE, WINDOWS_1252, Dialect, marked_encoding
 from fepipe.datasets._memory import StoredDataset
 from fepipe.datasets._paths import existing_file
+from fepipe.datasets._strings import Strings
 from fepipe.errors import ConfigError, DataError
 
 # Options of pandas.read_csv that only tune its parser, or ask for what is always done here.
@@ -200,7 +201,7 @@ def _column_places(path: str, table: Table) -> dict[str, int]:
     taken = set(map(column_key, table.names))
     for place, name in enumerate(table.names):
         key = column_key(name.removeprefix("# ") if place == 0 else name)
-        if not key and not any(table.cells(place)):
+        if not key and not any(table.columns[place]):
             continue
         key = key or f"Unnamed {place}"
         if key in places:
@@ -222,7 +223,9 @@ def _through_pandas(
         if name not in accepted:
             raise ConfigError(f"Neither CSVDataset nor pandas.read_csv takes {name}=.{did_you_mean(name, accepted)}")
     text = io.StringIO(newline="")
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(zip(*map(table.cells, places.values()), strict=True))
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(
+        zip(*(table.columns[place] for place in places.values()), strict=True)
+    )
     text.seek(0)
     keys = list(places)
     converted = [*(options.get("converters") or ()), *(np.ravel(options.get("parse_dates") or ()).tolist())]
@@ -240,5 +243,5 @@ def _through_pandas(
         if key in special:
             finished[key] = pack(column.tolist()) if column.dtype.kind == "O" else column.to_numpy()
         else:
-            table.chunks[places[key]] = ["\0".join(column.fillna(""))]
+            table.columns[places[key]] = Strings(column.fillna("").tolist())
     return {key: places[key] for key in frame}, finished

@@ -5,11 +5,12 @@ import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from fepipe.datasets._csv._records import WHITESPACE, Dialect, Record, UnclosedQuoteError
 from fepipe.datasets._csv._values import MISSING, looks_numeric
 from fepipe.datasets._listing import is_media
+from fepipe.datasets._strings import Strings
 from fepipe.errors import ConfigError, DataError
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -153,27 +154,21 @@ def find_layout(dialect: Dialect, header: Header) -> Layout:
     if tables:
         return tables[0]
     spaced = Layout(replace(dialect, delimiter=WHITESPACE), header)
-    if (
-        spaced.is_table
-        and spaced.value_columns
-        and not spaced.misfits
-        and not (header and spaced.is_data(spaced.start))
-    ):
+    # Spaces divide a file only where they set numbers apart.
+    has_numbers = any(all(map(looks_numeric, cells)) for cells in zip(*spaced.body, strict=False))
+    if spaced.is_table and has_numbers and not spaced.misfits and not (spaced.start and spaced.is_data(spaced.start)):
         return spaced
     return Layout(dialect, header)
 
 
 @dataclass
 class Table:
-    """Text cells by column, packed so that a large file never holds one object a cell."""
+    """Text cells by column, with each row's line in the file and the warnings that reading gave rise to."""
 
     names: list[str]
-    chunks: list[list[str]]
+    columns: list[Strings]
     lines: Sequence[int]
-    doubts: list[str] = field(default_factory=list)
-
-    def cells(self, column: int) -> list[str]:
-        return "\0".join(self.chunks[column]).split("\0")
+    doubts: list[str]
 
 
 def read_table(layout: Layout, header: Header, names: list[str] | None, nrows: int | None, skipfooter: int) -> Table:
@@ -191,12 +186,12 @@ def read_table(layout: Layout, header: Header, names: list[str] | None, nrows: i
         names = [str(place) for place in range(_filled_width(head[1]))] if header is None else head[1]
         names = names + [""] * (len(head[1]) - len(names))
     rows = _regular(itertools.islice(_without_last(records, skipfooter), nrows), layout, len(names), doubts)
-    table = Table(names, [[] for _ in names], lines := array("q"), doubts)
+    table = Table(names, [Strings() for _ in names], lines := array("q"), doubts)
     while chunk := list(itertools.islice(rows, _ROWS_A_CHUNK)):
         numbers, cells = zip(*chunk, strict=True)
         lines.extend(numbers)
-        for packed, column in zip(table.chunks, zip(*cells, strict=True), strict=True):
-            packed.append("\0".join(column))
+        for packed, column in zip(table.columns, zip(*cells, strict=True), strict=True):
+            packed.extend(column)
     if not lines:
         raise DataError(
             f"{path} has the header {names[:8]} and no rows below it. If that row is data, pass header=None."

@@ -105,7 +105,8 @@ class Dialect:
                 if len(line) == limit:
                     raise self._too_long(number, "a row", limit)
                 if not (self.skips and self.skips(number - 1)):
-                    yield number, line.lstrip("\ufeff") if number == 1 else line
+                    # Files that were joined have a byte-order mark at each seam.
+                    yield number, line.lstrip("\ufeff")
 
     def records(self) -> Iterator[Record]:
         """Yield each row that is not empty, with the number of its first line."""

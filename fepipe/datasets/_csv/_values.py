@@ -1,15 +1,16 @@
 """Decide what a column of text cells holds, without ever turning text or an id into something else."""
 
-import math
+import itertools
 import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
+
+from fepipe.datasets._strings import Strings
 
 # In lower case. They mean "no value" only among numbers; in a column of text, NA may be North America.
 MISSING = frozenset({"", "na", "n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "?", "-"}) | {
@@ -72,18 +73,20 @@ def known_values(cells: Iterable[str]) -> list[str]:
     return [cell for cell in dict.fromkeys(cells) if cell.strip().lower() not in MISSING]
 
 
-def notations_of(known: list[str], choices: Collection[Notation], declared: bool) -> list[Notation]:
-    """List the notations in which the cells are numbers: none for text, and two only if they give different values."""
-    if not known:
-        return list(choices)[:1] if declared else []
-    if not declared and all(map(_is_list, known)):
-        return []
-    if not any(notation.fits([respelled(known[0])], zeros=declared) for notation in choices):
-        return []
-    cells = list(map(respelled, known))
-    if not any("." in cell or "," in cell for cell in cells):
-        choices = list(choices)[:1]
-    return [notation for notation in choices if notation.fits(cells, zeros=declared)]
+def notations_of(cells: Strings, choices: list[Notation], declared: bool) -> tuple[list[Notation], bool]:
+    """List the notations in which the cells are numbers, and tell whether any cell has a point or a comma.
+
+    There is none for text, and there are two only if they give different values.
+    """
+    marked, convincing = False, declared
+    for block in cells.blocks():
+        known = list(map(respelled, known_values(block)))
+        choices = [notation for notation in choices if notation.fits(known, zeros=declared)]
+        if not choices:
+            return [], False
+        marked = marked or any("." in cell or "," in cell for cell in known)
+        convincing = convincing or not all(map(_is_list, known))
+    return (choices if marked else choices[:1], marked) if convincing else ([], False)
 
 
 def _is_list(cell: str) -> bool:
@@ -91,54 +94,55 @@ def _is_list(cell: str) -> bool:
     return re.fullmatch(r"\d{3}([., ])\d{3}(?:\1\d{3})+", cell) is not None
 
 
-def parse_numbers(cells: list[str], known: list[str], notation: Notation) -> np.ndarray | None:
-    """Return int64 or float64 values with NaN for the missing, or None if neither holds them exactly."""
-    plain = notation.plain(list(map(respelled, known)))
-    values: list[Any]
-    if all(cell.lstrip("+-").isdecimal() for cell in plain):
-        if any(len(cell) > 20 for cell in plain):
+def parse_numbers(cells: Strings, notation: Notation) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return int64 or float64 values, and which are missing and stand as 0. Return None if neither type holds them."""
+    blocks, gaps = [], []
+    for block in cells.blocks():
+        known = known_values(block)
+        plain = notation.plain(list(map(respelled, known)))
+        whole = all(cell.lstrip("+-").isdecimal() for cell in plain)
+        try:
+            by_cell = dict(zip(known, map(int if whole else float, plain), strict=True))
+            blocks.append(np.array([by_cell.get(cell, 0) for cell in block], np.int64 if whole else np.float64))
+        except (OverflowError, ValueError):
             return None
-        values = list(map(int, plain))
-        largest = max(map(abs, values), default=0)
-    else:
-        values, largest = list(map(float, plain)), None
-        if any(math.isinf(value) and "inf" not in cell.lower() for cell, value in zip(plain, values, strict=True)):
+        if any("inf" not in block[row].lower() for row in np.flatnonzero(np.isinf(blocks[-1]))):
             return None
-    by_cell = dict(zip(known, values, strict=True))
-    whole = largest is not None and all(map(by_cell.__contains__, cells))
-    if largest is not None and largest >= (2**63 if whole else 2**53):
+        gaps.append(~np.fromiter(map(by_cell.__contains__, block), bool))
+    numbers, missing = np.concatenate(blocks), np.concatenate(gaps)
+    # NaN needs floats, which would round a long id.
+    if numbers.dtype.kind == "i" and missing.any() and np.abs(numbers).max() > 2**53:
         return None
-    return np.array([by_cell.get(cell, math.nan) for cell in cells], np.int64 if whole else np.float64)
+    return numbers, missing
 
 
-def parse_truths(cells: list[str], true_values: Collection[str], false_values: Collection[str]) -> np.ndarray | None:
-    meaning = {}
-    for cell in dict.fromkeys(cells):
-        meaning[cell] = cell in true_values or cell.lower() == "true"
-        if not meaning[cell] and cell not in false_values and cell.lower() != "false":
+def parse_truths(cells: Strings, true_values: Collection[str], false_values: Collection[str]) -> np.ndarray | None:
+    truths = []
+    for cell in cells:
+        truths.append(cell in true_values or cell.lower() == "true")
+        if not truths[-1] and cell not in false_values and cell.lower() != "false":
             return None
-    return np.array([meaning[cell] for cell in cells])
+    return np.array(truths)
 
 
-def stray_text(cells: list[str]) -> int | None:
+def stray_text(cells: Strings) -> int | None:
     """Return the first row that is text in a column where three in four cells are numbers."""
-    sample = [cell for cell in cells[:: len(cells) // 1000 + 1] if cell.lower() not in MISSING]
-    if 4 * sum(map(looks_numeric, sample)) < 3 * len(sample):
-        return None
-    return first_text(cells)
+    sample = [cell for cell in itertools.islice(cells, 0, None, len(cells) // 1000 + 1) if cell.lower() not in MISSING]
+    return first_text(cells) if 4 * sum(map(looks_numeric, sample)) >= 3 * len(sample) else None
 
 
-def first_text(cells: list[str]) -> int | None:
-    rows = (row for row, cell in enumerate(cells) if cell.lower() not in MISSING and not looks_numeric(cell))
+def first_text(cells: Strings) -> int | None:
+    filled = ((row, cell) for row, cell in enumerate(cells) if not cell.isdecimal() and cell.lower() not in MISSING)
+    rows = (row for row, cell in filled if not looks_numeric(cell))
     return next(rows, None)
 
 
-def with_forward_slashes(cells: list[str], folder: str) -> list[str]:
+def with_forward_slashes(cells: Strings, folder: str) -> Iterable[str]:
     """Rewrite a column of Windows paths so that they open on every system. Any other text stays as it is."""
     first = next((cell for cell in cells if "\\" in cell), None)
     if first is None:
         return cells
     is_path = all(_FILE_ENDING.fullmatch(cell) and not set(cell) & set('{}*?"<>') for cell in cells if cell)
     if is_path or (first.strip("\\.") and os.path.exists(os.path.join(folder, first.replace("\\", "/")))):
-        return [cell.replace("\\", "/") for cell in cells]
+        return (cell.replace("\\", "/") for cell in cells)
     return cells
