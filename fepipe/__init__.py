@@ -1,0 +1,21 @@
+"""Train on PyTorch or TensorFlow from one definition, and learn which sample, op and line went wrong."""
+
+import importlib
+from typing import Any
+
+from fepipe._core.seeds import SampleRef
+from fepipe._estimator._estimator import Estimator
+from fepipe._estimator._summary import Summary
+from fepipe._network._build import build
+from fepipe._network._network import Network
+from fepipe._pipeline._pipeline import Pipeline
+from fepipe.backends._determinism import enable_deterministic
+
+__version__ = "0.1.0"
+__all__ = ["Estimator", "Network", "Pipeline", "SampleRef", "Summary", "build", "enable_deterministic"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("architectures", "debug", "display", "traces"):
+        return importlib.import_module(f"fepipe.{name}")
+    raise AttributeError(f"module 'fepipe' has no attribute {name!r}")

@@ -1,15 +1,13 @@
 """Point errors and warnings at the user's own code."""
 
 import difflib
-import os
 import sys
 import warnings
 from collections.abc import Iterable
 from types import FrameType
 
+from fepipe._core.files import PACKAGE_FOLDER
 from fepipe.errors import FepipeError, FepipeWarning
-
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _user_frame() -> tuple[FrameType, int]:

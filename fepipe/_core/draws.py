@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import threading
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,6 +33,14 @@ def permutation(stream: int, length: int) -> np.ndarray:
     return np.argsort(substreams(stream, np.arange(length)))
 
 
+class _Tally(threading.local):
+    draws = 0
+
+
+# How many draws this thread has made, by which a Cache tells that an op is random.
+tally = _Tally()
+
+
 class Draws:
     """One op's random numbers for several samples. Every result has a leading axis with one entry a sample.
 
@@ -52,6 +61,7 @@ class Draws:
 
     def bits(self, *shape: int) -> np.ndarray:
         self._calls += 1
+        tally.draws += 1
         start = self.streams + (self._calls * _STRIDE << 32 & _MASK)
         if not shape:
             return scramble(start)

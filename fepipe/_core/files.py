@@ -1,11 +1,21 @@
 """Write files so that they appear whole or not at all."""
 
 import os
+import site
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_FOLDERS = (PACKAGE_FOLDER, "<frozen", *(folder + os.sep for folder in _INSTALLED))
+
+
+def is_library_file(path: str | None) -> bool:
+    """Tell whether source belongs to Python, fepipe or an installed package, rather than to the user."""
+    return not path or path.startswith(_LIBRARY_FOLDERS)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import random
 import sys
 import threading
@@ -62,6 +63,7 @@ def fresh_seed() -> int:
 
 class _Visit(threading.local):
     active = False
+    seeded: tuple[int, Any] = (0, [])
 
 
 _visit = _Visit()
@@ -167,8 +169,20 @@ def generators_kept(private: Iterable[tuple[Any, _Access]] = ()) -> Iterator[Non
 
 def seed_generators(stream: int, private: Generators) -> None:
     """Seed the generators for one call of a user's code. Use it inside `generators_kept`."""
-    _visit.active = True
+    _visit.active, _visit.seeded = True, (stream, private)
     for generator, access in _global_generators() + private:
         # A step of a full-period congruential generator, so that no two of them run in step.
         stream = (stream * 6364136223846793005 + 1442695040888963407) % 2**64
         access.seed(generator, stream)
+
+
+def drawn_since_seeding() -> bool:
+    """Tell whether any generator has been used since the last `seed_generators`."""
+
+    def states() -> list[bytes]:
+        saved = (access.save(generator) for generator, access in _global_generators() + _visit.seeded[1])
+        return [pickle.dumps(state.numpy() if hasattr(state, "numpy") else state) for state in saved]
+
+    now = states()
+    seed_generators(*_visit.seeded)
+    return now != states()

@@ -1,0 +1,1 @@
+"""The Network, and `build`, which makes its models."""

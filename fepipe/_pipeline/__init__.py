@@ -1,0 +1,1 @@
+"""The Pipeline: datasets in, batches out."""

@@ -1,0 +1,1 @@
+"""Ready models, in `fepipe.architectures.torch` and `fepipe.architectures.tensorflow`."""

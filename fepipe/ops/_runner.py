@@ -1,8 +1,9 @@
 """Resolve a list of ops into nodes once, and run the nodes. Pipelines and Networks both run their ops here."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,6 +15,9 @@ from fepipe._core.keys import Declaration, require_initialised, runs_in, runs_on
 from fepipe.errors import ConfigError, MissingKeyError, OutputError
 from fepipe.ops._op import Op, State
 from fepipe.schedule import _items_at_epoch, _items_ever
+
+# Keys that start with this carry fepipe's own notes on a sample, and are never shown.
+HIDDEN = "\0"
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,34 @@ class Observer(Protocol):
     """The one observation point. Parts nest: a wrapped op runs inside its wrapper's part."""
 
     def watch(self, part: Part, node: "Node | None" = None, store: Any = None) -> AbstractContextManager[Any]: ...
+
+
+class Stopwatch:
+    """An observer that adds up each part's own time, without that of the parts inside it."""
+
+    def __init__(self, settle: Callable[[], None] | None = None) -> None:
+        self.seconds: defaultdict[Part, float] = defaultdict(float)
+        self.visits: Counter[Part] = Counter()
+        self._settle = settle
+        self._inner = 0.0
+
+    @contextmanager
+    def watch(self, part: Part, node: "Node | None" = None, store: Any = None) -> Iterator[None]:
+        outer, self._inner, start = self._inner, 0.0, time.perf_counter()
+        try:
+            yield
+        finally:
+            if self._settle is not None:
+                self._settle()
+            elapsed = time.perf_counter() - start
+            self.seconds[part] += elapsed - self._inner
+            self.visits[part] += len(store) if part.kind == "numpyop" and store is not None else 1
+            self._inner = outer + elapsed
+
+    def add(self, other: "Stopwatch") -> None:
+        for part, seconds in other.seconds.items():
+            self.seconds[part] += seconds
+        self.visits.update(other.visits)
 
 
 class Node:
@@ -135,36 +167,40 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield from walk(node.children)
 
 
-def missing_key(
-    reader: object, key: str, present: Collection[str], mode: str = "", others: Iterable[Declaration] = ()
-) -> MissingKeyError:
-    """Say who reads a key, which keys there are, and what else among `others` might have written it."""
-    present = [name for name in present if not str(name).startswith("\0")]
-    message = f"{reader} reads {key!r}, which is not there{f' in {mode} mode' if mode else ''}. "
-    message += f"Keys at that point: {quoted(present)}."
-    for other in others:
-        if other is getattr(reader, "op", None) or key not in other.outputs or key in other.inputs:
-            continue
-        if mode and not runs_in(other, mode):
-            reason = f"only with mode={quoted(other.mode)}; add {mode!r} to that mode, or limit the reader's"
-        elif other.ds_id:
-            reason = f"only with ds_id={quoted(other.ds_id)}"
+def absent_writers(declarations: Iterable[Declaration], mode: str) -> dict[str, str]:
+    """For each key that something makes, say why a reader in this mode might not find it."""
+    hints = {}
+    for writer in declarations:
+        if not runs_in(writer, mode):
+            reason = f"only with mode={quoted(writer.mode)}; add {mode!r} to that mode, or limit the reader's"
+        elif writer.ds_id:
+            reason = f"only with ds_id={quoted(writer.ds_id)}"
         else:
             reason = "but later in the list, in another epoch, or before it is deleted"
-        return MissingKeyError(f"{message} {title(other)} writes it, {reason}.")
-    return MissingKeyError(message + did_you_mean(key, present))
+        hints.update(
+            {key: f" {title(writer)} writes it, {reason}." for key in writer.outputs if key not in writer.inputs}
+        )
+    return hints
 
 
-def keys_after(
-    nodes: Iterable[Node], keys: Iterable[str], mode: str = "", others: Iterable[Declaration] = ()
-) -> list[str]:
+def missing_key(
+    reader: object, key: str, present: Collection[str], mode: str, hints: Mapping[str, str]
+) -> MissingKeyError:
+    present = [name for name in present if not str(name).startswith(HIDDEN)]
+    return MissingKeyError(
+        f"{reader} reads {key!r}, which is not there in {mode} mode. Keys at that point: {quoted(present)}."
+        + (hints.get(key) or did_you_mean(key, present))
+    )
+
+
+def keys_after(nodes: Iterable[Node], keys: Iterable[str], mode: str, hints: Mapping[str, str]) -> list[str]:
     """Follow the keys through the nodes, and raise at the first that is read before it is written."""
     present = dict.fromkeys(keys)
     for node in nodes:
         for key in node.op.inputs:
             if key not in present:
-                reader = next((inner for inner in reversed(list(walk([node]))) if key in inner.op.inputs), node)
-                raise missing_key(reader, key, present, mode, others)
+                readers = [inner for inner in walk([node]) if key in inner.op.inputs]
+                raise missing_key(next((r for r in readers if not r.children), node), key, present, mode, hints)
         present.update(dict.fromkeys(node.op.outputs))
         for key in node.op._removed_keys():
             present.pop(key, None)

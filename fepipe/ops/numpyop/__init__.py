@@ -5,6 +5,7 @@ from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._basic import Batch, Delete, LambdaOp, RemoveIf
 from fepipe.ops.numpyop._blur import Blur, Defocus, GaussianBlur, MedianBlur, MotionBlur, Sharpness, ZoomBlur
 from fepipe.ops.numpyop._boxes import BboxParams
+from fepipe.ops.numpyop._cache import Cache
 from fepipe.ops.numpyop._colour import ChannelShuffle, Color, ColorJitter, HueSaturationValue, RGBShift, ToGray, ToSepia
 from fepipe.ops.numpyop._crops import CenterCrop, Crop, CropAndPad, PadIfNeeded, RandomCrop, RandomCropFromBorders
 from fepipe.ops.numpyop._distortions import ElasticTransform, GridDistortion, OpticalDistortion, RandomGridShuffle
@@ -49,6 +50,7 @@ __all__ = [
     "Binarize",
     "Blur",
     "Brightness",
+    "Cache",
     "CenterCrop",
     "ChannelDropout",
     "ChannelShuffle",

@@ -108,7 +108,7 @@ class NumpyOp(Op):
             return
         for key, value in zip(self.outputs, node.results(returned), strict=True):
             # The copy guards against an op that fills one buffer of its own for every sample.
-            store.columns[key] = [value if pure or any(value is given for given in values) else _snapshot(value)]
+            store.columns[key] = [value if pure or any(value is given for given in values) else snapshot(value)]
 
 
 def is_overridden(op: Op, whole_batch: bool = False) -> bool:
@@ -136,7 +136,7 @@ def require_sample(data: Any) -> Mapping[str, Any]:
 
 def run_alone(nodes: Sequence[Node], rows: Rows, mode: str, observer: Observer | None = None) -> None:
     """Check the keys, then run the nodes on one row, leaving every generator as it was."""
-    keys_after(nodes, rows.columns, mode)
+    keys_after(nodes, rows.columns, mode, {})
     with seeds.generators_kept(generator for node in walk(nodes) for generator in node.generators):
         run_ops(nodes, rows, {"mode": mode}, observer)
 
@@ -151,7 +151,7 @@ def _own_copy(value: Any) -> Any:
     return view
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     return _own_copy(value) if isinstance(value, np.ndarray) else value
 
 
@@ -191,7 +191,7 @@ class BatchedOp(NumpyOp):
     def forward(self, data: Any, state: State) -> Any:
         columns: list[Column] = [[value] for value in (data if self.in_list else [data])]
         results = self._run(columns, np.array([seeds.loose_stream()], np.uint64), None)
-        return self._returned([_snapshot(column[0]) for column in results])
+        return self._returned([snapshot(column[0]) for column in results])
 
     def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
         if store.dropped or is_overridden(self, store.whole_batch):
@@ -211,7 +211,10 @@ class BatchedOp(NumpyOp):
     def _run(self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None) -> Sequence[Column]:
         """Apply the op to each group of samples whose arrays have equal shapes and dtypes."""
         flags = self._array_inputs()
-        columns = [_arrays(*pair) if flag else pair[1] for flag, *pair in zip(flags, self.inputs, columns, strict=True)]
+        columns = [
+            _arrays(key, column) if flag else column
+            for flag, key, column in zip(flags, self.inputs, columns, strict=True)
+        ]
         groups = self._groups([column for flag, column in zip(flags, columns, strict=True) if flag], len(streams))
         results = []
         for numbers in groups:
@@ -237,7 +240,7 @@ class BatchedOp(NumpyOp):
         return split
 
 
-def _arrays(key: Any, column: Any) -> Column:
+def _arrays(key: str, column: Column) -> Column:
     """Return a column as a Stack, or as a list of arrays where their shapes or dtypes differ."""
     if isinstance(column, list):
         arrays = [as_array(item) for item in column]

@@ -85,9 +85,9 @@ def _common_dtype(key: str, values: Sequence[Any], arrays: list[np.ndarray], nam
     first_with = {
         array.dtype.name: number
         for number, array in reversed(list(enumerate(arrays)))
-        if array.ndim and isinstance(values[number], np.ndarray)
+        if array.ndim and array.size and isinstance(values[number], np.ndarray)
     }
-    dtype = np.result_type(*{array.dtype for array in arrays})
+    dtype = np.result_type(*({array.dtype for array in arrays if array.size} or {arrays[0].dtype}))
     if {"uint8", "uint16"} <= first_with.keys():
         raise DataError(
             f"{key!r} is 8-bit in {name_sample(first_with['uint8'])}, but 16-bit in {name_sample(first_with['uint16'])}"

@@ -1,0 +1,129 @@
+"""The Estimator class."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.keys import Names, parse_keys, require_known_ds_ids, to_list
+from fepipe._estimator._loop import Loop
+from fepipe._estimator._summary import Summary
+from fepipe._estimator._system import System
+from fepipe._estimator._trace import declared_traces
+from fepipe._estimator._warmup import warm_up, warn_of_unread_keys
+from fepipe._network._network import Network
+from fepipe._pipeline._pipeline import Pipeline
+from fepipe.errors import ConfigError
+from fepipe.schedule import _items_ever
+
+
+class Estimator:
+    """Runs a Network on a Pipeline's batches, while Traces watch.
+
+    Args:
+        epochs: how many epochs `fit` runs.
+        train_steps_per_epoch: cut each training dataset's epoch short, or go round it again, to this many batches.
+        eval_steps_per_epoch: the same for evaluation.
+        traces: Traces and Schedulers of them.
+        log_steps: print at the first training step and at each multiple. 0 prints only once an epoch; None never.
+        eval_log_steps: the eval steps that print their progress. By default: the first, each third, and the last.
+        monitor_names: keys to log beside the losses: the batch's value in training, and otherwise the mean.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        network: Network,
+        epochs: int,
+        train_steps_per_epoch: int | None = None,
+        eval_steps_per_epoch: int | None = None,
+        traces: Any = None,
+        log_steps: int | None = 100,
+        eval_log_steps: Sequence[int] = (),
+        monitor_names: Names = None,
+    ) -> None:
+        for name, given, kind in (("pipeline", pipeline, Pipeline), ("network", network, Network)):
+            if not isinstance(given, kind):
+                raise ConfigError(f"{name} must be a fepipe.{kind.__name__}, but is {type(given).__name__}.")
+        self.monitor_names = set(parse_keys(monitor_names))
+        self.system = System(
+            pipeline,
+            network,
+            declared_traces(traces),
+            checks.whole_number("epochs", epochs),
+            _optional("train_steps_per_epoch", train_steps_per_epoch, 1),
+            _optional("eval_steps_per_epoch", eval_steps_per_epoch, 1),
+            _optional("log_steps", log_steps, 0),
+            [checks.whole_number("Each of eval_log_steps", step, -1) for step in to_list(eval_log_steps)],
+        )
+        self._require_known_ds_ids()
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.system.pipeline
+
+    @property
+    def network(self) -> Network:
+        return self.system.network
+
+    @property
+    def traces(self) -> list[Any]:
+        return self.system.traces
+
+    @traces.setter
+    def traces(self, traces: Any) -> None:
+        self.system.traces = declared_traces(traces)
+
+    def fit(self, summary: str | None = None, warmup: bool = True, eager: bool = False) -> Summary | None:
+        """Train, and evaluate after each epoch. A second call restarts the counters, from the present weights.
+
+        Args:
+            summary: a name for the run. With one, the run's Summary is returned.
+            warmup: first try one batch of every configuration, to find wrong keys and shapes. It changes nothing.
+            eager: on TensorFlow, run op by op instead of as a graph, so that `print` and a debugger work.
+        """
+        system, epochs = self.system, range(1, self.system.total_epochs + 1)
+        modes = [mode for mode in ("train", "eval") if any(self.pipeline.get_ds_ids(epoch, mode) for epoch in epochs)]
+        if not modes:
+            raise ConfigError("fit needs train_data or eval_data in some epoch. With test_data alone, call test().")
+        self._prepare()
+        system._start(summary)
+        system._fit_number = system._fits
+        if warmup or any(trace._needs_warmup for trace in _items_ever(self.traces)):
+            warm_up(system, self._monitored(), modes, epochs)
+        warn_of_unread_keys(system, self._monitored())
+        system._fits += 1
+        Loop(system, self._monitored(), ("train", "eval"), epochs, eager).run()
+        return system.summary if system.summary else None
+
+    def test(self, summary: str | None = None, eager: bool = False) -> Summary | None:
+        """Go once through the test data, as the epoch that `fit` ended on. The results join `fit`'s Summary."""
+        system = self.system
+        epoch = system.epoch_idx or system.total_epochs
+        if not self.pipeline.get_ds_ids(epoch, "test"):
+            raise ConfigError(f"test needs test_data, and the Pipeline has none in epoch {epoch}.")
+        self._prepare()
+        system._reset_run()
+        system.mode, system.summary.name = "test", summary or system.summary.name
+        system.summary.history.pop("test", None)
+        Loop(system, self._monitored(), ("test",), range(epoch, epoch + 1), eager).run()
+        return system.summary if system.summary else None
+
+    def _prepare(self) -> None:
+        if self.system._loop is not None:
+            raise ConfigError("This Estimator is already running. Inside a Trace, use network.transform instead.")
+        self.traces = self.traces
+        self._require_known_ds_ids()
+        # A graph holds the ops' settings as they were when it was traced.
+        self.network._steps.clear()
+
+    def _require_known_ds_ids(self) -> None:
+        declared = _items_ever([*self.network.ops, *self.network.postprocessing, *self.traces])
+        require_known_ds_ids(declared, self.pipeline._ds_ids())
+
+    def _monitored(self) -> set[str]:
+        of_traces = (trace.fe_monitor_names for trace in _items_ever(self.traces))
+        return self.monitor_names.union(self.network.get_loss_keys(), *of_traces)
+
+
+def _optional(name: str, value: int | None, minimum: int) -> int | None:
+    return None if value is None else checks.whole_number(name, value, minimum)

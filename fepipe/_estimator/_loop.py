@@ -1,0 +1,222 @@
+"""The one loop: fetch, step, notify."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core.blame import add_context
+from fepipe._core.draws import stream_of
+from fepipe._core.keys import runs_in, title
+from fepipe._estimator._data import Data
+from fepipe._estimator._divergence import Divergence
+from fepipe._estimator._logger import Logger
+from fepipe._estimator._monitor import Monitor
+from fepipe._estimator._system import System
+from fepipe._estimator._trace import Handler, Trace, handlers, in_order
+from fepipe._estimator._warmup import name_samples
+from fepipe._estimator._wiring import Wiring, active_traces
+from fepipe._pipeline._visits import Delivery
+from fepipe.ops._runner import HIDDEN, Part
+from fepipe.ops.tensorop._step import Step, StepOptions
+from fepipe.schedule import _items_ever
+
+WAITING = Part("data", "waiting for data")
+
+
+class _StopRequestedError(Exception):
+    """A Trace set `stop_training`."""
+
+
+@dataclass
+class Place:
+    """How far a run has come: all of it up to here is done.
+
+    Attributes:
+        phase: which of the run's modes is under way in `epoch`.
+        dataset: which of that mode's datasets is, or None before the phase has begun.
+        cursor: the cursor of that dataset's last batch, or None before its first.
+        batches_before: how many batches the earlier datasets gave.
+    """
+
+    epoch: int
+    phase: int = 0
+    dataset: int | None = None
+    cursor: Any = None
+    batches_before: int = 0
+
+
+class Loop:
+    """One call of `fit` or `test`. A Trace that resumes a run sets `place` and `on_resume` in `on_begin`."""
+
+    def __init__(
+        self, system: System, monitored: Collection[str], modes: Sequence[str], epochs: range, eager: bool
+    ) -> None:
+        self.system, self.modes, self._last_epoch, self._eager = system, modes, epochs[-1], eager
+        self.monitored = monitored
+        self.monitor, self._logger = Monitor(monitored), Logger()
+        self.place = Place(epochs[0])
+        self.on_resume: Any = None
+        self.step: Step | None = None
+        self.wiring: Wiring | None = None
+
+    @property
+    def batches_before_dataset(self) -> int:
+        return self.place.batches_before
+
+    def run(self) -> None:
+        system = self.system
+        users = [trace for trace in _items_ever(system.traces) if any(runs_in(trace, mode) for mode in self.modes)]
+        traces = in_order([self.monitor, *users, self._logger], lenient=True)
+        for trace in traces:
+            trace.system = system
+        system._loop = self
+        begun: list[Trace] = []
+        try:
+            data = Data()
+            for trace in traces:
+                self._notify(handlers([trace], "on_begin"), data, stops=False)
+                begun.append(trace)
+            self._divergence = Divergence(system.network)
+            self._epochs()
+        except _StopRequestedError:
+            pass
+        except BaseException as error:
+            system._failure = error
+            raise
+        finally:
+            self._end(begun)
+
+    def _end(self, traces: Sequence[Trace]) -> None:
+        """Give every Trace its `on_end`, whatever the others do. The first error is the one that is raised."""
+        system, data, first = self.system, Data(), self.system._failure
+        self._logger.close()
+        system.pipeline.close()
+        system.mode, system.ds_id, system._delivery = self.modes[0], "", None
+        for handler in handlers(traces, "on_end"):
+            try:
+                self._notify([handler], data, stops=False)
+            except Exception as error:
+                if first is not None:
+                    first.add_note(f"Then on_end of {title(handler[0])} raised {type(error).__name__}: {error}")
+                first = first or error
+        earlier, system._failure, system._loop = system._failure, None, None
+        if first is not None and first is not earlier:
+            raise first
+
+    def _epochs(self) -> None:
+        system = self.system
+        while self.place.epoch <= self._last_epoch and not system.stop_training:
+            system.epoch_idx, system.mode = self.place.epoch, self.modes[self.place.phase]
+            if ds_ids := system.pipeline.get_ds_ids(system.epoch_idx, system.mode):
+                self._phase(ds_ids)
+            else:
+                self._advance()
+
+    def _advance(self) -> None:
+        extra, phase = divmod(self.place.phase + 1, len(self.modes))
+        self.place = Place(self.place.epoch + extra, phase)
+
+    def _phase(self, ds_ids: Sequence[str]) -> None:
+        system, place = self.system, self.place
+        system.network._select_optimizers(system.epoch_idx)
+        traces = in_order([self.monitor, *active_traces(system, system.mode, system.epoch_idx), self._logger])
+        system.ds_id, system.batch_idx, system._delivery = "", None, None
+        self._notify(handlers(traces, "on_epoch_begin"), Data())
+        at_end = Data()
+        for number in range(place.dataset or 0, len(ds_ids)):
+            if number != place.dataset:
+                place.dataset, place.cursor, place.batches_before = number, None, system.batch_idx or 0
+            system.ds_id = ds_ids[number]
+            self._dataset(traces, at_end)
+        system.ds_id, system._delivery = "", None
+        if system.mode == "train":
+            self._divergence.check(system)
+        self._advance()
+        self._notify(handlers(traces, "on_epoch_end"), at_end)
+
+    def _dataset(self, traces: Sequence[Trace], at_end: Data) -> None:
+        system, place = self.system, self.place
+        self.wiring = wiring = Wiring(system, self.monitored, system.mode, system.epoch_idx, system.ds_id)
+        traces = [trace for trace in traces if trace._rank in (0, 3) or any(trace is t for t in wiring.traces)]
+        source = system.pipeline._open(wiring.request(fit=system._fit_number, steps=system.steps_per_epoch))
+        system._batches = source.steps()
+        self._notify(handlers(traces, "on_ds_begin"), Data())
+        if self.on_resume is not None:
+            # Traces have just started their epoch afresh, so the saved state goes over that.
+            self.on_resume()
+            self.on_resume = None
+        self.step = step = system.network._step(
+            wiring.plan, wiring.outputs, StepOptions(self._eager, guard=system._guard)
+        )
+        before, after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
+        training, known_keys, dropped = system.mode == "train", None, set[str]()
+        with closing(source.deliveries(place.cursor)) as deliveries:
+            while True:
+                source.stopwatch = system._pipeline_stopwatch
+                if (observer := system._observer) is None:
+                    delivery = next(deliveries, None)
+                else:
+                    with observer.watch(WAITING):
+                        delivery = next(deliveries, None)
+                if delivery is None:
+                    break
+                if source.keys != known_keys:
+                    known_keys = source.keys
+                    dropped = set(wiring.check(known_keys)) - step.removed
+                system._delivery = delivery
+                system.batch_idx = (system.batch_idx or 0) + 1
+                if training:
+                    system.global_step = (system.global_step or 0) + 1
+                if before:
+                    data = Data(delivery.data, _dropped=dropped - wiring.plan.written)
+                    self._notify(before, data)
+                    delivery.data |= data._written
+                values = self._step(step, wiring, delivery)
+                place.cursor = delivery.cursor
+                result = Data(values, _convert=step.for_reading, _dropped=dropped)
+                if before:
+                    result._logs |= data._logs
+                self._notify(after, result)
+        self._notify(handlers(traces, "on_ds_end"), at_end)
+
+    def _step(self, step: Step, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
+        system = self.system
+        try:
+            outputs = step(delivery.data, system.epoch_idx, system.global_step or 0, delivery.size, system._observer)
+            if system._guard:
+                system._outcome = {key: outputs.pop(key) for key in list(outputs) if key.startswith(HIDDEN)}
+            values = delivery.data | outputs
+            for key in step.removed:
+                if key not in outputs:
+                    values.pop(key, None)
+            if wiring.plan.pops:
+                stream = stream_of(
+                    system.pipeline.seed,
+                    "pops",
+                    system.mode,
+                    system._fit_number,
+                    system.epoch_idx,
+                    system.batch_idx or 0,
+                )
+                wiring.plan.postprocess(values, stream, system._observer)
+        except Exception as error:
+            name_samples(error, delivery, f"at {system.mode} batch {system.batch_idx} of epoch {system.epoch_idx}")
+            raise
+        return values
+
+    def _notify(self, listeners: Sequence[Handler], data: Data, stops: bool = True) -> None:
+        system = self.system
+        for trace, method in listeners:
+            try:
+                if system._observer is None:
+                    method(data)
+                else:
+                    with system._observer.watch(Part("trace", type(trace).__name__)):
+                        method(data)
+            except Exception as error:
+                if not trace._explains_itself:
+                    add_context(error, f"Raised in {getattr(method, '__name__', 'an event')} of {title(trace)}.")
+                raise
+        if stops and system.stop_training:
+            raise _StopRequestedError

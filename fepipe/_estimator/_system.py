@@ -1,0 +1,108 @@
+"""What a Trace can know about the run, and ask of it."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.seeds import SampleRef
+from fepipe._estimator._summary import Summary
+from fepipe._network._network import Network
+from fepipe._pipeline._pipeline import Pipeline
+from fepipe._pipeline._visits import Delivery
+from fepipe.backends._conversion import to_numpy
+from fepipe.ops._runner import Observer, Stopwatch
+
+
+class System:
+    """The state of a run, which each Trace has as `self.system`.
+
+    Attributes:
+        mode: "train", "eval" or "test".
+        ds_id: the present dataset's name, or "".
+        epoch_idx: from 1; 0 before the first epoch.
+        global_step: how many training steps have begun, or None before the first.
+        batch_idx: from 1 within the epoch and mode, counting on across datasets.
+        stop_training: set it to stop once all Traces have had the present event. After that only `on_end` runs.
+        num_devices: the number of GPUs.
+        experiment_time: when the run began, as YYYYmmdd-HHMMSS.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        network: Network,
+        traces: list[Any],
+        total_epochs: int,
+        train_steps_per_epoch: int | None,
+        eval_steps_per_epoch: int | None,
+        log_steps: int | None,
+        eval_log_steps: Sequence[int],
+    ) -> None:
+        self.pipeline, self.network, self.traces = pipeline, network, traces
+        self.total_epochs = total_epochs
+        self.train_steps_per_epoch, self.eval_steps_per_epoch = train_steps_per_epoch, eval_steps_per_epoch
+        self.log_steps, self.eval_log_steps = log_steps, eval_log_steps
+        self.num_devices = 0 if network._backend is None else network._backend.gpu_count()
+        # How many calls of `fit` there have been, and how many came before the latest.
+        self._fits = self._fit_number = 0
+        self._start(None)
+
+    def _start(self, name: str | None) -> None:
+        self.mode = "train"
+        self.ds_id = ""
+        self.epoch_idx = 0
+        self.global_step: int | None = None
+        self.batch_idx: int | None = None
+        self.summary = Summary(name)
+        self.experiment_time = time.strftime("%Y%m%d-%H%M%S")
+        self.exp_id = uuid.uuid4().int >> 65
+        self._reset_run()
+
+    def _reset_run(self) -> None:
+        self.stop_training = False
+        # What debugging Traces ask of the loop: a guard on updates, an observer of its parts, and the ops' times.
+        self._guard = False
+        self._observer: Observer | None = None
+        self._pipeline_stopwatch: Stopwatch | None = None
+        # What the loop tells them: the present batch, what the guard found, and the error that is ending the run.
+        self._loop: Any = None
+        self._delivery: Delivery | None = None
+        self._outcome: dict[str, Any] = {}
+        self._batches: int | None = None
+        self._failure: BaseException | None = None
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return {"train": self.train_steps_per_epoch, "eval": self.eval_steps_per_epoch}.get(self.mode)
+
+    @property
+    def samples(self) -> list[SampleRef]:
+        """The samples of the present batch, in its order."""
+        return [] if self._delivery is None else self._delivery.refs()
+
+    @property
+    def batch_size(self) -> int:
+        """How many samples the present batch holds."""
+        return 0 if self._delivery is None else self._delivery.size
+
+    @property
+    def is_logging_step(self) -> bool:
+        """Whether this is the first training step or a multiple of `log_steps`."""
+        every = 100 if self.log_steps is None else self.log_steps
+        step = self.global_step or 0
+        return self.mode == "train" and every > 0 and (step == 1 or step % every == 0)
+
+    def write_summary(self, key: str, value: Any) -> None:
+        """Put a value in the history, under the present mode and step."""
+        self.summary.history[self.mode][key][self.global_step or 0] = plain(value)
+
+
+def plain(value: Any) -> Any:
+    """Return a tensor or array as a number, or as an array of its own."""
+    value = to_numpy(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.item() if value.ndim == 0 else np.array(value)
+    return value

@@ -1,0 +1,80 @@
+"""Before a run: try one batch of every distinct configuration, changing nothing."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from fepipe._core.blame import add_context, did_you_mean, quoted, warn
+from fepipe._core.keys import EVERY_KEY, title
+from fepipe._estimator._system import System
+from fepipe._estimator._trace import base_key
+from fepipe._estimator._wiring import Wiring
+from fepipe._pipeline._visits import Delivery
+from fepipe.errors import MissingKeyError
+from fepipe.ops._runner import lone_node, walk
+from fepipe.ops.tensorop._step import StepOptions
+from fepipe.schedule import Scheduler, _at_epoch, _items_ever
+
+
+def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterator[int]:
+    """Yield the first epoch of each combination of scheduled values."""
+    pipeline, network = system.pipeline, system.network
+    items = [*pipeline.data[mode].values(), pipeline.batch_size, *pipeline.ops, *network.ops, *network.postprocessing]
+    schedules = [item for item in (*items, *system.traces) if isinstance(item, Scheduler)]
+    seen = set()
+    for epoch in epochs if schedules else epochs[:1]:
+        values = tuple(id(_at_epoch(schedule, epoch)) for schedule in schedules)
+        if values not in seen:
+            seen.add(values)
+            yield epoch
+
+
+def warm_up(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:
+    produced: set[str] = set()
+    for mode in modes:
+        for epoch in distinct_epochs(system, mode, epochs):
+            for ds_id in system.pipeline.get_ds_ids(epoch, mode):
+                wiring = Wiring(system, monitored, mode, epoch, ds_id)
+                request = wiring.request(fit=system._fits, limit=1, inline=True, quiet=True, uncached=True)
+                with system.pipeline._peek(request) as deliveries:
+                    delivery = next(deliveries)
+                produced |= {*wiring.check(delivery.source.keys), *wiring.from_traces}
+                # Keys that a Trace adds to the batch are not there yet, since warm-up fires no event.
+                if wiring.plan.keys_needed(()) <= delivery.data.keys():
+                    try:
+                        system.network._look(wiring.plan, delivery.data, epoch, StepOptions(True, True, warmup=True))
+                    except Exception as error:
+                        name_samples(error, delivery, f"in the warm-up for {mode} mode, epoch {epoch}")
+                        raise
+    for key in sorted(set(monitored) - system.network.get_loss_keys() - produced):
+        raise MissingKeyError(
+            f"monitor_names has {key!r}, which nothing writes. Keys: {quoted(produced)}.{did_you_mean(key, produced)}"
+        )
+
+
+def name_samples(error: Exception, delivery: Delivery, when: str) -> None:
+    refs = delivery.refs()
+    rows = [row for row in getattr(error, "rows", ()) if row < len(refs)]
+    if rows:
+        add_context(error, f"It happened {when}, on {refs[rows[0]]}{f' and {len(rows) - 1} more' * (len(rows) > 1)}.")
+    else:
+        indices = ", ".join(str(ref.index) for ref in refs[:8]) + ", ..." * (len(refs) > 8)
+        add_context(error, f"It happened {when}, on the batch of samples {indices}.")
+
+
+def warn_of_unread_keys(system: System, monitored: Collection[str]) -> None:
+    """Warn of a key that an op writes and nothing reads, in any mode or epoch: it is often a slip of the pen."""
+    pipeline, network = system.pipeline, system.network
+    ops: list[Any] = _items_ever([*pipeline.ops, *network.ops, *network.postprocessing])
+    traces = _items_ever(system.traces)
+    read = {base_key(key) for trace in traces for key in (*trace.inputs, *trace._optional_inputs())} | set(monitored)
+    if EVERY_KEY in read or any(getattr(op, "collate_fn", None) for op in ops):
+        return
+    inputs = {id(op): {key for node in walk([lone_node(op)]) for key in node.op.inputs} for op in ops}
+    for op in ops:
+        others = read.union(*(keys for owner, keys in inputs.items() if owner != id(op)))
+        # An op with several outputs must name them all, and one for inference alone is read by `transform`.
+        if op.outputs and others.isdisjoint(op.outputs) and (not op.mode or op.mode & pipeline.get_modes()):
+            warn(
+                f"{title(op)} writes {quoted(op.outputs)}, which nothing reads.{did_you_mean(op.outputs[0], others)} "
+                "To log a value, add it to monitor_names."
+            )

@@ -1,0 +1,124 @@
+"""Make models that a Network can train."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.keys import to_list
+from fepipe.backends._built import Built, attach
+from fepipe.backends._on_import import within_each_framework
+from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._registry import backend_of_model, get_backend, missing_framework
+from fepipe.backends._shared import OPTIMIZER_NAMES
+from fepipe.errors import ConfigError
+from fepipe.schedule import Scheduler, _at_epoch, _items_ever
+
+_model_numbers = itertools.count()
+
+
+class _Optimizers(Scheduler[Any]):
+    """A schedule of optimizer_fns, with each replaced by the optimizer that it made."""
+
+    def __init__(self, schedule: Scheduler[Any], make: Callable[[Any], Any]) -> None:
+        self._places = {id(spec): place for place, spec in enumerate(_items_ever(schedule))}
+        self._schedule = schedule
+        self._made = [make(spec) for spec in _items_ever(schedule)]
+
+    def get_current_value(self, epoch: int) -> Any:
+        spec = _at_epoch(self._schedule, epoch)
+        return None if spec is None else self._made[self._places[id(spec)]]
+
+    def get_all_values(self) -> list[Any]:
+        return list(self._made)
+
+
+def build(
+    model_fn: Callable[[], Any],
+    optimizer_fn: Any,
+    weights_path: Any = None,
+    model_name: str | list[str] | None = None,
+    mixed_precision: bool | str = False,
+    *,
+    device: str | None = None,
+) -> Any:
+    """Make a model, put it on its device and give it an optimizer. The framework follows from the model's type.
+
+    Args:
+        model_fn: returns a torch Module, a Keras model, or a list of them. For a list, the next three arguments are
+            lists too, and so is the result.
+        optimizer_fn: None, a name such as "adam" or "sgd", a function, or a Scheduler of these. On torch the
+            function takes the parameters, and on TensorFlow nothing.
+        weights_path: a file of weights to load.
+        model_name: by default "model", "model1" and so on.
+        mixed_precision: "bfloat16", or "float16" with loss scaling. True is float16 on a GPU, and otherwise bfloat16.
+        device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one.
+
+    Returns:
+        The model itself, with `model_name`, `optimizer` and `current_optimizer` set on it.
+    """
+    if not callable(model_fn) or _is_model(model_fn):
+        raise ConfigError(
+            f"model_fn must be a function that makes the model, but is a {type(model_fn).__name__}. "
+            "Pass the class itself, or model_fn=lambda: model."
+        )
+    checks.one_of("mixed_precision", mixed_precision, (False, True, "bfloat16", "float16"))
+    device = device or os.environ.get("FEPIPE_DEVICE") or None
+
+    def precision_on(backend: Backend) -> str | None:
+        if mixed_precision is True:
+            return "float16" if backend.is_gpu(backend.device(device)) else "bfloat16"
+        return mixed_precision or None
+
+    try:
+        with within_each_framework(lambda name: get_backend(name).building(precision_on, device)):
+            made = model_fn()
+    except ModuleNotFoundError as error:
+        raise missing_framework(error) or error from None
+    models = list(made) if isinstance(made, list | tuple) else [made]
+    settings = {"optimizer_fn": optimizer_fn, "weights_path": weights_path, "model_name": model_name}
+    for model, *own in zip(models, *(_one_each(*entry, len(models)) for entry in settings.items()), strict=True):
+        backend = backend_of_model(model)
+        _equip(model, Built(backend.name, backend.device(device), precision_on(backend)), *own)
+    return models if len(models) > 1 else models[0]
+
+
+def _is_model(value: Any) -> bool:
+    try:
+        return bool(backend_of_model(value))
+    except ConfigError:
+        return False
+
+
+def _one_each(name: str, value: Any, count: int) -> list[Any]:
+    values = to_list(value) or [None] * count
+    if len(values) != count:
+        raise ConfigError(f"model_fn made {count} models, so {name} must be a list of {count}, but has {len(values)}.")
+    return values
+
+
+def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, name: str | None) -> None:
+    def make(spec: Any) -> Any:
+        if isinstance(spec, str):
+            spec = checks.one_of("optimizer_fn", spec.lower(), OPTIMIZER_NAMES)
+        elif spec is not None and not callable(spec):
+            raise ConfigError(
+                f"optimizer_fn must be a name or a function that makes the optimizer, but is a {type(spec).__name__}. "
+                "Write lambda params: torch.optim.Adam(params), or lambda: keras.optimizers.Adam()."
+            )
+        return None if spec is None else built.backend.optimizer(model, spec)
+
+    if name is not None and (not isinstance(name, str) or not name or set(name) & set(":;|/\\")):
+        raise ConfigError(f"model_name must be a non-empty str with none of : ; | / \\, but is {name!r}.")
+    built.backend.place(model, built.device)
+    optimizer = _Optimizers(optimizer_fn, make) if isinstance(optimizer_fn, Scheduler) else make(optimizer_fn)
+    attach(
+        model,
+        _fepipe=built,
+        model_name=name or f"model{next(_model_numbers) or ''}",
+        optimizer=optimizer,
+        current_optimizer=_at_epoch(optimizer, 1),
+        mixed_precision=built.precision is not None,
+        loss_name=set(),
+    )

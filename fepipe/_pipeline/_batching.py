@@ -1,0 +1,76 @@
+"""Turn samples into a batch, and run the ops that come after `Batch`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import seeds
+from fepipe._core.blame import add_context
+from fepipe._core.draws import substreams
+from fepipe._core.keys import title
+from fepipe._pipeline._plan import Plan, is_hidden
+from fepipe.errors import OutputError
+from fepipe.ops._runner import Observer, keys_after, run_ops, walk
+from fepipe.ops.numpyop._base import run_alone, snapshot
+from fepipe.ops.numpyop._collate import as_array, collate
+from fepipe.ops.numpyop._rows import FilteredData, Rows
+
+
+def make_batch(
+    plan: Plan, columns: Mapping[str, Any], count: int, stacked: bool, name_sample: Callable[[int], str]
+) -> dict[str, Any]:
+    """Stack the columns, or without `stacked` take their one sample as it is."""
+    if not stacked:
+        return {key: _plain(column[0]) for key, column in columns.items()}
+    if plan.batch.collate_fn is None:
+        return {
+            key: column if isinstance(column, np.ndarray) else collate(key, column, plan.batch.pad_value, name_sample)
+            for key, column in columns.items()
+        }
+    try:
+        batch = plan.batch.collate_fn([{key: snapshot(columns[key][n]) for key in columns} for n in range(count)])
+    except Exception as error:
+        add_context(error, f"Raised in the collate_fn of {title(plan.batch)}.")
+        raise
+    if not isinstance(batch, Mapping):
+        raise OutputError(f"The collate_fn of {title(plan.batch)} must return a dict, not {type(batch).__name__}.")
+    return {key: _plain(value) for key, value in batch.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Return a tensor as an array, and anything else as it is."""
+    array = as_array(value) if hasattr(value, "__array__") and not isinstance(value, np.generic) else None
+    return value if array is None else array
+
+
+def finish_batch(
+    plan: Plan,
+    columns: Mapping[str, Any],
+    count: int,
+    stacked: bool,
+    stream: int,
+    name_sample: Callable[[int], str],
+    observer: Observer | None = None,
+    other_keys: Sequence[str] = (),
+) -> tuple[dict[str, Any] | FilteredData, list[str]]:
+    """Return the batch as the plan's last op leaves it, and every key that it could have held."""
+    with seeds.generators_kept(generator for node in walk(plan.on_batches) for generator in node.generators):
+        seeds.seed_generators(stream, [])
+        batch = make_batch(plan, columns, count, stacked, name_sample)
+        keys = plan.keys_after_batching(batch if plan.batch.collate_fn else {*batch, *other_keys})
+        rows = Rows.of(batch, stream, whole_batch=True)
+        run_ops(plan.on_batches, rows, {"mode": plan.mode}, observer)
+    wanted = {key: value for key, value in rows.row().items() if plan.keep is None or key in plan.keep}
+    return rows.dropped or {key: _plain(value) for key, value in wanted.items()}, keys
+
+
+def run_one(plan: Plan, rows: Rows, observer: Observer | None = None) -> dict[str, Any] | FilteredData:
+    """Take one sample through the whole plan, op by op, into a batch of one."""
+    keys_after(plan.on_samples, rows.columns, plan.mode, plan.hints)
+    run_alone(plan.on_samples, rows, plan.mode, observer)
+    if rows.dropped:
+        return rows.dropped
+    columns = {key: [value] for key, value in rows.row().items() if not is_hidden(key)}
+    stream = int(substreams(rows.streams, 0)[0])
+    return finish_batch(plan, columns, 1, True, stream, lambda _: "the sample", observer)[0]

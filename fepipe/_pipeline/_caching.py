@@ -1,0 +1,183 @@
+"""What a Cache op keeps, and how it knows that a kept sample still holds."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import store
+from fepipe._core.blame import warn
+from fepipe._core.digest import digest
+from fepipe._core.keys import title
+from fepipe._core.machine import free_memory
+from fepipe._core.values import leaves, looks_like_path
+from fepipe._pipeline._plan import Plan
+from fepipe._pipeline._work import Task, positions_of
+from fepipe.errors import CheckpointError
+from fepipe.ops._runner import keys_needed, walk
+from fepipe.ops.numpyop._base import is_pure
+from fepipe.ops.numpyop._cache import Cache
+from fepipe.ops.numpyop._rows import Rows
+
+_SHARE_OF_FREE_SPACE = 1 / 3
+_ENTRY_OVERHEAD_BYTES = 400
+Sample = dict[str, Any]
+
+
+class Shelf:
+    """Samples by name, within a budget. Nothing is evicted for a new one: under shuffling, that only loses hits."""
+
+    def __init__(self, used: int, budget: int | None, free: int) -> None:
+        self.used = used
+        self.budget = used + int(free * _SHARE_OF_FREE_SPACE) if budget is None else budget
+        self.is_full = False
+        self.aliases: dict[str, str] = {}
+
+    def get(self, name: str, version: str) -> Sample | None:
+        """Return the sample, or None after discarding any other version of it."""
+        raise NotImplementedError
+
+    def put(self, name: str, version: str, sample: Sample) -> bool:
+        """Keep the sample, or tell that there is no room."""
+        raise NotImplementedError
+
+
+class MemoryShelf(Shelf):
+    def __init__(self, budget: int | None) -> None:
+        super().__init__(0, budget, free_memory())
+        self._samples: dict[str, tuple[str, Sample, int]] = {}
+
+    def get(self, name: str, version: str) -> Sample | None:
+        if name in self._samples and self._samples[name][0] != version:
+            self.used -= self._samples.pop(name)[2]
+        return self._samples[name][1] if name in self._samples else None
+
+    def put(self, name: str, version: str, sample: Sample) -> bool:
+        size = _ENTRY_OVERHEAD_BYTES + sum(getattr(leaf, "nbytes", 64) for leaf in leaves(sample))
+        if name not in self._samples and self.used + size <= self.budget:
+            # A view would keep the whole batch that it was cut from.
+            own = {k: v.copy() if isinstance(v, np.ndarray) and v.base is not None else v for k, v in sample.items()}
+            self._samples[name] = version, own, size
+            self.used += size
+        return name in self._samples
+
+
+class DiskShelf(Shelf):
+    """One file for each sample, in the stored format, so that reading it runs no code."""
+
+    def __init__(self, folder: Path, budget: int | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        super().__init__(
+            sum(path.stat().st_size for path in folder.glob("*.sample")), budget, shutil.disk_usage(folder).free
+        )
+
+    def get(self, name: str, version: str) -> Sample | None:
+        path = self._folder / f"{name}.sample"
+        try:
+            entry = store.load(path, "sample")
+        except CheckpointError:
+            entry = {}
+        if entry.get("version") != version and path.exists():
+            self.used -= path.stat().st_size
+            path.unlink(missing_ok=True)
+        return entry["sample"] if entry.get("version") == version else None
+
+    def put(self, name: str, version: str, sample: Sample) -> bool:
+        content = store.to_bytes({"version": version, "sample": sample}, "sample")
+        if self.used + len(content) > self.budget:
+            return False
+        # No flush and no rename: a torn file fails its checksum, and is then made again.
+        try:
+            (self._folder / f"{name}.sample").write_bytes(content)
+        except OSError:
+            self.budget = self.used
+            return False
+        self.used += len(content)
+        return True
+
+
+def new_shelf(op: Cache) -> Shelf:
+    return MemoryShelf(op.max_bytes) if op.directory is None else DiskShelf(op.directory, op.max_bytes)
+
+
+class CacheView:
+    """A Cache as one pass uses it.
+
+    A sample is named by the values that the cached ops read. Its version covers the ops' code and settings, and
+    the size and change time of its files.
+    """
+
+    def __init__(self, plan: Plan, shelf: Shelf) -> None:
+        self._plan, self._shelf, self._nodes = plan, shelf, plan.cached_nodes
+        self._read = sorted(keys_needed(self._nodes, ()))
+        self._touched = {key for node in self._nodes for key in (*node.op.outputs, *node.op._removed_keys())}
+        # A user's op may look at the mode.
+        mode = "" if all(is_pure(node.op) for node in self._nodes) else plan.mode
+        self._group = repr([mode, *(node.op for node in self._nodes)])
+        self._at_start = self._digest_ops()
+        self._recipe = shelf.aliases.get(self._at_start, self._at_start)
+        self._ops_change_themselves: bool | None = None
+
+    def _digest_ops(self) -> str:
+        return digest([node.op for node in self._nodes])
+
+    def close(self) -> None:
+        """Take what an op did to itself while it ran, such as counting its calls, for no change."""
+        if self._ops_change_themselves:
+            self._shelf.aliases[self._digest_ops()] = self._recipe
+
+    def _identify(self, sample: Sample) -> tuple[str, str]:
+        values = [sample[key] for key in self._read]
+        files = [value for value in leaves(values) if looks_like_path(value)]
+        for node in walk(self._nodes):
+            if hasattr(node.op, "_files") and all(key in sample for key in node.op.inputs):
+                files += node.op._files([sample[key] for key in node.op.inputs])
+        stamps = [_stamp(file) for file in dict.fromkeys(files)]
+        return digest([self._group, values]), f"{self._recipe}{stamps}"
+
+    def look_up(self, task: Task) -> dict[int, list[tuple[str, str]]]:
+        """Move the samples that are kept from `task.rows` to `task.ready`. Return the others' names by position."""
+        rows, hits, misses, found = task.rows, [], [], []
+        names: dict[int, list[tuple[str, str]]] = {}
+        for number, position in enumerate(positions_of(rows).tolist()):
+            identity = self._identify({key: rows.columns[key][number] for key in self._read})
+            if (kept := self._shelf.get(*identity)) is None:
+                misses.append(number)
+                names.setdefault(position, []).append(identity)
+            else:
+                hits.append(number)
+                found.append(kept)
+        if hits:
+            task.ready = rows.take(np.array(hits), [key for key in rows.columns if key not in self._touched])
+            task.ready.columns |= {key: [sample[key] for sample in found] for key in found[0]}
+            order = [key for key in rows.columns if key in task.ready.columns]
+            task.ready.columns = {key: task.ready.columns[key] for key in order} | task.ready.columns
+            task.rows = rows.take(np.array(misses, np.intp))
+        return names
+
+    def keep(self, fresh: Sequence[Rows], names: dict[int, list[tuple[str, str]]]) -> None:
+        if fresh and self._ops_change_themselves is None:
+            self._ops_change_themselves = self._digest_ops() != self._at_start
+        for rows in fresh:
+            for number, position in enumerate(positions_of(rows).tolist()):
+                if len(names[position]) > 1:  # An item that is a whole batch: its samples cannot be told apart.
+                    continue
+                sample = {key: column[number] for key, column in rows.columns.items() if key in self._touched}
+                if not self._shelf.put(*names[position][0], sample) and not self._shelf.is_full:
+                    self._shelf.is_full = True
+                    warn(
+                        f"{title(self._plan.cache)} is full at {self._shelf.used / 2**20:,.0f} MiB, so the other "
+                        "samples are made anew in each epoch. Raise max_bytes, or give it a directory."
+                    )
+
+
+def _stamp(file: Any) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

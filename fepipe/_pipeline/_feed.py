@@ -1,0 +1,130 @@
+"""Hand out a dataset's positions as tasks, a bounded way ahead, and take the chunks back in order."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.seeds import SampleRef
+from fepipe._pipeline import _sources as sources
+from fepipe._pipeline._caching import CacheView
+from fepipe._pipeline._executors import Dispatcher, Pending
+from fepipe._pipeline._failures import blamed
+from fepipe._pipeline._sources import FILE, POSITION
+from fepipe._pipeline._visits import Order
+from fepipe._pipeline._work import Chunk, Job, Task, Work, merged
+from fepipe.ops._runner import Stopwatch
+from fepipe.ops.numpyop._rows import Rows
+
+
+class Reader:
+    """Makes the task for any positions of a dataset. Columns and generators are read here, in the calling thread."""
+
+    def __init__(self, dataset: Any, order: Order, job: Job, cache: CacheView | None) -> None:
+        self.dataset, self.order, self.cache = dataset, order, cache
+        self._columnar = sources.is_columnar(dataset)
+        self._file_key = sources.file_key(dataset) if self._columnar else None
+        self._keys = job.recipe.keys_after(dataset._keys()) if self._columnar else []
+        self._loaded_keys = job.recipe.keys_to_load(dataset._keys()) if self._columnar else []
+        # A Cache must see each sample's own values to know that they have not changed.
+        reads_here = self._columnar or getattr(dataset, "_sequential", False) or cache is not None
+        self._loader = job if reads_here and not self._columnar else None
+        self.job = replace(job, dataset=None) if reads_here else job
+
+    def file(self, position: int) -> str:
+        if self._file_key is None:
+            return ""
+        return str(sources.gather(self.dataset, self._file_key, self.order.indices(np.array([position])))[0])
+
+    def visit(self, ref: SampleRef) -> Rows:
+        """Load one visit's sample as it comes from the dataset."""
+        checks.whole_number("The sample's index", ref.index, 0, self.order.length - 1)
+        rows = (task := self.task(np.array([ref.position]), indices=np.array([ref.index]))).task.rows
+        drops = task.early.drops
+        if self.job.dataset is not None:
+            pieces, chunk = Work(self.job, task.task).load_only()
+            rows, drops = merged(pieces), chunk.drops
+        for drop in drops:
+            raise blamed(drop.error, ref)  # type: ignore[arg-type]
+        return rows.take(np.zeros(1, np.intp))
+
+    def task(self, positions: np.ndarray, timed: bool = False, indices: np.ndarray | None = None) -> "Reading":
+        indices = self.order.indices(positions) if indices is None else indices
+        task = Task(Rows({POSITION: positions}, self.order.streams(positions)), timed=timed)
+        early = Chunk(keys=self._keys)
+        if self._columnar:
+            task.rows.columns |= {key: sources.gather(self.dataset, key, indices) for key in self._loaded_keys}
+            if self._file_key is not None:
+                task.rows.columns[FILE] = sources.gather(self.dataset, self._file_key, indices)
+        else:
+            laps = (positions // self.order.length).tolist()
+            streams = {lap: self.order.lap_stream(lap) for lap in set(laps)}
+            visits = zip(positions.tolist(), indices.tolist(), laps, strict=True)
+            task.items = {position: (index, streams[lap]) for position, index, lap in visits}
+        if self._loader is not None:
+            pieces, early = Work(self._loader, task).load_only()
+            task = Task(merged(pieces), timed=timed)
+        return Reading(task, len(positions), early, None if self.cache is None else self.cache.look_up(task))
+
+    def complete(self, reading: "Reading", chunk: Chunk) -> Chunk:
+        """Add to a chunk what was found while its task was made."""
+        early = reading.early
+        chunk.keys, chunk.grouped = early.keys or chunk.keys, early.grouped or chunk.grouped
+        if early.drops:
+            chunk.drops = sorted(early.drops + chunk.drops, key=lambda drop: drop.position)
+        if chunk.stopwatch is not None and early.stopwatch is not None:
+            chunk.stopwatch.add(early.stopwatch)
+        if self.cache is not None:
+            self.cache.keep(chunk.fresh, reading.cache_names)
+        chunk.fresh = []
+        return chunk
+
+
+@dataclass
+class Reading:
+    task: Task
+    visits: int
+    early: Chunk
+    cache_names: Any
+
+
+class Feed:
+    """Attributes: issued: the first position that has not been handed out. received: the first not yet taken back."""
+
+    def __init__(self, reader: Reader, dispatcher: Dispatcher, start: int, batch_size: int) -> None:
+        self._reader, self._dispatcher, self._batch_size = reader, dispatcher, batch_size
+        self._under_way: deque[tuple[Reading, Pending]] = deque()
+        self.issued = self.received = start
+
+    def next_chunk(self, end: int, wanted: int, stopwatch: Stopwatch | None) -> Chunk:
+        """Return the next chunk before position `end`. `wanted` more samples would fill the present batch."""
+        self._issue(end, wanted, stopwatch, self._dispatcher.depth)
+        reading, pending = self._under_way.popleft()
+        chunk = pending.result()
+        self.received += reading.visits
+        self._dispatcher.learn(reading.task, chunk, reading.visits, self._batch_size, end - self.received)
+        if self._dispatcher.depth > 1:
+            self._issue(end, self._batch_size, stopwatch, self._dispatcher.depth)
+        chunk = self._reader.complete(reading, chunk)
+        if stopwatch is not None and chunk.stopwatch is not None:
+            stopwatch.add(chunk.stopwatch)
+        return chunk
+
+    def _issue(self, end: int, wanted: int, stopwatch: Stopwatch | None, depth: int) -> None:
+        while len(self._under_way) < depth and self.issued < end:
+            batches = self._dispatcher.batches_a_task(self._batch_size)
+            # Near the end tasks shrink, so that all helpers finish together.
+            batches = min(batches, max(1, (end - self.issued) // (self._batch_size * depth)))
+            count = wanted if depth == 1 and batches == 1 else batches * self._batch_size
+            reading = self._reader.task(np.arange(self.issued, min(self.issued + count, end)), stopwatch is not None)
+            self._under_way.append((reading, self._dispatcher.submit(reading.task)))
+            self.issued += reading.visits
+
+    def close(self) -> None:
+        while self._under_way:
+            self._under_way.pop()[1].cancel()
+        self._dispatcher.close()
+        if self._reader.cache is not None:
+            self._reader.cache.close()

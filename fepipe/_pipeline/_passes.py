@@ -1,0 +1,252 @@
+"""One epoch's pass over one dataset of samples: which positions it needs, and where its batches are cut."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from fepipe._core.blame import add_context
+from fepipe._core.seeds import SampleRef
+from fepipe._core.values import batch_length
+from fepipe._pipeline._batching import finish_batch, make_batch
+from fepipe._pipeline._executors import Dispatcher
+from fepipe._pipeline._failures import SkipList, blamed, listing
+from fepipe._pipeline._feed import Feed, Reader
+from fepipe._pipeline._plan import Plan
+from fepipe._pipeline._request import Request
+from fepipe._pipeline._sources import FILE, POSITION
+from fepipe._pipeline._visits import Delivery, Order
+from fepipe._pipeline._work import Chunk, Drop, Job
+from fepipe.errors import DataError
+from fepipe.ops._runner import Observer, Stopwatch
+from fepipe.ops.numpyop._rows import FilteredData, join
+
+Deliveries = Generator[Delivery, None, None]
+
+
+class Pass(Protocol):
+    """Attributes: keys: what the latest batch could have held. stopwatch: set it to have the ops timed."""
+
+    keys: list[str]
+    stopwatch: Stopwatch | None
+
+    def steps(self) -> int | None:
+        """Return how many batches there will be if nothing is filtered out, or None if that is unknown."""
+
+    def deliveries(self, cursor: Any = None) -> Deliveries:
+        """Yield the batches from the start, or from after the one that had this cursor."""
+
+
+@dataclass
+class _Progress:
+    """How far delivery has come. Samples that were only made ahead of time are not in it."""
+
+    position: int
+    end: int
+    batches: int = 0
+    steps: int = 0
+    failures: int = 0
+
+
+class _Buffer:
+    """Samples that have been made and not yet delivered."""
+
+    def __init__(self) -> None:
+        self._parts: deque[dict[str, Any]] = deque()
+        self._used = 0
+        self.count = 0
+
+    def add(self, columns: dict[str, Any]) -> None:
+        if columns and len(columns[POSITION]):
+            self._parts.append(columns)
+            self.count += len(columns[POSITION])
+
+    def first_group(self) -> int:
+        """Count the samples at the first position."""
+        positions = self._parts[0][POSITION][self._used :]
+        return int(np.count_nonzero(positions == positions[0]))
+
+    def pop(self, count: int) -> dict[str, Any]:
+        self.count -= count
+        cuts = []
+        while count:
+            part, start = self._parts[0], self._used
+            stop = min(start + count, len(part[POSITION]))
+            cuts.append({key: column[start:stop] for key, column in part.items()})
+            count, self._used = count - (stop - start), stop
+            if stop == len(part[POSITION]):
+                self._parts.popleft()
+                self._used = 0
+        if len(cuts) == 1:
+            return cuts[0]
+        keys = dict.fromkeys(key for cut in cuts for key in cut)
+        return {key: join([cut.get(key, [None] * len(cut[POSITION])) for cut in cuts]) for key in keys}
+
+
+class SamplePass:
+    """Batches from a dataset of samples. `visits` make one pass, which for an ExtendDataset is not its length."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        reader: Reader,
+        dispatch: Callable[[Job, Callable[[int], str]], Dispatcher],
+        skips: SkipList,
+        visits: int,
+        request: Request,
+    ) -> None:
+        steps, limit, self._request = request.steps, request.limit, request
+        self.plan, self.reader, self._dispatch, self._skips = plan, reader, dispatch, skips
+        self.order: Order = reader.order
+        self.keys: list[str] = []
+        self._sample_keys: list[str] = []
+        self.stopwatch: Stopwatch | None = None
+        self._grouped = getattr(reader.dataset, "_gives_batches", False)
+        self._size = 1 if self._grouped else plan.batch_size or 1
+        one_pass = steps is None or (steps == math.ceil(visits / self._size) and not plan.batch.drop_last)
+        self._visits = visits if one_pass or steps is None else steps * self._size
+        self._most_steps = min(steps or math.inf, limit or math.inf)
+        self._runs_code = bool(plan.on_batches or plan.batch.collate_fn)
+
+    def steps(self) -> int:
+        batches = self._visits / self._size
+        return int(min(batches // 1 if self.plan.batch.drop_last else math.ceil(batches), self._most_steps))
+
+    def _name_visit(self, position: int) -> str:
+        return str(self.order.refs([position], [self.reader.file(position)])[0])
+
+    def sample_of(self, drop: Drop) -> SampleRef:
+        return self.order.refs([drop.position], [drop.file or self.reader.file(drop.position)])[0]
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Make every sample once, without batching or replacing any."""
+        size = 1 if self._grouped else self.plan.batch_size or 16
+        with closing(Feed(self.reader, self._dispatch(self.reader.job, self._name_visit), 0, size)) as feed:
+            while feed.received < self.order.length:
+                chunk = feed.next_chunk(self.order.length, size, None)
+                for drop in chunk.drops:
+                    if drop.error is not None and drop.is_fatal(skip_errors=True):
+                        raise blamed(drop.error, self.sample_of(drop))
+                yield chunk
+
+    def deliveries(self, cursor: Any = None) -> Deliveries:
+        progress = _Progress(0, self._visits) if cursor is None else _Progress(*cursor)
+        feed = Feed(self.reader, self._dispatch(self.reader.job, self._name_visit), progress.position, self._size)
+        try:
+            yield from self._deliver(feed, progress)
+            if not progress.steps:
+                raise self._nothing_left(progress)
+        except GeneratorExit:
+            self._skips.report()
+            raise
+        finally:
+            feed.close()
+        self._skips.report()
+
+    def _deliver(self, feed: Feed, progress: _Progress) -> Deliveries:
+        buffer, drops = _Buffer(), deque[Drop]()
+        last_delivered = progress.position
+        while progress.steps < self._most_steps:
+            if buffer.count < self._size:
+                self._fill(buffer, drops, feed, progress)
+            count = buffer.first_group() if self._grouped and buffer.count else min(buffer.count, self._size)
+            if not count or (count < self._size and self.plan.batch.drop_last and not self._grouped):
+                self._settle(drops, progress, math.inf)
+                return
+            columns = buffer.pop(count)
+            progress.position = int(columns[POSITION][-1]) + 1
+            if drops:
+                self._settle(drops, progress, progress.position if count >= self._size else math.inf)
+            delivery = self._batch(columns, progress.batches, self.stopwatch)
+            progress.batches += 1
+            if isinstance(delivery, FilteredData):
+                progress.end += delivery.replacement * (1 if self._grouped else count)
+                self._require_survivors(progress.position - last_delivered)
+                continue
+            self._request.check_keys(self.keys)
+            progress.steps += 1
+            last_delivered = progress.position
+            delivery.cursor = [progress.position, progress.end, progress.batches, progress.steps, progress.failures]
+            yield delivery
+
+    def _fill(self, buffer: _Buffer, drops: deque[Drop], feed: Feed, progress: _Progress) -> None:
+        """Take chunks until there is a batch, the data ends, or a sample stops the run."""
+        barren = 0
+        while buffer.count < (1 if self._grouped else self._size):
+            if not buffer.count:  # Every drop so far lies before whatever is delivered next.
+                self._settle(drops, progress, math.inf)
+            if any(drop.is_fatal(self.reader.job.skip_errors) for drop in drops):
+                return
+            end = progress.end + (0 if self._grouped else sum(drop.replacement for drop in drops))
+            wanted = self._size - buffer.count
+            end = int(min(end, feed.received + wanted + (self._most_steps - progress.steps - 1) * self._size))
+            if feed.received >= max(end, feed.issued):
+                return
+            before = feed.received
+            chunk = feed.next_chunk(end, wanted, self.stopwatch)
+            self._take(chunk, buffer, drops)
+            barren = 0 if chunk.columns else barren + feed.received - before
+            self._require_survivors(barren)
+
+    def _take(self, chunk: Chunk, buffer: _Buffer, drops: deque[Drop]) -> None:
+        if chunk.grouped and not self._grouped:
+            self._grouped, self._size = True, 1
+        if not self._runs_code or not self.keys:
+            self.keys = chunk.keys or self.keys
+        self._sample_keys = chunk.keys
+        drops.extend(chunk.drops)
+        fatal = [drop.position for drop in chunk.drops if drop.is_fatal(self.reader.job.skip_errors)]
+        stop = int(np.searchsorted(chunk.columns.get(POSITION, []), fatal[0])) if fatal else None
+        buffer.add(chunk.columns if stop is None else {key: column[:stop] for key, column in chunk.columns.items()})
+
+    def _settle(self, drops: deque[Drop], progress: _Progress, before: float) -> None:
+        """Account for the drops that delivery has passed, so that every executor meets them at the same batch."""
+        while drops and drops[0].position < before:
+            drop = drops.popleft()
+            progress.end += drop.replacement and not self._grouped
+            if drop.error is not None:
+                sample = self.sample_of(drop)
+                if drop.is_fatal(self.reader.job.skip_errors):
+                    raise blamed(drop.error, sample)
+                progress.failures += 1
+                self._skips.add(sample, drop.error, progress.failures)
+
+    def _require_survivors(self, visits_in_vain: int) -> None:
+        if visits_in_vain > 2 * self.order.length + 100 * self._size:
+            raise self._nothing_left(None)
+
+    def _nothing_left(self, progress: _Progress | None) -> DataError:
+        data = f"The {self.order.mode} data{f' {self.order.ds_id!r}' if self.order.ds_id else ''} gives no batch"
+        if self._skips.failures:
+            return DataError(f"{data}: its samples fail.{listing(self._skips.failures)}")
+        if progress and self.plan.batch.drop_last:
+            return DataError(f"{data}: drop_last=True, and fewer than {self._size} samples are left. Lower batch_size.")
+        return DataError(f"{data}: the ops filter out every sample. Look at each RemoveIf and FilteredData.")
+
+    def _batch(self, columns: dict[str, Any], number: int, observer: Observer | None) -> Delivery | FilteredData:
+        positions, files = columns.pop(POSITION), columns.pop(FILE, None)
+        stacked = self._grouped or self.plan.batch_size is not None
+
+        def name_sample(row: int) -> str:
+            return str(self.order.refs(positions, files)[row])
+
+        if not self._runs_code:
+            data = make_batch(self.plan, columns, len(positions), stacked, name_sample)
+            return Delivery(
+                data, len(positions) if stacked else batch_length(data), None, self, number, positions, files
+            )
+        stream = self.order.stream("batch", number)
+        try:
+            batch, self.keys = finish_batch(
+                self.plan, columns, len(positions), stacked, stream, name_sample, observer, self._sample_keys
+            )
+        except Exception as error:
+            add_context(error, f"It happened on batch {number + 1}, which starts with {name_sample(0)}.")
+            raise
+        if isinstance(batch, FilteredData):
+            return batch
+        return Delivery(batch, batch_length(batch), None, self, number, positions, files)

@@ -1,0 +1,114 @@
+"""The ops that are active for one mode, epoch and dataset, arranged into the stages that run them."""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core.keys import title
+from fepipe.errors import ConfigError
+from fepipe.ops._runner import HIDDEN, Node, absent_writers, keys_after, keys_needed, resolve
+from fepipe.ops.numpyop._base import is_batched, is_pure
+from fepipe.ops.numpyop._basic import Batch
+from fepipe.ops.numpyop._cache import Cache
+from fepipe.schedule import _at_epoch, _items_ever
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Neighbouring ops that all take many samples at once, or that all run on one sample before the next."""
+
+    nodes: Sequence[Node]
+    batched: bool
+    cached: bool
+
+
+def _stages(nodes: Iterable[Node], cached: bool) -> list[Stage]:
+    return [
+        Stage(list(run), batched, cached) for batched, run in itertools.groupby(nodes, lambda node: is_batched(node.op))
+    ]
+
+
+def _split_at(nodes: list[Node], marker: type, mode: str) -> tuple[list[Node], Any, list[Node]]:
+    places = [place for place, node in enumerate(nodes) if isinstance(node.op, marker)]
+    if len(places) > 1:
+        first, second = (title(nodes[place].op) for place in places[:2])
+        raise ConfigError(f"{first} and {second} are both active in {mode} mode. Keep one, or give each its own mode.")
+    return (nodes[: places[0]], nodes[places[0]].op, nodes[places[0] + 1 :]) if places else (nodes, None, [])
+
+
+class Plan:
+    """What to do with samples. `keep` names the keys that will be read from the batches, or is None for all."""
+
+    def __init__(
+        self,
+        ops: Sequence[Any],
+        batch_size: Any,
+        mode: str,
+        epoch: int,
+        ds_ids: Sequence[str],
+        keep: Collection[str] | None = None,
+    ) -> None:
+        self.mode = mode
+        self.keep = None if keep is None else frozenset(keep)
+        self.hints = absent_writers(_items_ever(ops), mode)
+        self.on_samples, batch, self.on_batches = _split_at(resolve(ops, "pipeline", mode, epoch, *ds_ids), Batch, mode)
+        if late := _split_at(self.on_batches, Cache, mode)[1]:
+            raise ConfigError(f"{title(late)} keeps single samples, so it must come before Batch.")
+        self.batch: Batch = batch or Batch()
+        self.batch_size: int | None = self.batch.batch_size or _at_epoch(batch_size, epoch)
+        before, self.cache, after = _split_at(self.on_samples, Cache, mode)
+        self.cached_nodes = before if self.cache else []
+        self.recipe = Recipe(
+            mode,
+            _stages(self.cached_nodes, True),
+            _stages(after if self.cache else before, False),
+            self.hints,
+            self._collated(),
+        )
+
+    def _collated(self) -> frozenset[str] | None:
+        if self.keep is None or self.batch.collate_fn is not None:
+            return None
+        return frozenset(keys_needed(self.on_batches, self.keep))
+
+    def keys_after_batching(self, keys: Iterable[str]) -> list[str]:
+        return keys_after(self.on_batches, keys, self.mode, self.hints)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The part of a plan that works on samples, which is all that a worker needs.
+
+    Attributes:
+        cached: the stages before a Cache.
+        stages: the stages after it, or all of them.
+        collated: the keys that go into batches, or None for all.
+    """
+
+    mode: str
+    cached: Sequence[Stage]
+    stages: Sequence[Stage]
+    hints: dict[str, str]
+    collated: frozenset[str] | None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for stage in (*self.cached, *self.stages) for node in stage.nodes]
+
+    @property
+    def is_pure(self) -> bool:
+        return all(is_pure(node.op) for node in self.nodes)
+
+    def keys_after(self, source_keys: Iterable[str]) -> list[str]:
+        return [key for key in keys_after(self.nodes, source_keys, self.mode, self.hints) if not is_hidden(key)]
+
+    def keys_to_load(self, source_keys: Iterable[str]) -> list[str]:
+        if self.collated is None:
+            return list(source_keys)
+        needed = keys_needed(self.nodes, self.collated)
+        return [key for key in source_keys if key in needed or is_hidden(key)]
+
+
+def is_hidden(key: Any) -> bool:
+    return isinstance(key, str) and key.startswith(HIDDEN)

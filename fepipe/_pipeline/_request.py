@@ -1,0 +1,45 @@
+"""Everything that can be asked of one pass over a dataset."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fepipe.ops._runner import missing_key
+
+
+@dataclass(frozen=True)
+class Request:
+    """One pass, and how to run it.
+
+    Attributes:
+        fit: how many calls of `fit` came before.
+        steps: shorten or lengthen the pass to this many batches.
+        limit: stop after this many batches, and make nothing beyond them.
+        keep: the keys that will be read, or None for all.
+        required: keys that the batches must have.
+        peek: leave a one-shot source as it was.
+        inline: run in the calling thread.
+        plain: run in the calling thread, unfused.
+        uncached: pass any Cache by.
+        quiet: do not report skipped samples.
+    """
+
+    mode: str
+    epoch: int
+    ds_id: str = ""
+    fit: int = 0
+    shuffle: bool | None = None
+    steps: int | None = None
+    limit: int | None = None
+    keep: Collection[str] | None = None
+    required: Collection[str] = ()
+    peek: bool = False
+    inline: bool = False
+    plain: bool = False
+    uncached: bool = False
+    skip_errors: bool = False
+    quiet: bool = False
+
+    def check_keys(self, present: Collection[str]) -> None:
+        for key in self.required:
+            if key not in present:
+                raise missing_key("output_keys", key, present, self.mode, {})

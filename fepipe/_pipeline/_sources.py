@@ -1,0 +1,165 @@
+"""Recognise what a user gives as data, and read samples from it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import quoted
+from fepipe._core.keys import check_ds_id
+from fepipe._core.values import looks_like_path
+from fepipe.datasets import ExtendDataset, InterleaveDataset, LabeledDirDataset, NumpyDataset
+from fepipe.datasets._base import ColumnDataset, Dataset
+from fepipe.errors import ConfigError, DataError
+from fepipe.ops._runner import HIDDEN
+from fepipe.ops.numpyop._base import snapshot
+from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._rows import Column
+from fepipe.ops.numpyop._stack import Stack
+from fepipe.schedule import Scheduler, _items_ever
+
+POSITION = HIDDEN + "position"
+FILE = HIDDEN + "file"
+
+
+def _is_a(value: Any, package: str, name: str) -> bool:
+    """Test a type by name, so that its package need not be imported."""
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+
+
+def is_loader(source: Any) -> bool:
+    """Tell whether a source gives ready batches, as a DataLoader and a tf.data.Dataset do."""
+    return not (hasattr(source, "__len__") and hasattr(source, "__getitem__"))
+
+
+def named_sources(argument: str, data: Any) -> dict[str, Any]:
+    """Check one of a Pipeline's data arguments, and return it as {ds_id: source or Scheduler}."""
+    if not isinstance(data, Mapping):
+        return {} if data is None else {"": _checked(argument, data)}
+    if any(
+        isinstance(value, np.ndarray) or (isinstance(value, list) and np.isscalar(value[:1] and value[0]))
+        for value in data.values()
+    ):
+        raise ConfigError(f"A dict in {argument} names several datasets. For columns, use NumpyDataset({{...}}).")
+    return {check_ds_id(name): _checked(argument, source) for name, source in data.items() if source is not None}
+
+
+def _checked(argument: str, source: Any) -> Any:
+    if _is_a(source, "pandas", "DataFrame"):
+        return NumpyDataset(source)
+    if isinstance(source, Scheduler):
+        for value in _items_ever(source):
+            if _checked(argument, value) is not value:
+                raise ConfigError(f"Wrap a DataFrame in NumpyDataset(frame) to schedule it in {argument}.")
+        return source
+    if _is_a(source, "", "IterableDataset"):
+        raise ConfigError(
+            f"{argument} is an IterableDataset, whose samples have no index. Wrap it in "
+            "GeneratorDataset(iter(dataset), samples_per_epoch), or in a DataLoader that makes batches."
+        )
+    if isinstance(source, str | bytes | Mapping) or (is_loader(source) and not isinstance(source, Iterable)):
+        raise ConfigError(
+            f"{argument} must be a dataset (anything with __len__ and __getitem__), a DataFrame, a DataLoader or a "
+            f"tf.data.Dataset, but is {type(source).__name__}. For files, see CSVDataset and LabeledDirDataset."
+        )
+    if not is_loader(source):
+        require_samples(argument, source)
+    return source
+
+
+def require_samples(name: str, dataset: Any) -> int:
+    if not (length := len(dataset)):
+        raise DataError(f"{name} is empty: this {type(dataset).__name__} has no samples.")
+    return length
+
+
+def members(source: Any) -> Iterator[Any]:
+    """Yield a source and every dataset inside it."""
+    yield source
+    if isinstance(source, Dataset):
+        inner = [source.dataset] if isinstance(source, ExtendDataset) else getattr(source, "datasets", ())
+        for member in inner:
+            yield from members(member)
+
+
+def member_names(source: Any) -> list[str]:
+    return [name for inner in members(source) if isinstance(inner, InterleaveDataset) for name in inner.names if name]
+
+
+def require_equal_labels(sources: Mapping[str, Any]) -> None:
+    """Refuse folder datasets, given by where they stand, in which one class has two labels or two classes one."""
+    mappings = [
+        (place, inner.mapping)
+        for place, scheduled in sources.items()
+        for source in _items_ever([scheduled])
+        for inner in members(source)
+        if isinstance(inner, LabeledDirDataset)
+    ]
+    for number, (place, mapping) in enumerate(mappings):
+        for other_place, other in mappings[:number]:
+            first, second = ({name: repr(label) for name, label in m.items()} for m in (other, mapping))
+            moved = {name for name in first.keys() & second.keys() if first[name] != second[name]}
+            only_first, only_second = first.keys() - second.keys(), second.keys() - first.keys()
+            shared = {first[name] for name in only_first} & {second[name] for name in only_second}
+            if moved or shared:
+                changes = "".join(f" {name!r} is {first[name]} and {second[name]}." for name in sorted(moved)[:5])
+                raise DataError(
+                    f"Labels mean different classes in {other_place} and {place}.{changes} Only in {other_place}: "
+                    f"{quoted(only_first)}. Only in {place}: {quoted(only_second)}. Give both the same "
+                    "label_mapping, as in label_mapping=train.mapping."
+                )
+
+
+def is_columnar(dataset: Any) -> bool:
+    return isinstance(dataset, ColumnDataset) and type(dataset).__getitem__.__module__.startswith("fepipe.")
+
+
+def peeking(dataset: Any) -> AbstractContextManager[None]:
+    return dataset._peeking() if isinstance(dataset, Dataset) else nullcontext()
+
+
+def file_key(dataset: ColumnDataset) -> str | None:
+    """Return the key that holds file paths, if one does."""
+    first = np.zeros(1, np.intp)
+    columns = ((key, dataset._gather(key, first)) for key in dataset._keys())
+    return next((key for key, column in columns if isinstance(column, list) and looks_like_path(column[0])), None)
+
+
+def gather(dataset: ColumnDataset, key: str, indices: np.ndarray) -> Column:
+    column = dataset._gather(key, indices)
+    return column if isinstance(column, list) else Stack(np.asarray(column[0]), column[1])
+
+
+def as_sample(item: Any, keys: Sequence[str] | None, owner: Any) -> dict[str, Any]:
+    """Return a dataset's item, or a loader's batch, as a new dict."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    values = item if isinstance(item, tuple | list) else (item,)
+    if keys is None or len(keys) != len(values):
+        given = "" if keys is None else f", but keys={tuple(keys)} names {len(keys)}"
+        found = f"a {type(item).__name__} of {len(values)} values" if values is item else type(item).__name__
+        example = ("x", "y", *(f"z{number}" for number in range(len(values) - 2)))[: len(values)]
+        raise ConfigError(
+            f"{type(owner).__name__} gives {found}{given}. Return dicts, or name the values with "
+            f"Pipeline(..., keys={example})."
+        )
+    return dict(zip(keys, values, strict=True))
+
+
+def load(dataset: Any, index: int, stream: int, keys: Sequence[str] | None) -> tuple[list[dict[str, Any]], bool]:
+    """Return an item's samples, and whether the item is a whole batch of them."""
+    item = dataset._visit(index, stream) if isinstance(dataset, Dataset) else dataset[index]
+    is_batch = isinstance(item, list) and bool(item) and all(isinstance(sample, Mapping) for sample in item)
+    samples = [as_sample(sample, keys, dataset) for sample in (item if is_batch else [item])]
+    for sample in samples:
+        for key, value in sample.items():
+            is_tensor = type(value).__module__.startswith(("torch", "tensorflow"))
+            sample[key] = snapshot(array if is_tensor and (array := as_array(value)) is not None else value)
+        sample[FILE] = next((str(value) for value in sample.values() if looks_like_path(value)), "")
+    return samples, is_batch
+
+
+def member_id(ds_id: str, name: str, number: int) -> str:
+    """Name a member of an InterleaveDataset in SampleRefs."""
+    return f"{ds_id}/{name or number}".removeprefix("/")

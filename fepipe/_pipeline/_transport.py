@@ -1,0 +1,178 @@
+"""Carry Python objects between processes through files in shared memory.
+
+The files have no name, so nothing is left behind by any kind of exit, and they do not count against /dev/shm.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import struct
+import sys
+import tempfile
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from fepipe._core.files import is_library_file
+
+Parts = Sequence[bytes | memoryview]
+_ALIGNMENT = 64
+_SMALLEST_SEPARATE_BYTES = 4096
+# The user's classes that were sent by value, under numbers that mean the same in the parent and its workers.
+_sent_classes: dict[int, type] = {}
+
+
+def nameless_file() -> io.FileIO:
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("fepipe"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def _known_class(token: int) -> type:
+    return _sent_classes[token]
+
+
+def _remember(value: Any, classes: dict[int, type]) -> Any:
+    _sent_classes.update(classes)
+    return value
+
+
+def _remap(path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+
+
+def _mapped_file(array: np.ndarray) -> tuple[Any, ...] | None:
+    """Describe an array that lies in a mapped file by its place in that file."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and os.path.exists(root.filename)):
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _remap, (os.fspath(root.filename), offset, array.shape, array.dtype, array.strides)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Send the user's own modules by value, as they are now. Importing them anew would lose what the run changed."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], by_value: bool, returning: bool) -> None:
+        def separate(buffer: pickle.PickleBuffer) -> bool:
+            small = buffer.raw().nbytes < _SMALLEST_SEPARATE_BYTES
+            buffers.extend([] if small else [buffer])
+            return small
+
+        super().__init__(file, 5, separate)
+        self.registered: list[types.ModuleType] = []
+        self.classes: dict[int, type] = {}
+        self._by_value = by_value
+        self._tokens = {id(known): token for token, known in _sent_classes.items()} if returning else {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return _mapped_file(value) or NotImplemented
+        if id(value) in self._tokens:  # Sent back by value, a class would overwrite the parent's own.
+            return _known_class, (self._tokens[id(value)],)
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+            path = getattr(module, "__file__", None) or ""
+            is_users = path.endswith(".py") and not is_library_file(path)
+            if isinstance(value, type) and (is_users or value.__module__ == "__main__"):
+                self.classes[id(value)] = value
+            known = cloudpickle.list_registry_pickle_by_value()
+            if (
+                module
+                and is_users
+                and self._by_value
+                and module.__name__ in sys.modules
+                and module.__name__ not in known
+            ):
+                cloudpickle.register_pickle_by_value(module)
+                self.registered.append(module)
+        return super().reducer_override(value)
+
+
+class _WithClasses:
+    """Unpickles as `value`, after noting the classes that pickling it met."""
+
+    def __init__(self, value: Any, classes: dict[int, type]) -> None:
+        self._value, self._classes = value, classes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remember, (self._value, self._classes)
+
+
+def encode(value: Any, *, by_value: bool = False, returning: bool = False) -> Parts:
+    """Pickle a value, with its large arrays left where they are. `returning` is for a worker's answers."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(stream, buffers, by_value, returning)
+    try:
+        pickler.dump(value if returning else _WithClasses(value, pickler.classes))
+    finally:
+        for module in pickler.registered:
+            cloudpickle.unregister_pickle_by_value(module)
+    if not returning:
+        _sent_classes.update(pickler.classes)
+    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    offsets, end = [], 8 * (len(sizes) + 1)
+    for size in sizes:
+        offsets.append(end + -end % _ALIGNMENT)
+        end = offsets[-1] + size
+    return offsets
+
+
+def write(descriptor: int, parts: Parts) -> None:
+    sizes = [len(part) for part in parts]
+    header = struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes)
+    for offset, part in zip([0, *_offsets(sizes)], [header, *parts], strict=True):
+        view = memoryview(part)
+        while view:
+            written = os.pwrite(descriptor, view, offset)
+            view, offset = view[written:], offset + written
+
+
+def _layout(descriptor: int) -> list[tuple[int, int]]:
+    (count,) = struct.unpack("q", os.pread(descriptor, 8, 0))
+    sizes = struct.unpack(f"{count}q", os.pread(descriptor, 8 * count, 8))
+    return list(zip(_offsets(sizes), sizes, strict=True))
+
+
+def read(descriptor: int, allocate: Callable[[tuple[int, ...], np.dtype], np.ndarray] = np.empty) -> Any:
+    """Copy a value out, so that the file can be used again."""
+    parts = []
+    for offset, size in _layout(descriptor):
+        parts.append(allocate((size,), np.dtype(np.uint8)))
+        view = parts[-1].data
+        while view:
+            count = os.preadv(descriptor, [view], offset)
+            view, offset = view[count:], offset + count
+    return pickle.loads(parts[0].data, buffers=parts[1:])
+
+
+def _mapped_parts(descriptor: int) -> list[memoryview]:
+    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    return [memory[offset : offset + size] for offset, size in _layout(descriptor)]
+
+
+def read_shared(descriptor: int) -> Any:
+    """Return a value whose arrays lie in the file itself, so that all workers share one copy."""
+    first, *buffers = _mapped_parts(descriptor)
+    return pickle.loads(first, buffers=buffers)
+
+
+def holds(descriptor: int, parts: Parts) -> bool:
+    stored = _mapped_parts(descriptor)
+    return len(stored) == len(parts) and all(map(_same_bytes, stored, parts))
+
+
+def _same_bytes(first: bytes | memoryview, second: bytes | memoryview, block: int = 2**20) -> bool:
+    starts = range(0, len(first), block)
+    return len(first) == len(second) and all(
+        bytes(first[n : n + block]) == bytes(second[n : n + block]) for n in starts
+    )

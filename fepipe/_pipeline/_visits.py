@@ -1,0 +1,78 @@
+"""The order in which a pass visits samples, and what it delivers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.draws import permutation, stream_of, substreams
+from fepipe._core.seeds import SampleRef
+
+
+@dataclass
+class Order:
+    """Positions, the indices that they stand for, and their random streams. It runs on past the end of the data."""
+
+    seed: int
+    mode: str
+    ds_id: str
+    fit: int
+    epoch: int
+    length: int
+    shuffle: bool
+    _laps: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def stream(self, *purpose: str | int) -> int:
+        return stream_of(self.seed, self.mode, self.ds_id, self.fit, self.epoch, *purpose)
+
+    def streams(self, positions: np.ndarray) -> np.ndarray:
+        return substreams(self.stream("visit"), positions)
+
+    def lap_stream(self, lap: int) -> int:
+        """Return the stream of one round through the data. Unshuffled, it is the same in every epoch."""
+        return self.stream("lap", lap) if self.shuffle else stream_of(self.seed, "unshuffled")
+
+    def indices(self, positions: np.ndarray) -> np.ndarray:
+        laps, places = np.divmod(positions, self.length)
+        if not self.shuffle or not len(positions):
+            return places
+        if laps.min() == laps.max():
+            return self._lap(int(laps[0]))[places]
+        for lap in np.unique(laps).tolist():
+            places[laps == lap] = self._lap(lap)[places[laps == lap]]
+        return places
+
+    def _lap(self, lap: int) -> np.ndarray:
+        if lap not in self._laps:
+            self._laps = dict(list(self._laps.items())[-1:]) | {lap: permutation(self.lap_stream(lap), self.length)}
+        return self._laps[lap]
+
+    def refs(self, positions: Sequence[int] | np.ndarray, files: Sequence[Any] | None = None) -> list[SampleRef]:
+        at = np.asarray(positions, np.int64)
+        paths = [None] * len(at) if files is None else [str(file) or None for file in files]
+        visits = zip(at.tolist(), self.indices(at).tolist(), paths, strict=True)
+        return [SampleRef(self.mode, self.ds_id, self.fit, self.epoch, *visit) for visit in visits]
+
+
+@dataclass(slots=True)
+class Delivery:
+    """One batch, with what it was made from.
+
+    Attributes:
+        size: how many samples it holds.
+        cursor: where a pass must start to deliver the batch after this one; plain numbers and lists.
+        source: the pass that made it.
+        number: how many batches were assembled before it, which keys the draws of ops after `Batch`.
+    """
+
+    data: dict[str, Any]
+    size: int
+    cursor: Any
+    source: Any
+    number: int
+    positions: Sequence[int] | np.ndarray
+    files: Sequence[Any] | None = None
+
+    def refs(self) -> list[SampleRef]:
+        return self.source.order.refs(self.positions, self.files)

@@ -1,0 +1,336 @@
+"""Run a recipe on a range of samples. Every executor calls this, which is why all of them give the same bits."""
+
+import bdb
+import time
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import seeds
+from fepipe._core.blame import add_context
+from fepipe._core.draws import stream_of, substreams, tally
+from fepipe._pipeline import _sources as sources
+from fepipe._pipeline._plan import Recipe, Stage, is_hidden
+from fepipe._pipeline._sources import FILE, POSITION
+from fepipe.errors import ConfigError, MissingKeyError
+from fepipe.ops._runner import Node, Observer, Part, Stopwatch, run_ops, walk
+from fepipe.ops.numpyop._base import is_pure
+from fepipe.ops.numpyop._rows import Allocator, Column, Rows, join
+from fepipe.ops.numpyop._stack import Fuser, Stack
+
+# Samples go on to the next stage once they fill this much, so that a batch of large photos is never held whole.
+_PIECE_BYTES = 8 * 2**20
+_DATASET_STREAM = stream_of("dataset")
+LOADING = Part("numpyop", "dataset")
+JOINING = Part("numpyop", "fused pass and batching")
+# These mean that the definition or the machine is at fault, not one sample.
+_NEVER_SKIPPED = (ConfigError, MissingKeyError, MemoryError, bdb.BdbQuit)
+
+
+@dataclass
+class Job:
+    """What stays the same for a whole pass. `dataset` is None when tasks bring their samples with them."""
+
+    recipe: Recipe
+    dataset: Any
+    keys: Sequence[str] | None
+    skip_errors: bool
+    fuser: Fuser | None
+
+    @cached_property
+    def is_pure(self) -> bool:
+        return self.dataset is None and self.recipe.is_pure
+
+    @cached_property
+    def generators(self) -> seeds.Generators:
+        return [] if self.dataset is None else seeds.private_generators(self.dataset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (self.recipe, self.dataset, self.keys, self.skip_errors, self.fuser)
+
+
+@dataclass
+class Task:
+    """Some visits. `rows` holds their positions and streams, and the samples too unless the job has the dataset.
+
+    Attributes:
+        items: for each position, the dataset's index and the stream of the pass over it.
+        ready: samples that a Cache had, which join the others after the cached stages.
+        careful: take every stage one sample at a time, to find the sample that kills a worker.
+    """
+
+    rows: Rows
+    items: dict[int, tuple[int, int]] = field(default_factory=dict)
+    ready: Rows | None = None
+    timed: bool = False
+    careful: bool = False
+
+    def only(self, wanted: Callable[[np.ndarray], np.ndarray]) -> "Task":
+        """Return the task for the positions that `wanted` marks."""
+
+        def narrowed(rows: Rows) -> Rows:
+            return rows.take(np.flatnonzero(wanted(positions_of(rows))))
+
+        return replace(self, rows=narrowed(self.rows), ready=self.ready and narrowed(self.ready))
+
+
+@dataclass
+class Drop:
+    """A sample that was filtered out, or that failed."""
+
+    position: int
+    replacement: bool = False
+    error: Exception | None = None
+    file: str = ""
+
+    def is_fatal(self, skip_errors: bool) -> bool:
+        return self.error is not None and (not skip_errors or isinstance(self.error, _NEVER_SKIPPED))
+
+
+@dataclass
+class Chunk:
+    """A task's result: the surviving samples in order, key by key.
+
+    Attributes:
+        keys: every key that the samples had at the end, whether kept or not.
+        grouped: the dataset's items are whole batches, so equal positions belong together.
+        fresh: samples as they reached a Cache.
+    """
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    drops: list[Drop] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    grouped: bool = False
+    fresh: list[Rows] = field(default_factory=list)
+    seconds: float = 0.0
+    stopwatch: Stopwatch | None = None
+
+
+def positions_of(rows: Rows) -> np.ndarray:
+    column = rows.columns[POSITION]
+    return column.array() if isinstance(column, Stack) else np.asarray(column, np.int64)
+
+
+def _size(value: Any) -> int:
+    return value.nbytes if isinstance(value, np.ndarray) else 64
+
+
+class _NoDraws:
+    """An observer for the ops before a Cache, which refuses any that draws a random number."""
+
+    def __init__(self, inner: Observer | None) -> None:
+        self._inner = inner
+
+    @contextmanager
+    def watch(self, part: Part, node: Node | None = None, store: Any = None) -> Iterator[None]:
+        before = tally.draws
+        with nullcontext() if self._inner is None else self._inner.watch(part, node, store):
+            yield
+        if node and (tally.draws > before or (not is_pure(node.op) and seeds.drawn_since_seeding())):
+            raise ConfigError(
+                f"{node} is random, and a Cache comes after it, so every epoch would see the same draws. "
+                "Move the Cache before that op."
+            )
+
+
+class Work:
+    """One run of one task.
+
+    Args:
+        beacon: gets the position, the op's place in the recipe and a running count, before each call.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        task: Task,
+        allocate: Allocator = np.empty,
+        beacon: MutableSequence[int] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self._job, self._task, self._allocate = job, task, allocate
+        self._beacon = [0, 0, 0] if beacon is None else beacon
+        self._chunk = Chunk(stopwatch=Stopwatch() if task.timed else None)
+        self._observer = observer or self._chunk.stopwatch
+        self._state = {"mode": job.recipe.mode}
+        self._places = {node: place for place, node in enumerate(job.recipe.nodes)}
+        self._stop_at = np.inf
+
+    def run(self) -> Chunk:
+        start, job = time.perf_counter(), self._job
+        with nullcontext() if job.is_pure else seeds.generators_kept(self._private_generators()):
+            pieces = iter([self._task.rows]) if job.dataset is None else self._load()
+            if job.recipe.cached:
+                pieces = self._meet_cache(self._through(job.recipe.cached, pieces))
+            finished = [self._finish(piece) for piece in self._through(job.recipe.stages, pieces)]
+        with self._watching(JOINING, range(sum(map(len, finished)))):
+            self._chunk.columns = _joined(finished, lambda columns: join(columns, self._allocate))
+        self._chunk.drops.sort(key=lambda drop: drop.position)
+        self._chunk.seconds = time.perf_counter() - start
+        return self._chunk
+
+    def load_only(self) -> tuple[list[Rows], Chunk]:
+        with seeds.generators_kept(self._job.generators):
+            return list(self._load()), self._chunk
+
+    def _private_generators(self) -> seeds.Generators:
+        impure = [node for node in walk(self._job.recipe.nodes) if not is_pure(node.op)]
+        return [*self._job.generators, *(generator for node in impure for generator in node.generators)]
+
+    def _watching(self, part: Part, store: Any) -> Any:
+        return nullcontext() if self._observer is None else self._observer.watch(part, None, store)
+
+    def _observer_of(self, stage: Stage) -> Observer | None:
+        return _NoDraws(self._observer) if stage.cached else self._observer
+
+    def _signal(self, position: int, place: int) -> None:
+        self._beacon[0], self._beacon[1] = position, place
+        self._beacon[2] += 1
+
+    def _drop(self, drop: Drop) -> None:
+        self._chunk.drops.append(drop)
+        if drop.is_fatal(self._job.skip_errors):
+            self._stop_at = min(self._stop_at, drop.position)
+
+    def _through(self, stages: Iterable[Stage], pieces: Iterator[Rows]) -> Iterator[Rows]:
+        for stage in stages:
+            together = stage.batched and not self._task.careful
+            pieces = self._each_piece(self._together if together else self._one_by_one, stage, pieces)
+        return filter(len, pieces)
+
+    @staticmethod
+    def _each_piece(
+        run: Callable[[Stage, Rows], Iterator[Rows]], stage: Stage, pieces: Iterable[Rows]
+    ) -> Iterator[Rows]:
+        for piece in filter(len, pieces):
+            yield from run(stage, piece)
+
+    def _load(self) -> Iterator[Rows]:
+        job, rows = self._job, self._task.rows
+        samples: list[dict[str, Any]] = []
+        streams: list[int] = []
+        size, checked, keys = 0, None, []
+        for position, stream in zip(positions_of(rows).tolist(), rows.streams.tolist(), strict=True):
+            if position >= self._stop_at:
+                break
+            self._signal(position, -1)
+            seeds.seed_generators(stream ^ _DATASET_STREAM, job.generators)
+            try:
+                with self._watching(LOADING, None):
+                    loaded, grouped = sources.load(job.dataset, *self._task.items[position], job.keys)
+                for sample in loaded:
+                    if sample.keys() != checked:
+                        self._chunk.keys, checked = job.recipe.keys_after(sample), set(sample)
+            except Exception as error:
+                if not isinstance(error, MissingKeyError):
+                    add_context(error, f"Raised while {type(job.dataset).__name__} loaded the sample.")
+                self._drop(Drop(position, error=error))
+                continue
+            self._chunk.grouped |= grouped
+            keys = job.recipe.keys_to_load(loaded[0])
+            if samples and (size > _PIECE_BYTES or samples[0].keys() != {*keys, POSITION}):
+                yield _rows_of(samples, streams)
+                samples, streams, size = [], [], 0
+            samples += [{POSITION: position} | {key: sample.get(key) for key in keys} for sample in loaded]
+            streams += substreams(stream, np.arange(len(loaded))).tolist() if grouped else [stream]
+            size += sum(_size(value) for sample in loaded for value in sample.values())
+        if samples:
+            yield _rows_of(samples, streams)
+
+    def _together(self, stage: Stage, piece: Rows) -> Iterator[Rows]:
+        rows = replace(piece, columns=dict(piece.columns), fuser=self._job.fuser)
+        self._signal(int(piece.columns[POSITION][0]), self._places[stage.nodes[0]])
+        try:
+            run_ops(stage.nodes, rows, self._state, self._observer_of(stage))
+        except Exception:  # Built-in ops have no side effects, so they can run again to find the guilty samples.
+            rows = None  # type: ignore[assignment]
+        yield from self._one_by_one(stage, piece) if rows is None else [rows]
+
+    def _one_by_one(self, stage: Stage, piece: Rows) -> Iterator[Rows]:
+        touched = {key for node in stage.nodes for key in (*node.op.inputs, *node.op.outputs)}
+        given = {key: column for key, column in piece.columns.items() if key in touched}
+        untouched = [key for key in piece.columns if key not in touched]
+        steps = [((node,), self._places[node]) for node in stage.nodes]
+        observer = self._observer_of(stage)
+        numbers: list[int] = []
+        results: list[dict[str, Column]] = []
+        size = 0
+
+        def made() -> Rows:
+            rows = piece.take(np.array(numbers), untouched)
+            new = {key: [result[key][0] for result in results] for key in results[0]}
+            found = rows.columns | new
+            rows.columns = {key: found[key] for key in piece.columns if key in found} | found
+            return rows
+
+        for number, position in enumerate(positions_of(piece).tolist()):
+            if position >= self._stop_at:
+                break
+            one = Rows({key: [column[number]] for key, column in given.items()}, piece.streams[number : number + 1])
+            try:
+                for node, place in steps:
+                    self._signal(position, place)
+                    run_ops(node, one, self._state, observer)
+                    if one.dropped:
+                        break
+            except Exception as error:
+                self._drop(Drop(position, error=error, file=_file(piece, number)))
+                continue
+            if one.dropped:
+                self._drop(Drop(position, one.dropped.replacement))
+                continue
+            numbers.append(number)
+            results.append(one.columns)
+            size += sum(_size(column[0]) for column in one.columns.values())
+            if size > _PIECE_BYTES:
+                yield made()
+                numbers, results, size = [], [], 0
+        if numbers:
+            yield made()
+
+    def _meet_cache(self, pieces: Iterator[Rows]) -> Iterator[Rows]:
+        """Hand the new samples to the Cache, and put those that it had among them."""
+        self._chunk.fresh = list(pieces)
+        yield merged([rows for rows in (*self._chunk.fresh, self._task.ready) if rows])
+
+    def _finish(self, piece: Rows) -> Rows:
+        """Let go of what the batch will not need, large images behind small crops included."""
+        kept = self._job.recipe.collated
+        columns = {
+            key: column for key, column in piece.columns.items() if kept is None or key in kept or is_hidden(key)
+        }
+        for column in columns.values():
+            held = column.source if isinstance(column, Stack) and isinstance(column.source, list) else ()
+            if sum(map(_size, held)) > 2 * getattr(column, "nbytes", 0) and isinstance(column, Stack):
+                with self._watching(JOINING, ()):
+                    column.array()
+        return Rows(columns | {POSITION: positions_of(piece)}, piece.streams)
+
+
+def _file(rows: Rows, number: int) -> str:
+    return str(rows.columns[FILE][number]) if FILE in rows.columns else ""
+
+
+def _rows_of(samples: Sequence[dict[str, Any]], streams: Sequence[int]) -> Rows:
+    return Rows({key: [sample[key] for sample in samples] for key in samples[0]}, np.array(streams, np.uint64))
+
+
+def _joined(pieces: Sequence[Rows], joiner: Callable[[list[Column]], Any]) -> dict[str, Any]:
+    """Join pieces key by key. A key that some pieces lack is None there."""
+    keys = dict.fromkeys(key for piece in pieces for key in piece.columns)
+    return {key: joiner([piece.columns.get(key, [None] * len(piece)) for piece in pieces]) for key in keys}
+
+
+def merged(pieces: Sequence[Rows]) -> Rows:
+    """Put pieces together in the order of their positions, without copying any array."""
+    if not pieces:
+        return Rows({POSITION: []}, np.empty(0, np.uint64))
+    if len(pieces) == 1:
+        return replace(pieces[0], columns=dict(pieces[0].columns))
+    columns = _joined(pieces, lambda columns: [item for column in columns for item in column])
+    rows = Rows(columns, np.concatenate([piece.streams for piece in pieces]))
+    return rows.take(np.argsort(positions_of(rows), kind="stable"))

@@ -1,0 +1,9 @@
+"""Models for TensorFlow, which take images as (height, width, channel)."""
+
+from fepipe.backends._registry import import_framework as _import_framework
+
+_import_framework("tensorflow")
+
+from fepipe.architectures.tensorflow._lenet import LeNet  # noqa: E402
+
+__all__ = ["LeNet"]

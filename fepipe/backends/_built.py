@@ -1,0 +1,63 @@
+"""What `build` attaches to a model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._registry import get_backend
+from fepipe.errors import ConfigError
+
+_FIRST_LOSS_SCALE = 2.0**15
+
+
+@dataclass
+class Built:
+    """A model's settings.
+
+    Attributes:
+        precision: the dtype of mixed precision, or None.
+        scaling: under float16, the loss scale, the count of good steps since it changed, and of steps skipped.
+        in_trial: updates are switched off, because the step is only being looked at.
+    """
+
+    backend_name: str
+    device: Any
+    precision: str | None
+    scaling: list[Any] = field(default_factory=list)
+    in_trial: bool = False
+
+    def __post_init__(self) -> None:
+        if self.precision == "float16":
+            starts = (_FIRST_LOSS_SCALE, 0, 0)
+            self.scaling = [self.backend.variable(np.array(start, np.float32), self.device) for start in starts]
+
+    @property
+    def backend(self) -> Backend:
+        return get_backend(self.backend_name)
+
+
+def attach(model: Model, **attributes: Any) -> None:
+    """Set attributes past Keras's tracking, which would take an optimizer for a part of the model."""
+    for name, value in attributes.items():
+        object.__setattr__(model, name, value)
+
+
+def built(model: Model, user: str = "This") -> Built:
+    if not isinstance(found := getattr(model, "_fepipe", None), Built):
+        raise ConfigError(
+            f"{user} needs a model that comes from fepipe.build, but got "
+            f"{getattr(model, '__name__', type(model).__name__)}. "
+            "Make it with model = fepipe.build(model_fn=lambda: ..., optimizer_fn='adam')."
+        )
+    return found
+
+
+def current_optimizer(model: Model, user: str) -> Any:
+    built(model, user)
+    if model.current_optimizer is None:
+        raise ConfigError(
+            f"{user} needs an optimizer, and {model.model_name!r} has none now. Give build an optimizer_fn."
+        )
+    return model.current_optimizer

@@ -1,0 +1,149 @@
+"""The three cross-entropies. Each takes the prediction first, and probabilities unless `from_logits`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.labels import require_labels
+from fepipe.backends._pairing import as_float, fits, shape_text
+from fepipe.backends._protocol import Tensor, Tensors
+from fepipe.backends._registry import tensors_of
+from fepipe.errors import ConfigError, ShapeError
+
+EPSILON = 1e-7
+ClassWeights = Mapping[int, float] | None
+
+
+def _clipped(tensors: Tensors, probabilities: Tensor) -> Tensor:
+    return tensors.clip(probabilities, EPSILON, 1 - EPSILON)
+
+
+def _weights(
+    tensors: Tensors, class_weights: Mapping[int, float], classes: int, labels: Tensor, like: Tensor
+) -> Tensor:
+    if max(class_weights) >= classes:
+        raise ConfigError(f"class_weights has the class {max(class_weights)}, but there are only {classes} classes.")
+    return tensors.gather(tensors.constant([class_weights.get(label, 1.0) for label in range(classes)], like), labels)
+
+
+def _reduced(tensors: Tensors, losses: Tensor, average_loss: bool) -> Tensor:
+    """Average over everything, or over all but the batch axis."""
+    return tensors.reduce("mean", losses, None if average_loss else tuple(range(1, len(losses.shape))), False)
+
+
+def _classes_last(tensors: Tensors, tensor: Tensor, axis: int) -> Tensor:
+    rank = len(tensor.shape)
+    return tensor if axis in (-1, rank - 1) else tensors.permute(tensor, [0, *range(2, rank), 1])
+
+
+def label_axis(y_pred: Tensor, y_true: Tensor) -> int | None:
+    """Return the prediction's class axis if the truth has the shape of labels for it. The usual axis is tried first."""
+    for axis in (tensors_of(y_pred).channel_axis, -1) if len(y_pred.shape) > 1 else ():
+        shape = list(y_pred.shape)
+        shape[axis] = 1
+        if fits(y_true.shape, shape) or fits(y_true.shape, np.delete(np.array(shape, object), axis).tolist()):
+            return axis
+    return None
+
+
+def binary_crossentropy(
+    y_pred: Tensor,
+    y_true: Tensor,
+    from_logits: bool = False,
+    average_loss: bool = True,
+    class_weights: ClassWeights = None,
+) -> Tensor:
+    """Compare element by element. Without `average_loss`, give one value for each sample."""
+    tensors = tensors_of(y_pred, y_true)
+    if not fits(*([size for size in tensor.shape[1:] if size != 1] for tensor in (y_pred, y_true))):
+        raise ShapeError(
+            f"Binary cross-entropy needs one truth for each prediction, but the prediction has shape "
+            f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+        )
+    y_pred = as_float(y_pred)
+    y_true = tensors.reshape(tensors.cast(y_true, tensors.dtype(y_pred)), tensors.shape(y_pred))
+    if from_logits:
+        losses = (1 - y_true) * tensors.call("softplus", y_pred) + y_true * tensors.call("softplus", -y_pred)
+    else:
+        y_pred = _clipped(tensors, y_pred)
+        losses = -y_true * tensors.call("log", y_pred) - (1 - y_true) * tensors.call("log1p", -y_pred)
+    if class_weights:
+        losses = losses * _weights(tensors, class_weights, 2, tensors.cast(y_true > 0.5, "int64"), losses)
+    return _reduced(tensors, losses, average_loss)
+
+
+def categorical_crossentropy(
+    y_pred: Tensor,
+    y_true: Tensor,
+    from_logits: bool = False,
+    average_loss: bool = True,
+    class_weights: ClassWeights = None,
+) -> Tensor:
+    """Compare with one-hot or soft labels. Images have their classes on the framework's channel axis."""
+    tensors = tensors_of(y_pred, y_true)
+    if len(y_pred.shape) < 2 or not fits(y_pred.shape, y_true.shape):
+        raise ShapeError(
+            f"Categorical cross-entropy needs a truth of the prediction's shape, (batch, classes), but the prediction "
+            f"has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. Are the classes the same?"
+        )
+    y_pred = _classes_last(tensors, as_float(y_pred), tensors.channel_axis)
+    y_true = _classes_last(tensors, tensors.cast(y_true, tensors.dtype(y_pred)), tensors.channel_axis)
+    logs = tensors.log_softmax(y_pred) if from_logits else tensors.call("log", _clipped(tensors, y_pred))
+    # A class that is masked out with a logit of -inf must not turn 0 * -inf into NaN.
+    logs = tensors.where((y_true == 0) & (logs == -np.inf), tensors.constant(0, logs), logs) if from_logits else logs
+    losses = -tensors.reduce("sum", y_true * logs, -1, False)
+    if class_weights:
+        losses = losses * _weights(tensors, class_weights, y_pred.shape[-1], tensors.argmax(y_true, -1), losses)
+    return _reduced(tensors, losses, average_loss)
+
+
+def sparse_categorical_crossentropy(
+    y_pred: Tensor,
+    y_true: Tensor,
+    from_logits: bool = False,
+    average_loss: bool = True,
+    class_weights: ClassWeights = None,
+) -> Tensor:
+    """Compare with class numbers: one for each sample, pixel or token."""
+    tensors = tensors_of(y_pred, y_true)
+    rows, labels = as_float(y_pred), tensors.cast(y_true, "int64")
+    is_plain = len(y_pred.shape) == 2 and len(y_true.shape) == 1
+    if not is_plain:
+        if (axis := label_axis(y_pred, y_true)) is None:
+            raise ShapeError(
+                f"Sparse cross-entropy needs one label for each row of class scores, but the prediction has shape "
+                f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+            )
+        rows = _classes_last(tensors, rows, axis)
+        layout = tensors.shape(rows)
+        rows, labels = tensors.reshape(rows, [-1, layout[-1]]), tensors.reshape(labels, [-1])
+    at_once = from_logits and average_loss and not class_weights
+    try:
+        if from_logits:
+            losses = tensors.label_cross_entropy(rows, labels, at_once)
+        else:
+            losses = -tensors.call("log", _clipped(tensors, tensors.pick(rows, labels)))
+    except Exception:
+        if tensors.has_value(y_true):
+            check_labels(y_true, rows.shape[-1])
+        raise
+    if at_once:
+        return losses
+    if class_weights:
+        losses = losses * _weights(tensors, class_weights, rows.shape[-1], labels, losses)
+    return _reduced(tensors, losses if is_plain else tensors.reshape(losses, layout[:-1]), average_loss)
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    try:
+        require_labels(tensors_of(labels).to_numpy(labels), classes, f"the prediction has {classes} classes")
+    except Exception as error:
+        raise error from None
+
+
+CROSS_ENTROPIES: dict[str, Callable[..., Any]] = {
+    "binary": binary_crossentropy,
+    "categorical": categorical_crossentropy,
+    "sparse": sparse_categorical_crossentropy,
+}

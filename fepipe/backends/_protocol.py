@@ -1,0 +1,192 @@
+"""The seam: all that fepipe asks of a framework."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+Tensor = Any
+Model = Any
+Axes = int | Sequence[int] | None
+Restore = Callable[[], None]
+# Called as wrapper(call, *args, **kwargs) in place of a layer's own code, which `call` runs.
+LayerWrapper = Callable[..., Any]
+
+
+class Tensors(Protocol):
+    """Arithmetic on one kind of array. NumPy has this part too.
+
+    Attributes:
+        name: "np", "torch" or "tf".
+        channel_axis: where a batch of images has its channels, by that library's custom.
+    """
+
+    name: str
+    channel_axis: int
+
+    def is_tensor(self, value: Any) -> bool: ...
+    def from_numpy(self, array: np.ndarray) -> Tensor: ...
+    def to_numpy(self, tensor: Tensor) -> np.ndarray: ...
+    def constant(self, value: Any, like: Tensor) -> Tensor:
+        """Make a tensor with the dtype and device of another."""
+
+    def has_value(self, tensor: Tensor) -> bool:
+        """Tell whether it can be read, which it cannot while a graph is being traced."""
+
+    def detach(self, tensor: Tensor) -> Tensor: ...
+    def dtype(self, tensor: Tensor) -> str: ...
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
+    def shape(self, tensor: Tensor) -> list[Any]:
+        """Return each axis's length: a number, or a tensor where a graph leaves it open."""
+
+    def call(self, function: str, *tensors: Tensor) -> Tensor:
+        """Apply an element-wise function, named as in NumPy, or "sigmoid" or "softplus"."""
+
+    def reduce(self, how: str, tensor: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+        """`how` is "sum", "mean", "max" or "min"."""
+
+    def argmax(self, tensor: Tensor, axis: int) -> Tensor: ...
+    def clip(self, tensor: Tensor, low: Any, high: Any) -> Tensor: ...
+    def where(self, condition: Tensor, yes: Any, no: Any) -> Tensor: ...
+    def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor: ...
+    def permute(self, tensor: Tensor, axes: Sequence[int]) -> Tensor: ...
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+    def gather(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """Index the first axis."""
+
+    def pick(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """Take one entry of each row of a matrix. A label that is out of range raises."""
+
+    def log_softmax(self, tensor: Tensor) -> Tensor:
+        """Normalise the last axis."""
+
+    def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
+        """Take (N, classes) and (N,). A label that is out of range raises."""
+
+
+class Backend(Protocol):
+    """Models, gradients and updates on one framework."""
+
+    name: str
+    tensors: Tensors
+
+    # Devices and tensors
+
+    def describe(self) -> list[str]:
+        """Say which version and devices are here, and why no GPU is used if none is."""
+
+    def gpu_count(self) -> int: ...
+    def device(self, name: str | None) -> Any:
+        """Return the device of a name such as "cpu", "cuda" or "cuda:1", or for None the best one."""
+
+    def device_of(self, model: Model) -> Any: ...
+    def is_gpu(self, device: Any) -> bool: ...
+    def on_device(self, device: Any) -> AbstractContextManager[Any]: ...
+    def to_device(self, value: Any, device: Any) -> Any:
+        """Make a batch's array, or a tensor, into a tensor on the device."""
+
+    def to_host(self, tensor: Tensor) -> Tensor: ...
+    def synchronize(self) -> None: ...
+
+    # Models
+
+    def is_model(self, value: Any) -> bool: ...
+    def place(self, model: Model, device: Any) -> None: ...
+    def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any: ...
+    def get_lr(self, optimizer: Any) -> float: ...
+    def set_lr(self, optimizer: Any, rate: float) -> None: ...
+    def entry_point(self, model: Model) -> Callable[..., Any]:
+        """Return the method whose parameters take the model's inputs."""
+
+    def float_dtype(self, model: Model) -> str: ...
+    def has_embedding(self, model: Model) -> bool: ...
+    def faster_layout(self, model: Model, precision: str | None) -> Callable[[Tensor], Tensor] | None:
+        """Return a function that puts an input in a memory layout that suits the model, if one does."""
+
+    def usual_layout(self, tensor: Tensor) -> Tensor: ...
+    def begin(self, model: Model) -> None:
+        """Make the model ready for a run of steps."""
+
+    def forward(
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
+    ) -> Any: ...
+    def penalties(self, model: Model) -> list[Tensor]:
+        """Return the losses that the model's own layers added in this step."""
+
+    # Layer hooks
+
+    def layers(self, model: Model) -> dict[str, Any]:
+        """Return every layer by its dotted name, the model itself first, as ""."""
+
+    def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
+        """Run these layers through their wrappers within the block."""
+
+    # Gradients and updates
+
+    def trainable(self, model: Model) -> Callable[[], list[Any]]:
+        """Return a quick way to list the weights that are trainable at the moment."""
+
+    def recording(self, enabled: bool, changing: Sequence[Model] = ()) -> AbstractContextManager[Any]:
+        """Record gradients, or not, and yield the tape. `changing` models are updated before the last gradient."""
+
+    def not_recording(self, tape: Any) -> AbstractContextManager[Any]: ...
+    def weight_gradients(
+        self, loss: Tensor, weights: Sequence[Any], tape: Any, retain: bool
+    ) -> list[Tensor | None]: ...
+    def detach_gradient(self, gradient: Tensor) -> Tensor:
+        """Detach a tensor that may be sparse."""
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Return a copy that gradients flow through."""
+
+    def dense(self, gradient: Tensor) -> Tensor: ...
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor: ...
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any: ...
+    def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None: ...
+    def prepare_update(self, optimizer: Any, model: Model) -> None:
+        """Create whatever `update` would create on first use and cannot inside a branch."""
+
+    def branch(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+        """Run one of two functions for its effects, inside a graph too."""
+
+    def variable(self, value: np.ndarray, device: Any) -> Any:
+        """Make a tensor that keeps its value from step to step."""
+
+    def assign(self, variable: Any, value: Any) -> None: ...
+    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+        """Return `step(inputs, counters)` as a graph, or None where steps run as they are."""
+
+    def counters(self, *numbers: int) -> Any:
+        """Pack numbers that change from step to step, so that they unpack as ops should see them."""
+
+    # State
+
+    def weights(self, model: Model) -> dict[str, Any]:
+        """Return the live parameters, trainable or not, under stable names."""
+
+    def buffers(self, model: Model) -> dict[str, Any]:
+        """Return the live tensors that a forward pass may change, under stable names."""
+
+    def snapshot(self, model: Model, weights: bool = False, optimizer: Any = None) -> Restore:
+        """Copy the buffers, and more on request, and return what puts them back. It works inside a graph."""
+
+    def before_attempt(self, model: Model) -> Restore:
+        """Return what takes back the effects of a forward pass that fails halfway."""
+
+    def trial(self, models: Sequence[Model], weights: bool) -> AbstractContextManager[None]:
+        """Put back the models' buffers, modes and, on request, weights, and the random state."""
+
+    def model_state(self, model: Model) -> dict[str, np.ndarray]: ...
+    def load_model_state(self, model: Model, state: Mapping[str, np.ndarray]) -> None: ...
+    def optimizer_state(self, optimizer: Any, model: Model) -> Any: ...
+    def load_optimizer_state(self, optimizer: Any, model: Model, state: Any) -> None: ...
+    def random_state(self) -> Any: ...
+    def set_random_state(self, state: Any) -> None: ...
+    def seed(self, seed: int) -> None:
+        """Seed the framework, and make its kernels deterministic."""
+
+    def building(
+        self, precision_on: Callable[["Backend"], str | None], device: str | None
+    ) -> AbstractContextManager[None]:
+        """Surround the call of a `model_fn`, which may turn out to use another framework."""

@@ -1,0 +1,80 @@
+"""Find the backend for a name, a tensor or a model. No framework is imported before it is asked for."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from fepipe._core import checks
+from fepipe.backends._numpy import TENSORS as NUMPY
+from fepipe.backends._protocol import Backend, Tensors
+from fepipe.errors import ConfigError, MissingFrameworkError
+
+# Each framework's import name, which is also that of its extra and of its adapter here.
+FRAMEWORKS = {"torch": "torch", "tensorflow": "tensorflow", "tf": "tensorflow"}
+PACKAGES = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow"}
+_tensors_by_type: dict[type, Tensors | None] = {}
+
+
+def import_framework(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise missing_framework(error) or error from None
+
+
+def missing_framework(error: ModuleNotFoundError) -> MissingFrameworkError | None:
+    """Return an error with the install command, if what could not be imported is a framework."""
+    if (name := PACKAGES.get(error.name or "")) is None:
+        return None
+    return MissingFrameworkError(
+        f"{_TITLES[name]} is not installed. Install it with `pip install {name}`, or install fepipe with its "
+        f'extra: `pip install ".[{name}]"` in a clone.',
+        name=name,
+    )
+
+
+@functools.cache
+def get_backend(name: str) -> Backend:
+    framework = FRAMEWORKS[checks.one_of("The backend", name, FRAMEWORKS)]
+    import_framework(framework)
+    return importlib.import_module(f"fepipe.backends._{framework}").BACKEND
+
+
+def loaded_backends() -> Iterator[Backend]:
+    return (get_backend(name) for name in _TITLES if sys.modules.get(name) is not None)
+
+
+def title_of(backend: Backend) -> str:
+    return _TITLES[FRAMEWORKS[backend.name]]
+
+
+def _framework_by_type(value: Any) -> str | None:
+    packages = (base.__module__.partition(".")[0] for base in type(value).__mro__)
+    return next((PACKAGES[package] for package in packages if package in PACKAGES), None)
+
+
+def framework_tensors(value: Any) -> Tensors | None:
+    """Return the functions for a framework's tensor, or None for any other value."""
+    if type(value) not in _tensors_by_type:
+        name = _framework_by_type(value)
+        tensors = get_backend(name).tensors if name else None
+        _tensors_by_type[type(value)] = tensors if tensors and tensors.is_tensor(value) else None
+    return _tensors_by_type[type(value)]
+
+
+def tensors_of(*values: Any) -> Tensors:
+    """Return the functions for the first framework tensor among the values, or NumPy's if there is none."""
+    for value in values:
+        if (tensors := framework_tensors(value)) is not None:
+            return tensors
+    return NUMPY
+
+
+def backend_of_model(model: Any) -> Backend:
+    name = _framework_by_type(model)
+    if name is None or not get_backend(name).is_model(model):
+        raise ConfigError(f"Expected a torch.nn.Module or a keras.Model, but got {type(model).__name__}.")
+    return get_backend(name)

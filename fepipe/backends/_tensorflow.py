@@ -1,0 +1,309 @@
+"""The TensorFlow adapter, for Keras 3 models."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fepipe.backends import _keras_internals as internals
+from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
+from fepipe.backends._shared import parse_device, replacing_methods, require_same_entries
+from fepipe.backends._tensorflow_graph import Graph
+from fepipe.backends._tensorflow_tensors import TensorflowTensors
+from fepipe.errors import ConfigError
+
+if keras.backend.backend() != "tensorflow":
+    raise ConfigError(f"Keras runs on {keras.backend.backend()} here, and fepipe needs KERAS_BACKEND=tensorflow.")
+for _gpu in tf.config.list_physical_devices("GPU"):
+    with suppress(RuntimeError, ValueError):  # Too late, or the user has set a limit.
+        tf.config.experimental.set_memory_growth(_gpu, True)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.values if isinstance(tensor, tf.IndexedSlices) else tf.convert_to_tensor(tensor)
+
+
+def _saved(variables: Sequence[Any]) -> Restore:
+    copies = [tf.identity(_stored(variable)) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, copies, strict=True):
+            variable.assign(value)
+
+    return restore
+
+
+def _stored(variable: Any) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class TensorflowBackend:
+    name = "tf"
+    tensors: Tensors = TensorflowTensors()
+
+    def __init__(self) -> None:
+        self._trials: list[ExitStack] = []
+
+    def describe(self) -> list[str]:
+        gpus = [f"gpu:{number}: {gpu.name}" for number, gpu in enumerate(tf.config.list_physical_devices("GPU"))]
+        return [f"TensorFlow {tf.__version__}, Keras {keras.__version__}", *(gpus or [f"no GPU: {self._why_no_gpu()}"])]
+
+    @staticmethod
+    def _why_no_gpu() -> str:
+        if not tf.test.is_built_with_cuda():
+            return "this build of TensorFlow is for the CPU alone; tensorflow[and-cuda] is needed for an NVIDIA GPU"
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return "CUDA_VISIBLE_DEVICES hides every GPU"
+        return "TensorFlow finds no NVIDIA driver, or lacks the CUDA libraries of tensorflow[and-cuda]; see nvidia-smi"
+
+    def gpu_count(self) -> int:
+        return len(tf.config.list_logical_devices("GPU"))
+
+    @functools.cached_property
+    def _has_gpus(self) -> bool:
+        return self.gpu_count() > 0
+
+    def device(self, name: str | None) -> Any:
+        number = parse_device(name, self.gpu_count(), self._why_no_gpu)
+        return "/CPU:0" if number is None else f"/GPU:{number}"
+
+    def device_of(self, model: Model) -> Any:
+        return None
+
+    def is_gpu(self, device: Any) -> bool:
+        return "GPU" in device
+
+    def on_device(self, device: Any) -> AbstractContextManager[Any]:
+        return tf.device(device) if device and self._has_gpus else nullcontext()
+
+    def to_device(self, value: Any, device: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return self.tensors.from_numpy(value)
+        if isinstance(value, np.generic | str | int | float):
+            return tf.constant(value)
+        if isinstance(value, list) and value and all(isinstance(item, str | bytes) for item in value):
+            return tf.constant(value)
+        if isinstance(value, Mapping):
+            return {key: self.to_device(item, device) for key, item in value.items()}
+        return [self.to_device(item, device) for item in value] if isinstance(value, list | tuple) else value
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def synchronize(self) -> None:
+        if self.gpu_count():
+            tf.test.experimental.sync_devices()
+
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, keras.Model)
+
+    @contextmanager
+    def building(self, precision_on: Callable[[Backend], str | None], device: str | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                precision = precision_on(self)
+            except ConfigError:  # The device may be there for the other framework. If not, `build` says so.
+                precision = device = None
+            if precision is not None:
+                stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+                keras.config.set_dtype_policy(f"mixed_{precision}")
+            if self.gpu_count():
+                stack.enter_context(tf.device(self.device(device)))
+            yield
+
+    def place(self, model: Model, device: Any) -> None:
+        pass  # Its variables were made on the device, within `building`.
+
+    def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
+        optimizer = keras.optimizers.get(optimizer_fn) if isinstance(optimizer_fn, str) else optimizer_fn()
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise ConfigError(f"optimizer_fn must return a Keras optimizer, but returned {type(optimizer).__name__}.")
+        return optimizer
+
+    def get_lr(self, optimizer: Any) -> float:
+        return float(str(np.asarray(optimizer.learning_rate)))  # Through text, float32's 0.001 stays 0.001.
+
+    def set_lr(self, optimizer: Any, rate: float) -> None:
+        optimizer.learning_rate = rate
+
+    def entry_point(self, model: Model) -> Callable[..., Any]:
+        return model.call
+
+    def float_dtype(self, model: Model) -> str:
+        declared = [tensor.dtype for tensor in internals.declared_inputs(model) if "float" in tensor.dtype]
+        return declared[0] if declared else model.variable_dtype
+
+    def has_embedding(self, model: Model) -> bool:
+        return any(isinstance(layer, keras.layers.Embedding) for layer in self.layers(model).values())
+
+    def faster_layout(self, model: Model, precision: str | None) -> Callable[[Tensor], Tensor] | None:
+        return None
+
+    def usual_layout(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def begin(self, model: Model) -> None:
+        pass
+
+    def forward(
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
+    ) -> Any:
+        if self._trials and not getattr(model, "_fepipe_has_run", False):
+            # Variables may be made on the first call, and a trial can only put back those that it has seen.
+            if len(known := model.variables) == 0 or not all(layer.built for layer in self.layers(model).values()):
+                model(*args, **kwargs, training=False)
+                for trial in self._trials:
+                    trial.callback(_saved([new for new in model.variables if not any(new is old for old in known)]))
+            object.__setattr__(model, "_fepipe_has_run", True)
+        return model(*args, **kwargs, training=training)
+
+    def penalties(self, model: Model) -> list[Tensor]:
+        return model.losses
+
+    def layers(self, model: Model) -> dict[str, Any]:
+        return internals.named_layers(model, lambda layer, _: layer.name)
+
+    def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
+        return replacing_methods("call", wrappers)
+
+    def trainable(self, model: Model) -> Callable[[], list[Any]]:
+        return lambda: model.trainable_variables
+
+    def recording(self, enabled: bool, changing: Sequence[Model] = ()) -> AbstractContextManager[Any]:
+        return tf.GradientTape(persistent=True) if enabled else nullcontext()
+
+    def not_recording(self, tape: Any) -> AbstractContextManager[Any]:
+        return nullcontext() if tape is None else tape.stop_recording()
+
+    def weight_gradients(self, loss: Tensor, weights: Sequence[Any], tape: Any, retain: bool) -> list[Tensor | None]:
+        with tape.stop_recording():
+            return tape.gradient(loss, list(weights))
+
+    def detach_gradient(self, gradient: Tensor) -> Tensor:
+        return gradient  # A tensor holds no graph of its own: the tape does.
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tf.identity(tensor)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return tf.convert_to_tensor(gradient)
+
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        squares = [tf.nn.l2_loss(tf.cast(_values(tensor), tf.float32)) for tensor in tensors]
+        return tf.sqrt(2 * tf.add_n(squares)) if squares else tf.constant(0.0)
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        flags = [tf.reduce_all(tf.math.is_finite(_values(tensor))) for tensor in tensors]
+        return tf.reduce_all(flags) if flags else tf.constant(True)
+
+    def prepare_update(self, optimizer: Any, model: Model) -> None:
+        if not optimizer.built:
+            # Layers that are frozen now may thaw later, and an optimizer takes no variable that it was not built with.
+            with tf.init_scope():
+                optimizer.build(list(self.weights(model).values()))
+
+    def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+        pairs = [
+            (gradient, weight) for gradient, weight in zip(gradients, weights, strict=True) if gradient is not None
+        ]
+        optimizer.apply(*map(list, zip(*pairs, strict=True)))
+
+    def branch(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+        def without_result(function: Callable[[], Any]) -> Callable[[], tuple[()]]:
+            return lambda: (function(), ())[1]
+
+        if isinstance(condition, bool) or tf.executing_eagerly():
+            (if_true if condition else if_false)()
+        else:
+            tf.cond(condition, without_result(if_true), without_result(if_false))
+
+    def variable(self, value: np.ndarray, device: Any) -> Any:
+        with tf.init_scope():
+            return tf.Variable(value, trainable=False)
+
+    def assign(self, variable: Any, value: Any) -> None:
+        variable.assign(tf.cast(value, variable.dtype))
+
+    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+        return Graph(step, optimise)
+
+    def counters(self, *numbers: int) -> Any:
+        return tf.constant(np.array(numbers, np.int32))
+
+    def _variables(self, model: Model, of_layer: Callable[[Any], list[Any]]) -> dict[str, Any]:
+        """Name variables by their layer's class and place, since Keras's own names carry a process-wide counter."""
+        named: dict[str, Any] = {}
+        seen: set[int] = set()
+        for path, layer in internals.named_layers(
+            model, lambda layer, place: f"{type(layer).__name__}_{place}"
+        ).items():
+            for place, variable in enumerate(of_layer(layer)):
+                name = f"{path}.{re.sub(r'^variable(_[0-9]+)?$', 'variable', variable.name)}".removeprefix(".")
+                if id(variable) not in seen:
+                    seen.add(id(variable))
+                    named[f"{name}_{place}" if name in named else name] = variable
+        return named
+
+    def weights(self, model: Model) -> dict[str, Any]:
+        return self._variables(model, internals.own_weights)
+
+    def buffers(self, model: Model) -> dict[str, Any]:
+        return self._variables(model, internals.own_buffers)
+
+    def snapshot(self, model: Model, weights: bool = False, optimizer: Any = None) -> Restore:
+        variables = model.variables if weights else list(self.buffers(model).values())
+        return _saved([*variables, *(optimizer.variables if optimizer is not None else ())])
+
+    def before_attempt(self, model: Model) -> Restore:
+        return self.snapshot(model)
+
+    @contextmanager
+    def trial(self, models: Sequence[Model], weights: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.set_random_state, self.random_state())
+            for model in models:
+                stack.callback(self.snapshot(model, weights))
+            self._trials.append(stack)
+            stack.callback(self._trials.pop)
+            yield
+
+    def model_state(self, model: Model) -> dict[str, np.ndarray]:
+        variables = self.weights(model) | {f"{name} (buffer)": buffer for name, buffer in self.buffers(model).items()}
+        return {name: np.array(self.tensors.to_numpy(variable)) for name, variable in variables.items()}
+
+    def load_model_state(self, model: Model, state: Mapping[str, np.ndarray]) -> None:
+        variables = self.weights(model) | {f"{name} (buffer)": buffer for name, buffer in self.buffers(model).items()}
+        require_same_entries({name: variable.shape for name, variable in variables.items()}, state)
+        for name, variable in variables.items():
+            variable.assign(state[name])
+
+    def optimizer_state(self, optimizer: Any, model: Model) -> Any:
+        return {"built": optimizer.built, "variables": [self.tensors.to_numpy(v) for v in optimizer.variables]}
+
+    def load_optimizer_state(self, optimizer: Any, model: Model, state: Any) -> None:
+        if state["built"]:
+            self.prepare_update(optimizer, model)
+        stored = {f"optimizer variable {number}": value for number, value in enumerate(state["variables"])}
+        require_same_entries({f"optimizer variable {n}": v.shape for n, v in enumerate(optimizer.variables)}, stored)
+        for variable, value in zip(optimizer.variables, state["variables"], strict=True):
+            variable.assign(value)
+
+    def random_state(self) -> Any:
+        return [self.tensors.to_numpy(internals.global_seed_state())]
+
+    def set_random_state(self, state: Any) -> None:
+        internals.global_seed_state().assign(state[0])
+
+    def seed(self, seed: int) -> None:
+        tf.random.set_seed(seed)
+        self.set_random_state([np.array([seed % 2**31, 0])])
+        tf.config.experimental.enable_op_determinism()
+
+
+BACKEND: Backend = TensorflowBackend()

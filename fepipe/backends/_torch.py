@@ -1,0 +1,354 @@
+"""The PyTorch adapter."""
+
+import copy
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fepipe._core.values import NUMERIC_KINDS, map_leaves
+from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
+from fepipe.backends._shared import parse_device, replacing_methods, require_same_entries
+from fepipe.backends._torch_tensors import TorchTensors
+from fepipe.errors import ConfigError
+
+_OPTIMIZERS = {
+    "adadelta": torch.optim.Adadelta,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "adamax": torch.optim.Adamax,
+    "adamw": torch.optim.AdamW,
+    "rmsprop": torch.optim.RMSprop,
+    "sgd": torch.optim.SGD,
+}
+_NO_CONTEXT = nullcontext()
+_CPU = torch.device("cpu")
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+class TorchBackend:
+    name = "torch"
+    tensors: Tensors = TorchTensors()
+
+    def __init__(self) -> None:
+        self._callers: dict[Model, Any] = {}
+
+    def describe(self) -> list[str]:
+        lines = [f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads"]
+        if torch.cuda.is_available():
+            return [*lines, *(f"cuda:{n}: {torch.cuda.get_device_name(n)}" for n in range(self.gpu_count()))]
+        return [*lines, "mps: Apple GPU" if torch.backends.mps.is_available() else f"no GPU: {self._why_no_gpu()}"]
+
+    @staticmethod
+    def _why_no_gpu() -> str:
+        if not torch.backends.cuda.is_built():
+            return "this build of PyTorch is for the CPU alone; a CUDA build is needed for an NVIDIA GPU"
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return "CUDA_VISIBLE_DEVICES hides every GPU"
+        return f"PyTorch is built for CUDA {torch.version.cuda}, but finds no GPU with a driver for it; see nvidia-smi"
+
+    def gpu_count(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else int(torch.backends.mps.is_available())
+
+    def device(self, name: str | None) -> Any:
+        number = parse_device(name, self.gpu_count(), self._why_no_gpu)
+        return _CPU if number is None else torch.device("cuda" if torch.cuda.is_available() else "mps", number)
+
+    def device_of(self, model: Model) -> Any:
+        return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
+
+    def is_gpu(self, device: Any) -> bool:
+        return device.type != "cpu"
+
+    def on_device(self, device: Any) -> AbstractContextManager[Any]:
+        return _NO_CONTEXT
+
+    def to_device(self, value: Any, device: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in NUMERIC_KINDS:
+            value = self.tensors.from_numpy(np.asarray(value))
+        elif not isinstance(value, torch.Tensor):
+            nested = isinstance(value, Mapping | list | tuple)
+            return map_leaves(lambda leaf: self.to_device(leaf, device), value) if nested else value
+        if device is None or value.device == device:
+            return value
+        if device.type == "cuda" and value.device == _CPU and not value.requires_grad:
+            # Pinning copies, so the batch's buffer may be reused while the transfer is still under way.
+            return value.pin_memory().to(device, non_blocking=True)
+        return (value.float() if device.type == "mps" and value.dtype is torch.float64 else value).to(device)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    def synchronize(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, nn.Module)
+
+    def building(
+        self, precision_on: Callable[[Backend], str | None], device: str | None
+    ) -> AbstractContextManager[None]:
+        return _NO_CONTEXT
+
+    def place(self, model: Model, device: Any) -> None:
+        model.to(device)
+
+    def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
+        weights = list(model.parameters())
+        if isinstance(optimizer_fn, str):
+            settings: dict[str, Any] = {"lr": 0.01} if optimizer_fn == "sgd" else {}
+            fusable = all(_is_real(w) and w.is_floating_point() and w.is_contiguous() for w in weights)
+            sparse = any(getattr(layer, "sparse", False) is True for layer in model.modules())
+            if optimizer_fn in ("adam", "adamw") and fusable and not sparse:
+                settings["fused"] = True
+            return _OPTIMIZERS[optimizer_fn](weights, **settings)
+        optimizer = optimizer_fn(weights)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise ConfigError(f"optimizer_fn must return a torch optimizer, but returned {type(optimizer).__name__}.")
+        return optimizer
+
+    def get_lr(self, optimizer: Any) -> float:
+        return float(optimizer.param_groups[0]["lr"])
+
+    def set_lr(self, optimizer: Any, rate: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+
+    def entry_point(self, model: Model) -> Callable[..., Any]:
+        return model.forward
+
+    def float_dtype(self, model: Model) -> str:
+        floats = (weight for weight in model.parameters() if weight.is_floating_point())
+        return self.tensors.dtype(next(floats, torch.empty(0)))
+
+    def has_embedding(self, model: Model) -> bool:
+        return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+
+    def faster_layout(self, model: Model, precision: str | None) -> Callable[[Tensor], Tensor] | None:
+        if not any(isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) for layer in model.modules()):
+            return None
+        kind = self.device_of(model).type
+        helps = self.float_dtype(model) != "float64" if kind == "cpu" else kind == "cuda" and precision is not None
+        return _channels_last if helps else None
+
+    def usual_layout(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()
+
+    def begin(self, model: Model) -> None:
+        # A pretrained part often comes in eval mode inside a model that is not, so the root's flag cannot be trusted.
+        model.train(model.training)
+
+    def forward(
+        self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
+    ) -> Any:
+        if model.training != training:
+            model.train(training)
+        caller: Any = self._callers.get(model, model)
+        if precision is None:
+            return caller(*args, **kwargs)
+        with torch.autocast((self.device_of(model) or _CPU).type, getattr(torch, precision)):
+            return caller(*args, **kwargs)
+
+    def penalties(self, model: Model) -> list[Tensor]:
+        return []
+
+    def layers(self, model: Model) -> dict[str, Any]:
+        return dict(model.named_modules())
+
+    def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
+        return replacing_methods("forward", wrappers)
+
+    def trainable(self, model: Model) -> Callable[[], list[Any]]:
+        weights = list(model.parameters())
+        return lambda: [weight for weight in weights if weight.requires_grad]
+
+    def recording(self, enabled: bool, changing: Sequence[Model] = ()) -> AbstractContextManager[Any]:
+        if changing:
+            return self._recording_old_weights(changing)
+        return _NO_CONTEXT if enabled == torch.is_grad_enabled() else torch.set_grad_enabled(enabled)
+
+    @staticmethod
+    @contextmanager
+    def _recording_old_weights(models: Sequence[Model]) -> Iterator[None]:
+        """Save copies of weights for the backward pass, since an update overwrites them in place."""
+        changing = {w.untyped_storage().data_ptr() for model in models for w in model.parameters() if _is_real(w)}
+
+        def keep(tensor: Tensor) -> Tensor:
+            shared = tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in changing
+            return tensor.detach().clone() if shared else tensor.detach()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            yield
+
+    def not_recording(self, tape: Any) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def weight_gradients(self, loss: Tensor, weights: Sequence[Any], tape: Any, retain: bool) -> list[Tensor | None]:
+        if not loss.requires_grad:
+            return [None] * len(weights)
+        for weight in weights:
+            weight.grad = None
+        # Unlike autograd.grad, this lays each gradient out like its weight, which fused optimizers rely on.
+        torch.autograd.backward(loss, retain_graph=retain, inputs=weights)
+        gradients = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        return gradients
+
+    def detach_gradient(self, gradient: Tensor) -> Tensor:
+        return gradient.detach()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return gradient.to_dense() if gradient.is_sparse else gradient
+
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
+
+    def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        # The norm is the quickest test, but overflows on large finite values.
+        return bool(self.norm(tensors).isfinite()) or all(self.dense(tensor).isfinite().all() for tensor in tensors)
+
+    def prepare_update(self, optimizer: Any, model: Model) -> None:
+        pass
+
+    def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if gradient is not None and not gradient.is_sparse and gradient.stride() != weight.stride():
+                gradient = torch.empty_like(weight).copy_(gradient.detach())
+            weight.grad = gradient
+        try:
+            optimizer.step()
+        finally:
+            for weight in weights:
+                weight.grad = None
+
+    def branch(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+        (if_true if condition else if_false)()
+
+    def variable(self, value: np.ndarray, device: Any) -> Any:
+        return torch.tensor(value, device=device)
+
+    def assign(self, variable: Any, value: Any) -> None:
+        variable.data.copy_(value.detach() if isinstance(value, torch.Tensor) else torch.as_tensor(value))
+
+    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+        if not optimise:
+            return None
+        callers = {model: torch.compile(model) for model in models}
+
+        def compiled(*arguments: Any) -> Any:
+            outer, self._callers = self._callers, callers
+            try:
+                return step(*arguments)
+            finally:
+                self._callers = outer
+
+        return compiled
+
+    def counters(self, *numbers: int) -> Any:
+        return numbers
+
+    def weights(self, model: Model) -> dict[str, Any]:
+        return {name: weight for name, weight in model.named_parameters() if _is_real(weight)}
+
+    def buffers(self, model: Model) -> dict[str, Any]:
+        return {name: buffer for name, buffer in model.named_buffers() if _is_real(buffer)}
+
+    def snapshot(self, model: Model, weights: bool = False, optimizer: Any = None) -> Restore:
+        # A layer may replace a buffer as well as write into it, so its place is kept too.
+        places = [(layer, *entry) for layer in model.modules() for entry in layer.named_buffers(recurse=False)]
+        live = [*(buffer for _, _, buffer in places), *(model.parameters() if weights else ())]
+        copies = [(tensor, tensor.detach().clone()) for tensor in live if _is_real(tensor)]
+        slots = optimizer and {weight: copy.deepcopy(state) for weight, state in optimizer.state.items()}
+
+        def restore() -> None:
+            for tensor, saved in copies:
+                if tensor.shape == saved.shape:
+                    tensor.data.copy_(saved)
+                else:
+                    tensor.data = saved
+            for layer, name, buffer in places:
+                setattr(layer, name, buffer)
+            if optimizer is not None:
+                optimizer.state.clear()
+                optimizer.state.update(slots)
+
+        return restore
+
+    def before_attempt(self, model: Model) -> Restore:
+        buffers, random_state = self.snapshot(model), self.random_state()
+
+        def restore() -> None:
+            buffers()
+            self.set_random_state(random_state)
+
+        return restore
+
+    @contextmanager
+    def trial(self, models: Sequence[Model], weights: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.set_random_state, self.random_state())
+            for model in models:
+                stack.callback(self.snapshot(model, weights))
+                for layer in model.modules():
+                    stack.callback(setattr, layer, "training", layer.training)
+                for weight in model.parameters():
+                    stack.callback(setattr, weight, "grad", weight.grad)
+            yield
+
+    def _to_numpy(self, value: Any) -> Any:
+        return map_leaves(lambda x: self.tensors.to_numpy(x).copy() if isinstance(x, torch.Tensor) else x, value)
+
+    @staticmethod
+    def _from_numpy(value: Any) -> Any:
+        return map_leaves(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, value)
+
+    def model_state(self, model: Model) -> dict[str, np.ndarray]:
+        return self._to_numpy(model.state_dict())
+
+    def load_model_state(self, model: Model, state: Mapping[str, np.ndarray]) -> None:
+        live = model.state_dict(keep_vars=True)
+        require_same_entries(
+            {k: v.shape if torch.is_tensor(v) and _is_real(v) else None for k, v in live.items()}, state
+        )
+        loaded = model.state_dict(keep_vars=True)  # It carries the layers' version numbers along.
+        loaded.update(self._from_numpy(state))
+        model.load_state_dict(loaded)
+
+    def optimizer_state(self, optimizer: Any, model: Model) -> Any:
+        return self._to_numpy(optimizer.state_dict())
+
+    def load_optimizer_state(self, optimizer: Any, model: Model, state: Any) -> None:
+        optimizer.load_state_dict(self._from_numpy(state))
+
+    def random_state(self) -> Any:
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
+
+    def set_random_state(self, state: Any) -> None:
+        torch.set_rng_state(torch.tensor(state[0]))
+        for number, on_gpu in enumerate(state[1 : 1 + torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(torch.tensor(on_gpu), number)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+
+
+BACKEND: Backend = TorchBackend()

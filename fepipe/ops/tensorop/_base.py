@@ -1,0 +1,76 @@
+"""TensorOp, and the state of the step that it runs in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fepipe.backends._protocol import Backend, Model
+from fepipe.ops._op import Op, State
+from fepipe.ops._runner import Node, Observer
+
+
+class StepState(dict[str, Any]):
+    """The `state` of a TensorOp.
+
+    Its keys are `mode`, `epoch`, `step`, `batch_size`, `warmup`, `eager`, `req_grad`, `tape` and `deferred`. On
+    TensorFlow the three numbers are tensors, so that a graph sees them change.
+
+    Attributes:
+        trial: the step is only being looked at, and updates nothing.
+        retain: more than one op takes gradients.
+        updates: takes each UpdateOp's gradients.
+    """
+
+    __slots__ = ("backend", "observer", "retain", "trial", "updates")
+
+    backend: Backend
+    trial: bool
+    retain: bool
+    observer: Observer | None
+    updates: Any
+
+
+class TensorOp(Op):
+    """An op of a Network. Subclass it and write `forward`, which gets the framework's tensors with a batch axis.
+
+    On TensorFlow the step runs as a graph, so Python code such as `print` runs only while it is traced, unless
+    `fit` is called with `eager=True`.
+    """
+
+    _FAMILY = "TensorOp"
+    _PART_KIND = "tensorop"
+
+    def build(self, framework: str, device: Any = None) -> None:
+        """Make what the op needs. A Network calls this once, with "torch" or "tf"."""
+        for op in self._children():
+            op.build(framework, device)  # type: ignore[attr-defined]
+
+    def get_fe_models(self) -> set[Model]:
+        """Return the models that the op uses."""
+        return {model for op in self._children() for model in op.get_fe_models()}  # type: ignore[attr-defined]
+
+    def get_fe_loss_keys(self) -> set[str]:
+        """Return the keys of the losses that the op trains on."""
+        return {key for op in self._children() for key in op.get_fe_loss_keys()}  # type: ignore[attr-defined]
+
+    def fe_retain_graph(self, retain: bool | None = None) -> bool | None:
+        """Return anything but None if the op takes gradients, so that they are recorded."""
+        answers = (op.fe_retain_graph(retain) for op in self._children())  # type: ignore[attr-defined]
+        return next((answer for answer in answers if answer is not None), None)
+
+    def transform(self, data: Mapping[str, Any], mode: str = "train") -> dict[str, Any]:
+        """Run this op alone on one batch, eagerly, whatever its `mode` and `ds_id`. No weight changes.
+
+        Args:
+            data: arrays or tensors. With no model and no tensor, the op runs on NumPy arrays.
+
+        Returns:
+            A new dict with the batch's keys and the op's outputs.
+        """
+        from fepipe.ops.tensorop._step import run_alone
+
+        return run_alone(self, data, mode)
+
+    def _execute(self, node: Node, store: dict[str, Any], state: State, observer: Observer | None) -> None:
+        returned = self.forward(node.argument([store[key] for key in self.inputs]), state)
+        if self.outputs:
+            store.update(zip(self.outputs, node.results(returned), strict=True))

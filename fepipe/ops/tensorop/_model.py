@@ -1,0 +1,236 @@
+"""The op that runs a model."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core.blame import did_you_mean, quoted
+from fepipe._core.keys import Names, to_list
+from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.errors import ConfigError, FepipeError, OutputError
+from fepipe.ops._op import State
+from fepipe.ops.tensorop._base import TensorOp
+
+_NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
+_MOST_WAYS_TRIED = 8
+_MOST_WAYS_KEPT = 1024
+
+
+@dataclass(frozen=True)
+class _Way:
+    """How inputs are handed to a model: a dtype for each tensor or None, and a memory layout or None."""
+
+    dtypes: Sequence[str | None]
+    layout: Callable[[Tensor], Tensor] | None
+
+
+class ModelOp(TensorOp):
+    """Run a model that comes from `build`. It is in training mode only when the mode is "train" and `trainable`.
+
+    Inputs go to the model's device. Floats, and integers that the model cannot take as they are, become the model's
+    float type; ids for an embedding stay integers.
+
+    Args:
+        inputs: several keys become separate arguments if the model takes several, and otherwise one list. A dict
+            such as {"input_ids": "ids"} passes keys by the model's own names for them.
+        outputs: where the model returns a dict, keys that it also has are taken by name. A dict such as
+            {"logits": "y_pred"} picks entries and names them.
+        trainable: False keeps dropout and batch norm in eval mode. It does not freeze weights.
+        gradients: False records no gradients, and needs `trainable=False`.
+        intermediate_layers: names or numbers of layers, whose outputs follow the model's own.
+        channels_last: False keeps torch from trying the channels-last memory layout, which is often faster.
+    """
+
+    _PART_KIND = "forward"
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Names | Mapping[str, str] = None,
+        outputs: Names | Mapping[str, str] = None,
+        mode: Names = None,
+        ds_id: Names = None,
+        trainable: bool = True,
+        gradients: bool = True,
+        intermediate_layers: str | int | Sequence[str | int] | None = None,
+        *,
+        channels_last: bool = True,
+    ) -> None:
+        input_keys, output_keys = (keys.values() if isinstance(keys, Mapping) else keys for keys in (inputs, outputs))
+        super().__init__(input_keys, output_keys, mode, ds_id)
+        self._built = built(model, "ModelOp")
+        if trainable and not gradients:
+            raise ConfigError("ModelOp(gradients=False) also needs trainable=False.")
+        self.model = model
+        self.trainable = trainable
+        self.gradients = gradients
+        self.channels_last = channels_last
+        self.intermediate_layers = [self._layer(name) for name in to_list(intermediate_layers)]
+        if self.intermediate_layers and len(self.outputs) <= len(self.intermediate_layers):
+            raise ConfigError(
+                f"outputs needs a key for the model's own output and then one for each of the "
+                f"{len(self.intermediate_layers)} intermediate_layers, but is {self.outputs}."
+            )
+        self._output_names = list(outputs) if isinstance(outputs, Mapping) else None
+        self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else None)
+        self._ways: dict[Any, _Way] = {}
+
+    def get_fe_models(self) -> set[Model]:
+        return {self.model}
+
+    def _layer(self, name: str | int) -> tuple[str, Any]:
+        layers = self._built.backend.layers(self.model)
+        if isinstance(name, int) and -len(layers) <= name < len(layers):
+            return list(layers.items())[name]
+        found = [path for path in layers if path == name] or [path for path in layers if path.endswith(f".{name}")]
+        if len(found) != 1:
+            raise ConfigError(
+                f"{self.model.model_name!r} has {len(found) or 'no'} layers called {name!r}."
+                f"{did_you_mean(name, layers)} Its layers: {quoted(path for path in found or layers if path)}."
+            )
+        return found[0], layers[found[0]]
+
+    def _arrangement(self, names: list[str] | None) -> Callable[[Any], tuple[Sequence[Any], Mapping[str, Any]]]:
+        """Decide once how the inputs become the model's arguments."""
+        every = inspect.signature(self._built.backend.entry_point(self.model)).parameters.values()
+        parameters = {
+            p.name: p for p in every if p.name not in ("training", "mask") or self._built.backend_name != "tf"
+        }
+        named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        takes_several = len(named) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
+        # Models with many optional inputs, such as Hugging Face's, mean them by name.
+        optional = {name for name, p in named.items() if p.default is not p.empty or p.kind is p.KEYWORD_ONLY}
+        if (
+            names is None
+            and len(self.inputs) > 1
+            and set(self.inputs) <= named.keys()
+            and set(self.inputs[1:]) <= optional
+        ):
+            names = self.inputs
+        if names is not None:
+            as_one_dict = len(named) == 1 and not takes_several and not named.keys() & set(names)
+
+            def by_name(data: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+                given = dict(zip(names, data, strict=True))
+                return ((given,), {}) if as_one_dict else ((), given)
+
+            return by_name
+        if not self.inputs:
+            return lambda _: ((), {})
+        spread = self.in_list and (takes_several or len(self.inputs) == 1)
+        return lambda data: (data if spread else (data,), {})
+
+    def forward(self, data: Any, state: State) -> Any:
+        training = self.trainable and state["mode"] == "train"
+        if self.gradients:
+            return self._call_some_way(data, training)
+        backend = self._built.backend
+        with backend.not_recording(state.get("tape")):
+            result = self._call_some_way(data, training)
+        return map_leaves(lambda x: backend.tensors.detach(x) if backend.tensors.is_tensor(x) else x, result)
+
+    def _call_some_way(self, data: Any, training: bool) -> Any:
+        """Find the first way that the model accepts. The choice depends on the inputs' forms alone, never on timing."""
+        values = leaves(data) if isinstance(data, list | tuple | Mapping) else (data,)
+        form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
+        if (way := self._ways.get(form)) is not None:
+            return self._call(data, way, training)
+        backend, ways, errors = self._built.backend, list(self._candidates(values)), []
+        restore = backend.before_attempt(self.model) if len(ways) > 1 else None
+        for way in ways:
+            try:
+                result = self._call(data, way, training)
+            except Exception as error:
+                if restore is None or isinstance(error, FepipeError | MemoryError) or "out of memory" in str(error):
+                    raise
+                errors += [error] if way.layout is None else []
+                restore()
+                continue
+            if len(self._ways) >= _MOST_WAYS_KEPT:
+                self._ways.clear()
+            self._ways[form] = way
+            return result
+        raise errors[0]
+
+    def _candidates(self, values: Sequence[Any]) -> Iterator[_Way]:
+        backend, tensors = self._built.backend, self._built.backend.tensors
+        floats, has_ids = backend.float_dtype(self.model), backend.has_embedding(self.model)
+
+        def choices(value: Any) -> list[str | None]:
+            dtype = tensors.dtype(value) if tensors.is_tensor(value) else ""
+            if "float" in dtype:
+                return [None if dtype == floats else floats]
+            if dtype in _NARROW_INTEGERS:
+                return ["int64", floats] if has_ids and len(value.shape) < 3 else [floats, "int64"]
+            if "int" in dtype:
+                return [None, floats] if has_ids or len(value.shape) < 3 or len(values) > 1 else [floats, None]
+            return [None, floats] if dtype == "bool" else [None]
+
+        has_images = any(tensors.is_tensor(value) and len(value.shape) == 4 for value in values)
+        layout = backend.faster_layout(self.model, self._built.precision) if self.channels_last and has_images else None
+        for dtypes in itertools.islice(itertools.product(*map(choices, values)), _MOST_WAYS_TRIED):
+            yield from (_Way(dtypes, each) for each in dict.fromkeys((layout, None)))
+
+    def _call(self, data: Any, way: _Way, training: bool) -> Any:
+        backend, precision = self._built.backend, self._built.precision
+        tensors, dtypes = backend.tensors, iter(way.dtypes)
+
+        def prepare(value: Any) -> Any:
+            if (dtype := next(dtypes)) is not None:
+                value = tensors.cast(value, dtype)
+            if tensors.is_tensor(value):
+                value = backend.to_device(value, self._built.device)
+                return value if way.layout is None else way.layout(value)
+            return value
+
+        def finish(value: Any) -> Any:
+            if tensors.is_tensor(value) and precision is not None and tensors.dtype(value) == precision:
+                value = tensors.cast(value, "float32")
+            return backend.usual_layout(value) if way.layout is not None and tensors.is_tensor(value) else value
+
+        args, kwargs = self._arrange(map_leaves(prepare, data))
+        if self.intermediate_layers:
+            result = self._with_layers(lambda: backend.forward(self.model, args, kwargs, training, precision))
+        else:
+            result = self._picked(backend.forward(self.model, args, kwargs, training, precision), self.outputs)
+        return result if precision is None and way.layout is None else map_leaves(finish, result)
+
+    def _with_layers(self, run: Callable[[], Any]) -> list[Any]:
+        backend, seen = self._built.backend, dict[str, Any]()
+
+        def keeper(name: str) -> Callable[..., Any]:
+            def keep(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                seen[name] = call(*args, **kwargs)
+                # The model goes on with a copy, which an in-place activation is free to overwrite.
+                return map_leaves(lambda x: backend.copy(x) if backend.tensors.is_tensor(x) else x, seen[name])
+
+            return keep
+
+        with backend.wrapping([(layer, keeper(name)) for name, layer in self.intermediate_layers]):
+            own_keys = self.outputs[: -len(self.intermediate_layers)]
+            result = self._picked(run(), own_keys)
+        for name, _ in self.intermediate_layers:
+            if name not in seen:
+                raise OutputError(f"The layer {name!r} of {self.model.model_name!r} did not run, so it has no output.")
+        own = list(result) if isinstance(result, list | tuple) and len(result) == len(own_keys) else [result]
+        return [*own, *(seen[name] for name, _ in self.intermediate_layers)]
+
+    def _picked(self, result: Any, keys: list[str]) -> Any:
+        """Take a dict that the model returned apart, as far as the output keys ask for that."""
+        if not isinstance(result, Mapping) or not keys:
+            return result
+        names = (self._output_names or keys)[: len(keys)]
+        if all(name in result for name in names):
+            return [result[name] for name in names] if self.out_list else result[names[0]]
+        if self._output_names is None and len(keys) == 1:
+            is_one_named_output = hasattr(result, "to_tuple") and len(result) == 1
+            return next(iter(result.values())) if is_one_named_output else result
+        missing = next(name for name in names if name not in result)
+        raise OutputError(
+            f"{self.model.model_name!r} returns a dict of {quoted(result)}, which has no {missing!r}."
+            f"{did_you_mean(missing, result)} Pick as in outputs={{{next(iter(result), 'logits')!r}: 'y_pred'}}."
+        )

@@ -1,0 +1,274 @@
+"""One step of a plan of TensorOps: move the batch in, run the ops, apply the updates, and hand the results out."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import seeds
+from fepipe._core.blame import add_context
+from fepipe._core.values import batch_length, leaves, map_leaves
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._registry import framework_tensors, get_backend, title_of
+from fepipe.errors import ConfigError, FepipeError
+from fepipe.ops._runner import Node, Observer, Part, keys_after, keys_needed, lone_node, run_ops, walk
+from fepipe.ops.numpyop._base import require_sample
+from fepipe.ops.tensorop._base import StepState, TensorOp
+from fepipe.ops.tensorop._update import UpdateOp
+from fepipe.ops.tensorop._updates import GuardedUpdates, HeldUpdates, Updates
+
+TRANSFER = Part("transfer", "transfer")
+UPDATE = Part("update", "update")
+GRAPH = Part("graph", "graph step")
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """How a step runs.
+
+    Attributes:
+        eager: not as a graph.
+        trial: apply no update. Use it inside `looking`.
+        guard: hold back the updates of a step that is not finite, and report that among the outputs.
+        optimise: use torch.compile or XLA.
+    """
+
+    eager: bool = False
+    trial: bool = False
+    warmup: bool = False
+    guard: bool = False
+    optimise: bool = False
+
+
+def models_of(ops: Sequence[Any]) -> list[Model]:
+    models = {id(model): model for op in ops for model in sorted(op.get_fe_models(), key=_name_of)}
+    return list(models.values())
+
+
+def _name_of(model: Model) -> str:
+    built(model, "A Network")
+    return model.model_name
+
+
+def common_backend(models: Sequence[Model]) -> Backend | None:
+    for model in models:
+        if built(model).backend is not built(models[0]).backend:
+            first, other = (f"{m.model_name!r} is a {title_of(built(m).backend)} model" for m in (models[0], model))
+            raise ConfigError(f"A Network cannot mix backends, but {first} and {other}. Build all with one framework.")
+    return built(models[0]).backend if models else None
+
+
+def backend_of_batch(batch: Mapping[str, Any]) -> Backend | None:
+    return next((get_backend(found.name) for leaf in leaves(batch) if (found := framework_tensors(leaf))), None)
+
+
+@contextmanager
+def looking(backend: Backend | None, models: Sequence[Model], ops: Sequence[Any], weights: bool) -> Iterator[None]:
+    """Leave models, ops and random streams as they were. `weights` also guards against ops that write to weights."""
+    with ExitStack() as stack:
+        stack.enter_context(seeds.generators_kept(g for op in ops for g in seeds.private_generators(op, depth=2)))
+        if backend is not None:
+            stack.enter_context(backend.trial(models, weights))
+        for model in models:
+            stack.callback(setattr, built(model), "in_trial", built(model).in_trial)
+            built(model).in_trial = True
+        for op in ops:
+            if not isinstance(op, UpdateOp) and (state := op.state_dict()):
+                stack.callback(op.load_state_dict, copy.deepcopy(state))
+        yield
+
+
+class Step:
+    """A plan, ready to run on batches.
+
+    Args:
+        wanted: the keys to hand out, or None for all that the ops write.
+        loss_keys: the losses that the guard checks, beside those of the UpdateOps that run.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        backend: Backend | None,
+        mode: str,
+        wanted: Collection[str] | None,
+        options: StepOptions,
+        loss_keys: Collection[str] = (),
+    ) -> None:
+        self.nodes, self.backend, self.mode, self.options = nodes, backend, mode, options
+        ops: list[Any] = [node.op for node in nodes]
+        self.every_op: list[Any] = [node.op for node in walk(nodes)]
+        self.models = models_of(ops)
+        self.inputs = sorted(keys_needed(nodes, ()))
+        written = dict.fromkeys(key for op in ops for key in op.outputs)
+        self._outputs = [key for key in written if wanted is None or key in wanted]
+        self.removed = {key for op in ops for key in op._removed_keys()}
+        self._loss_keys = [key for key in loss_keys if key in written]
+        self._runs = self._split_after_updates(nodes)
+        takers = [place for place, op in enumerate(ops) if op.fe_retain_graph() is not None]
+        self._records = bool(takers)
+        self._retain = len(takers) > 1 or any(nodes[place].children for place in takers)
+        early = [node for run in self._runs[:-1] for node in run if takers and nodes.index(node) < takers[-1]]
+        self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
+        self._device: Any = None
+        self._exempt: list[set[str]] = []
+        self._updates_class = HeldUpdates if options.trial else Updates
+        self._graph = None
+        if backend is not None and nodes and not (options.eager or options.trial):
+            self._graph = backend.compile(self._run, self.models, options.optimise)
+
+    @staticmethod
+    def _split_after_updates(nodes: Sequence[Node]) -> list[list[Node]]:
+        """Cut the list wherever an op follows updates, since it must see the new weights."""
+        runs: list[list[Node]] = [[]]
+        for node in nodes:
+            pending = any(isinstance(inner.op, UpdateOp) and not inner.op.defer for inner in walk(runs[-1]))
+            if pending and not isinstance(node.op, UpdateOp):
+                runs.append([])
+            runs[-1].append(node)
+        return runs
+
+    def begin(self) -> None:
+        """Look again at what may have changed since the last run of steps."""
+        if (backend := self.backend) is None:
+            return
+        for model in self.models:
+            backend.begin(model)
+            if (device := backend.device_of(model)) is not None:
+                built(model).device = device
+        self._device = built(self.models[0]).device if self.models else None
+        for op in self.every_op:
+            if isinstance(op, UpdateOp):
+                op._begin()
+        if self.options.guard:
+            arrays = [{k: backend.tensors.to_numpy(v) for k, v in backend.buffers(m).items()} for m in self.models]
+            self._exempt = [{name for name, array in named.items() if np.isinf(array).any()} for named in arrays]
+
+    def __call__(
+        self, batch: Mapping[str, Any], epoch: int, step: int, size: int, observer: Observer | None = None
+    ) -> dict[str, Any]:
+        """Return the wanted outputs, detached, and on their device still."""
+        if (backend := self.backend) is None:
+            return self._run({key: batch[key] for key in self.inputs}, (epoch, step, size), observer)
+        with backend.on_device(self._device):
+            with nullcontext() if observer is None else observer.watch(TRANSFER):
+                inputs = {key: backend.to_device(batch[key], self._device) for key in self.inputs}
+                counters = backend.counters(epoch, step, size)
+            if self._graph is None:
+                return self._run(inputs, counters, observer)
+            try:
+                with nullcontext() if observer is None else observer.watch(GRAPH):
+                    return self._graph(inputs, counters)
+            except FepipeError:
+                raise
+            except Exception as error:
+                failure = error
+            raise self._explained(failure, batch, epoch, step, size)
+
+    def _explained(self, failure: Exception, batch: Mapping[str, Any], epoch: int, step: int, size: int) -> Exception:
+        """A graph's error hardly says where it came from, so get the same one eagerly, where it names the op."""
+        trial = self.as_trial()
+        try:
+            with looking(self.backend, self.models, self.every_op, weights=True):
+                trial(batch, epoch, step, size)
+        except Exception as error:
+            return error
+        add_context(failure, "The step fails when it is compiled, and works eagerly. fit(eager=True) runs it so.")
+        return failure
+
+    def as_trial(self) -> "Step":
+        trial = Step(self.nodes, self.backend, self.mode, None, StepOptions(eager=True, trial=True))
+        trial.begin()
+        return trial
+
+    def _run(self, store: dict[str, Any], counters: Any, observer: Observer | None = None) -> dict[str, Any]:
+        backend, options, state = self.backend, self.options, StepState()
+        state.backend, state.trial, state.retain, state.observer = backend, options.trial, self._retain, observer  # type: ignore[assignment]
+        state.update(mode=self.mode, warmup=options.warmup, eager=options.eager, req_grad=self._records, deferred={})
+        state["epoch"], state["step"], state["batch_size"] = counters[0], counters[1], counters[2]
+        if backend is None:
+            run_ops(self.nodes, store, state | {"tape": None}, observer)
+            return {key: store[key] for key in self._outputs if key in store}
+        guarded = options.guard and not options.trial
+        state.updates = updates = (
+            GuardedUpdates(backend, self.models, self._exempt) if guarded else self._updates_class(backend)
+        )
+        with backend.recording(self._records, self._changing) as tape:
+            state["tape"] = tape
+            for run in self._runs:
+                if updates.waiting:
+                    with backend.not_recording(tape), nullcontext() if observer is None else observer.watch(UPDATE):
+                        updates.apply(last=False)
+                run_ops(run, store, state, observer)
+        if updates.waiting or guarded or state["deferred"]:
+            with nullcontext() if observer is None else observer.watch(UPDATE, None, updates):
+                updates.apply(True, [store[key] for key in self._loss_keys if key in store] if guarded else ())
+                for functions in () if options.trial else state["deferred"].values():
+                    for function in functions:
+                        function()
+        outputs = {key: map_leaves(self._detached, store[key]) for key in self._outputs if key in store}
+        return outputs | updates.outcome() if guarded else outputs
+
+    def _detached(self, value: Any) -> Any:
+        backend = self.backend
+        return backend.detach_gradient(value) if backend and backend.tensors.is_tensor(value) else value
+
+    def for_reading(self, value: Any) -> Any:
+        """Return a batch's value or an output as Traces get it: numbers as the framework's tensors, on the CPU."""
+        if (backend := self.backend) is None:
+            return value
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+                return backend.tensors.from_numpy(np.asarray(leaf))
+            return backend.to_host(leaf) if backend.tensors.is_tensor(leaf) else leaf
+
+        return map_leaves(convert, value)
+
+    def look(self, batch: Mapping[str, Any], epoch: int = 1, observer: Observer | None = None) -> dict[str, Any]:
+        """Run a trial step on a copy of a user's batch. Return its keys and the outputs."""
+        given = own_batch(batch, self.backend)
+        with looking(self.backend, self.models, self.every_op, weights=self.mode == "train"):
+            self.begin()
+            outputs = self(own_batch(batch, self.backend), epoch, 1, batch_length(batch), observer)
+        kept = {key: value for key, value in given.items() if key not in self.removed}
+        return {key: self.for_reading(value) for key, value in (kept | outputs).items()}
+
+
+def own_batch(batch: Mapping[str, Any], backend: Backend | None) -> dict[str, Any]:
+    """Copy a batch into arrays, since a tensor shares its array's memory and an op may write to it."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, list) and value and all(isinstance(item, int | float) for item in leaves(value)):
+            return np.array(value)
+        return map_leaves(own_leaf, value)
+
+    def own_leaf(leaf: Any) -> Any:
+        tensors = framework_tensors(leaf)
+        if tensors is not None and backend is not None and tensors is backend.tensors:
+            return backend.copy(tensors.detach(leaf))
+        return np.array(tensors.to_numpy(leaf)) if tensors else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return {key: own(value) for key, value in batch.items()}
+
+
+def run_alone(op: TensorOp, batch: Mapping[str, Any], mode: str) -> dict[str, Any]:
+    node = lone_node(op)
+    keys_after([node], require_sample(batch), mode, {})
+    models = models_of([op])
+    backend = common_backend(models) or backend_of_batch(batch)
+    if backend is not None:
+        build_once([op], backend, built(models[0]).device if models else None)
+    return Step([node], backend, mode, None, StepOptions(eager=True, trial=True)).look(batch)
+
+
+def build_once(ops: Sequence[TensorOp], backend: Backend, device: Any) -> None:
+    """Call each op's `build`, unless that has been done for this framework: a second call could reset its state."""
+    for op in ops:
+        if vars(op).get("_built_for") != backend.name:
+            op.build(backend.name, device)
+            op._built_for = backend.name  # type: ignore[attr-defined]

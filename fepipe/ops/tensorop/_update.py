@@ -1,0 +1,225 @@
+"""The op that trains a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.keys import Names
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.errors import ConfigError, DisconnectedLossError
+from fepipe.ops._op import State
+from fepipe.ops.tensorop._base import StepState, TensorOp
+
+_GOOD_STEPS_BEFORE_DOUBLING = 2000
+_LARGEST_LOSS_SCALE = 2.0**24
+
+
+@dataclass(slots=True)
+class Update:
+    """Gradients that wait to be applied. `samples` is the size of their batch."""
+
+    op: "UpdateOp"
+    loss: Tensor
+    weights: Sequence[Any]
+    gradients: list[Tensor]
+    samples: Any
+
+
+class UpdateOp(TensorOp):
+    """Take the mean of a loss, find its gradient for one model's trainable weights, and step that model's optimizer.
+
+    A Keras model's own `losses` are added. The ops that follow see the new weights, and their gradients still flow
+    through the old ones, on both frameworks.
+
+    Args:
+        gradients: a key that holds a ready list of gradients, one for each trainable weight.
+        merge_grad: step on every n-th batch, with the gradient that the n batches would give as one.
+        defer: step only after all ops have run.
+        clip_norm: scale the gradients down to this joint L2 norm.
+        clip_value: limit each element of the gradients to this size.
+    """
+
+    _PART_KIND = "backward"
+
+    def __init__(
+        self,
+        model: Model,
+        loss_name: str,
+        gradients: str | None = None,
+        mode: Names = "train",
+        ds_id: Names = None,
+        merge_grad: int = 1,
+        defer: bool = False,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__([loss_name, *([] if gradients is None else [gradients])], None, mode, ds_id)
+        self._built = built(model, "UpdateOp")
+        if model.optimizer is None:
+            raise ConfigError(
+                f"UpdateOp needs an optimizer, and {model.model_name!r} has none. Give build an optimizer_fn."
+            )
+        if gradients is not None and self._built.scaling:
+            raise ConfigError("Ready gradients miss the loss scaling that float16 needs. Use 'bfloat16', or a loss.")
+        self.model = model
+        self.loss_name = loss_name
+        self.gradients = gradients
+        self.merge_grad = checks.whole_number("merge_grad", merge_grad)
+        self.defer = defer
+        self.clip_norm = None if clip_norm is None else checks.number("clip_norm", clip_norm, 1e-30)
+        self.clip_value = None if clip_value is None else checks.number("clip_value", clip_value, 1e-30)
+        model.loss_name.add(loss_name)
+        self._trainable = self._built.backend.trainable(model)
+        # Running totals for merge_grad: "batches", "samples", and the weighted gradient of each weight by its name.
+        self._totals: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def get_fe_models(self) -> set[Model]:
+        return {self.model}
+
+    def get_fe_loss_keys(self) -> set[str]:
+        return {self.loss_name}
+
+    def fe_retain_graph(self, retain: bool | None = None) -> bool | None:
+        return True if self.gradients is None else None
+
+    def _begin(self) -> None:
+        backend = self._built.backend
+        self._trainable = backend.trainable(self.model)
+
+    def forward(self, data: list[Any], state: State) -> None:
+        if not isinstance(state, StepState):
+            raise ConfigError("An UpdateOp runs only inside a Network.")
+        backend, weights = state.backend, self._trainable()
+        if not backend.tensors.is_tensor(data[0]) or "float" not in backend.tensors.dtype(data[0]):
+            raise self._disconnected(f"it is {getattr(data[0], 'dtype', type(data[0]).__name__)}, not a float tensor")
+        if not weights:
+            raise DisconnectedLossError(
+                f"{self.model.model_name!r} has no trainable weight for {self.loss_name!r} to train."
+            )
+        loss = backend.tensors.reduce("mean", data[0], None, False) if len(data[0].shape) else data[0]
+        gradients = self._ready(data[1], weights) if self.gradients else self._differentiate(loss, weights, state)
+        if any(gradient is None for gradient in gradients):
+            weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
+            gradients = [gradient for gradient in gradients if gradient is not None]
+        if not gradients:
+            raise self._disconnected("no gradient reaches any of its weights")
+        state.updates.add(Update(self, loss, weights, gradients, state["batch_size"]))
+
+    def _disconnected(self, finding: str) -> DisconnectedLossError:
+        return DisconnectedLossError(
+            f"The loss {self.loss_name!r} is not connected to {self.model.model_name!r}: {finding}, so the model would "
+            "never learn. Compute the loss from this model's output, with no detach, stop_gradient, argmax or NumPy "
+            "on the way, and check that the UpdateOp names the right model."
+        )
+
+    def _ready(self, gradients: Any, weights: Sequence[Any]) -> list[Any]:
+        if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
+            raise ConfigError(
+                f"{self.gradients!r} must be a list of {len(weights)} gradients, one for each trainable weight of "
+                f"{self.model.model_name!r}, as GradientOp(model=...) gives."
+            )
+        return [None if gradient is None else self._built.backend.detach_gradient(gradient) for gradient in gradients]
+
+    def _differentiate(self, loss: Tensor, weights: Sequence[Any], state: StepState) -> list[Any]:
+        backend, tape = state.backend, state["tape"]
+        if penalties := backend.penalties(self.model):
+            if state.trial and all(g is None for g in backend.weight_gradients(loss, weights, tape, True)):
+                return [None] * len(weights)
+            loss = loss + sum(backend.tensors.cast(penalty, backend.tensors.dtype(loss)) for penalty in penalties)
+        if not self._built.scaling:
+            return backend.weight_gradients(loss, weights, tape, state.retain)
+        scale = self._built.scaling[0] * 1.0
+        scaled = backend.weight_gradients(loss * scale, weights, tape, state.retain)
+        return [None if gradient is None else backend.dense(gradient) / scale for gradient in scaled]
+
+    def _prepare(self, update: Update) -> None:
+        """Make, outside any branch of a graph, what `_apply` needs."""
+        backend = self._built.backend
+        if self.model.current_optimizer is not None:
+            backend.prepare_update(self.model.current_optimizer, self.model)
+        if self.merge_grad > 1 and not all(id(weight) in self._names for weight in update.weights):
+            named = backend.weights(self.model)
+            self._names |= {
+                id(weight): name for name, weight in named.items() if any(weight is w for w in update.weights)
+            }
+            shapes = {"batches": (), "samples": (), **{name: tuple(named[name].shape) for name in self._names.values()}}
+            dtype = "float64" if backend.float_dtype(self.model) == "float64" else "float32"
+            for name in shapes.keys() - self._totals.keys():
+                self._totals[name] = backend.variable(np.zeros(shapes[name], dtype), self._built.device)
+
+    def _apply(self, update: Update) -> None:
+        """Take the step, unless the optimizer is switched off or a scaled gradient overflowed."""
+        backend = self._built.backend
+        if self.model.current_optimizer is None:
+            return
+        if not self._built.scaling:
+            self._merge(update)
+            return
+        scale, good_steps, skipped = self._built.scaling
+
+        def take() -> None:
+            self._merge(update)
+            doubles = good_steps + 1 >= _GOOD_STEPS_BEFORE_DOUBLING
+            backend.assign(scale, backend.tensors.where(doubles & (scale < _LARGEST_LOSS_SCALE), scale * 2, scale))
+            backend.assign(good_steps, backend.tensors.where(doubles, good_steps * 0, good_steps + 1))
+
+        def skip() -> None:
+            backend.assign(scale, backend.tensors.clip(scale / 2, 0.5, None))
+            backend.assign(good_steps, 0)
+            backend.assign(skipped, skipped + 1)
+
+        backend.branch(backend.all_finite(update.gradients), take, skip)
+
+    def _merge(self, update: Update) -> None:
+        if self.merge_grad == 1:
+            self._step(update.weights, update.gradients)
+            return
+        backend, totals = self._built.backend, self._totals
+        samples = backend.tensors.constant(update.samples, totals["samples"])
+        for weight, gradient in zip(update.weights, update.gradients, strict=True):
+            total = totals[self._names[id(weight)]]
+            backend.assign(total, total + backend.tensors.constant(backend.dense(gradient), total) * samples)
+        backend.assign(totals["samples"], totals["samples"] + samples)
+        backend.assign(totals["batches"], totals["batches"] + 1)
+
+        def step() -> None:
+            weights = [weight for weight in self._trainable() if id(weight) in self._names]
+            means = [totals[self._names[id(weight)]] / totals["samples"] for weight in weights]
+            self._step(
+                weights,
+                [backend.tensors.cast(m, backend.tensors.dtype(w)) for m, w in zip(means, weights, strict=True)],
+            )
+            for total in totals.values():
+                backend.assign(total, backend.tensors.call("zeros_like", total))
+
+        backend.branch(totals["batches"] >= self.merge_grad, step, lambda: None)
+
+    def _step(self, weights: Sequence[Any], gradients: list[Tensor]) -> None:
+        backend = self._built.backend
+        if self.clip_value is not None:
+            gradients = [backend.tensors.clip(backend.dense(g), -self.clip_value, self.clip_value) for g in gradients]
+        if self.clip_norm is not None:
+            gradients = [backend.dense(gradient) for gradient in gradients]
+            factor = self.clip_norm / backend.tensors.clip(backend.norm(gradients), self.clip_norm, None)
+            gradients = [gradient * backend.tensors.constant(factor, gradient) for gradient in gradients]
+        backend.update(self.model.current_optimizer, weights, gradients)
+
+    def _variables(self) -> list[Any]:
+        return [*self._totals.values(), *self._built.scaling]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: np.array(self._built.backend.tensors.to_numpy(total)) for name, total in self._totals.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        backend = self._built.backend
+        for name in state.keys() - self._totals.keys():
+            self._totals[name] = backend.variable(state[name], self._built.device)
+        for name, total in self._totals.items():
+            backend.assign(total, state[name] if name in state else backend.tensors.call("zeros_like", total))
+        self._names |= {id(weight): name for name, weight in backend.weights(self.model).items() if name in state}

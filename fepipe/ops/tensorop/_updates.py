@@ -1,0 +1,116 @@
+"""Apply a step's updates, and with the guard on hold back all of them if anything is not finite."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Backend, Model, Restore, Tensor
+from fepipe.ops._runner import HIDDEN
+from fepipe.ops.tensorop._update import Update
+
+# What a guarded step adds to its outputs.
+WAS_FINITE = HIDDEN + "finite"
+STAYED_FINITE = HIDDEN + "finite after"
+GRADIENT_NORM = HIDDEN + "gradient norm"
+
+
+class Updates:
+    """The gradients of one step, between the ops that find them and the moment that they are applied."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.waiting: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        self.waiting.append(update)
+
+    def apply(self, last: bool, losses: Sequence[Tensor] = ()) -> None:
+        """Apply those that are due. Deferred ones are due after the `last` op."""
+        for update in self._due(last):
+            update.op._apply(update)
+
+    def _due(self, last: bool) -> list[Update]:
+        due = [update for update in self.waiting if last or not update.op.defer]
+        self.waiting = [] if last else [update for update in self.waiting if update.op.defer]
+        for update in due:
+            update.op._prepare(update)
+        return due
+
+    def outcome(self) -> dict[str, Any]:
+        return {}
+
+
+class HeldUpdates(Updates):
+    """For a step that is only looked at. The gradients stay in `waiting`."""
+
+    def apply(self, last: bool, losses: Sequence[Tensor] = ()) -> None:
+        pass
+
+
+class GuardedUpdates(Updates):
+    """Apply nothing, and put the buffers back, unless losses, gradients and buffers are all finite.
+
+    Args:
+        exempt: for each model, the names of buffers that held an infinity from the start, such as masks.
+    """
+
+    def __init__(self, backend: Backend, models: Sequence[Model], exempt: Sequence[set[str]]) -> None:
+        super().__init__(backend)
+        self._models, self._exempt = models, exempt
+        self._undo: list[Restore] = [backend.snapshot(model) for model in models]
+        self._finite: Any = True
+        self._applied: list[Update] = []
+
+    def _suspects(self, due: Sequence[Update]) -> list[Tensor]:
+        tensors, suspects = self.backend.tensors, []
+        for model, exempt in zip(self._models, self._exempt, strict=True):
+            buffers = self.backend.buffers(model).items()
+            suspects += [buffer for name, buffer in buffers if name not in exempt and "float" in tensors.dtype(buffer)]
+        for update in due:
+            suspects.append(update.loss)
+            if scaling := built(update.op.model).scaling:
+                # An overflow is the loss scaler's ordinary business, until it has no smaller scale left to try.
+                norm = self.backend.norm(update.gradients)
+                suspects.append(tensors.where(scaling[0] > 1, tensors.call("zeros_like", norm), norm))
+            else:
+                suspects += update.gradients
+        return suspects
+
+    def apply(self, last: bool, losses: Sequence[Tensor] = ()) -> None:
+        backend, due = self.backend, self._due(last)
+        self._finite = self._finite & backend.all_finite([*self._suspects(due), *losses])
+        if not last:  # A later op may yet fail, and then these updates are taken back.
+            for update in due:
+                self._undo.append(backend.snapshot(update.op.model, True, update.op.model.current_optimizer))
+                self._undo.append(_saved(backend, update.op._variables()))
+
+        def apply_all() -> None:
+            for update in due:
+                update.op._apply(update)
+
+        def undo_all() -> None:
+            for undo in reversed(self._undo if last else ()):
+                undo()
+
+        self._applied += due
+        backend.branch(self._finite, apply_all, undo_all)
+
+    def outcome(self) -> dict[str, Any]:
+        backend = self.backend
+        if not self._applied:
+            return {WAS_FINITE: self._finite}
+        return {
+            WAS_FINITE: self._finite,
+            STAYED_FINITE: backend.all_finite([weight for update in self._applied for weight in update.weights]),
+            GRADIENT_NORM: backend.norm([gradient for update in self._applied for gradient in update.gradients]),
+        }
+
+
+def _saved(backend: Backend, variables: Sequence[Any]) -> Restore:
+    copies = [backend.copy(variable) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, copies, strict=True):
+            backend.assign(variable, value)
+
+    return restore
