@@ -68,7 +68,8 @@ class Display:
             for number, cell in enumerate(row):
                 left = _GAP + number * (_CELL + _GAP)
                 cell._paint(figure.add_axes(np.array([left, top - height, _CELL, height]) / size))
-                for lines, y, side in ((cell._heading, top + 0.03, "bottom"), (cell._caption, top - height, "top")):
+                texts = ((cell._heading, top + 0.03, "bottom"), (cell._caption, top - height - 0.04, "top"))
+                for lines, y, side in texts:
                     figure.text((left + _CELL / 2) / width, y / size[1], "\n".join(lines), va=side, **_PLAIN)
             top -= height + after
 
@@ -168,18 +169,19 @@ class ImageDisplay(Display):
     def _mark(self, axes: Any) -> None:
         from matplotlib.patches import Rectangle
 
-        def write(x: float, y: float, label: str, colour: Any) -> None:
+        def write(x: float, y: float, offset: int, label: str, colour: Any) -> None:
             ground = {"facecolor": colour, "pad": 1, "linewidth": 0}
-            axes.text(x, y, label, color="white", fontsize=7, va="top", bbox=ground, clip_on=True, parse_math=False)
+            style = {"color": "white", "fontsize": 7, "va": "top", "bbox": ground, "parse_math": False}
+            axes.annotate(label, (x, y), (offset, -offset), textcoords="offset points", clip_on=True, **style)
 
         # A box runs along the edges of pixels, and a keypoint sits at a pixel's centre.
         for number, ((x, y, width, height), label) in enumerate(self._boxes):
             if width or height:  # Batches pad with empty boxes.
                 axes.add_patch(Rectangle((x - 0.5, y - 0.5), width, height, fill=False, color=_colour(number), lw=1.5))
-                write(x - 0.5, y - 0.5, label, _colour(number))
+                write(max(x, 0) - 0.5, max(y, 0) - 0.5, 1, label, _colour(number))
         for number, ((x, y), label) in enumerate(self._points):
             axes.plot(x, y, "o", color=_colour(number), markeredgecolor="white", markersize=6)
-            write(x, y, label, _colour(number))
+            write(x, y, 4, label, _colour(number))
 
 
 class BatchDisplay(Display):

@@ -36,7 +36,7 @@ def visualize_logs(
     Args:
         experiments: a Summary, as from `fit(summary="name")`, or a list of them.
         save_path: as for `ImageDisplay.show`.
-        smooth_factor: the standard deviation, in logged points, of a Gaussian that smooths the curves.
+        smooth_factor: the standard deviation, in logged points, of a Gaussian that smooths the training curves.
         pretty_names: write "val_loss" and "valLoss" as "Val Loss".
         ignore_metrics: keys to leave out.
         include_metrics: draw these keys alone.
@@ -102,7 +102,7 @@ def _plot(axes: Any, label: str, mode: str, points: np.ndarray, colour: str, smo
     steps, low, values, high = points.T
     broken = ~np.isfinite(values)
     label = label.replace("$", r"\$") + (f": {values[0]:.4g}" if len(values) == 1 else "")
-    if smoothing and len(values) > 1:
+    if smoothing and mode == "train" and len(values) > 1:
         axes.plot(steps, values, color=colour, alpha=0.2)
         values = _smoothed(values, smoothing)
     marker = _MARKERS.get(mode, "o") if len(values) <= 50 else ""

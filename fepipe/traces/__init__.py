@@ -3,12 +3,44 @@
 from fepipe._estimator._data import Data
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import PerDSTrace, Trace
-from fepipe.traces._classification import Accuracy
+from fepipe.traces._adapting import EarlyStopping, LRScheduler, ReduceLROnPlateau, TerminateOnNaN
+from fepipe.traces._classification import (
+    MCC,
+    Accuracy,
+    ClassificationReport,
+    ConfusionMatrix,
+    F1Score,
+    Precision,
+    Recall,
+)
+from fepipe.traces._monitor_result import MonitorResult
+from fepipe.traces._nan import NaNTrace
+from fepipe.traces._ranking import AUCScore
+from fepipe.traces._restore import RestoreWizard
+from fepipe.traces._saving import BestModelSaver, ModelSaver
+from fepipe.traces._segmentation import Dice
 
 __all__ = [
+    "MCC",
+    "AUCScore",
     "Accuracy",
+    "BestModelSaver",
+    "ClassificationReport",
+    "ConfusionMatrix",
     "Data",
+    "Dice",
+    "EarlyStopping",
+    "F1Score",
+    "LRScheduler",
+    "ModelSaver",
+    "MonitorResult",
+    "NaNTrace",
     "PerDSTrace",
+    "Precision",
+    "Recall",
+    "ReduceLROnPlateau",
+    "RestoreWizard",
     "System",
+    "TerminateOnNaN",
     "Trace",
 ]
