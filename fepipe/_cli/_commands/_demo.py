@@ -1,0 +1,67 @@
+"""Train LeNet on the bundled handwritten digits. Nothing is downloaded."""
+
+import importlib
+import importlib.util
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from fepipe._cli._options import add_device
+from fepipe._estimator._data import Data
+from fepipe._estimator._estimator import Estimator
+from fepipe._estimator._trace import Trace
+from fepipe._network._build import build
+from fepipe._network._network import Network
+from fepipe._pipeline._pipeline import Pipeline
+from fepipe.backends import set_lr
+from fepipe.backends._determinism import enable_deterministic
+from fepipe.errors import MissingFrameworkError
+from fepipe.schedule import cosine_decay
+
+_BACKENDS = ("torch", "tensorflow")
+
+
+class _FallingRate(Trace):
+    def __init__(self, model: Any) -> None:
+        super().__init__(mode="train")
+        self.model = model
+
+    def on_epoch_begin(self, data: Data) -> None:
+        set_lr(self.model, cosine_decay(self.system.epoch_idx, self.system.total_epochs, 3e-3, 1e-4))
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=_BACKENDS, help="default: the first of these that is installed")
+    parser.add_argument("--epochs", type=int, default=15, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    add_device(parser)
+
+
+def execute(args: Namespace) -> None:
+    from fepipe.datasets import digits
+    from fepipe.ops.numpyop import Minmax, Resize, Rotate
+    from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
+    from fepipe.traces import Accuracy
+
+    backend = args.backend or _installed_backend()
+    enable_deterministic(args.seed)
+    architectures = importlib.import_module(f"fepipe.architectures.{backend}")
+    train, held_out = digits.load_data()
+    print(f"Training LeNet on {len(train):,} digits with {backend}.", flush=True)
+    ops = [Minmax("x", "x"), Resize(28, 28, image_in="x"), Rotate(10, image_in="x", mode="train")]
+    model = build(architectures.LeNet, "adam")
+    network = Network([ModelOp(model, "x", "y_pred"), CrossEntropy(("y_pred", "y"), "ce"), UpdateOp(model, "ce")])
+    pipeline = Pipeline(train, held_out, batch_size=32, ops=ops)
+    traces = [Accuracy("y", "y_pred"), _FallingRate(model)]
+    estimator = Estimator(pipeline, network, args.epochs, traces=traces, log_steps=0)
+    estimator.fit()
+    *_, accuracy = estimator.system.summary.history["eval"]["accuracy"].values()
+    print(f"Accuracy on {len(held_out)} held-out digits: {accuracy:.1%}")
+
+
+def _installed_backend() -> str:
+    for name in _BACKENDS:
+        if importlib.util.find_spec(name) is not None:
+            return name
+    raise MissingFrameworkError(
+        "Neither PyTorch nor TensorFlow is installed. Install one with `pip install torch` or `pip install tensorflow`."
+    )

@@ -1,0 +1,29 @@
+"""Train and then test a file's Estimator, as far as it has data for each.
+
+If the file defines fepipe_run or fastestimator_run, that is called instead.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from fepipe._cli._options import add_run_options, run_options
+from fepipe._cli._script import Script, add_script
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_script(parser)
+    add_run_options(parser)
+
+
+def execute(args: Namespace) -> None:
+    script, options = Script.from_args(args), run_options(args)
+    for name in ("fepipe_run", "fastestimator_run"):
+        if script.defines(name):
+            script.call(name, **options)
+            return
+    estimator = script.estimator()
+    modes = estimator.pipeline.get_modes()
+    if modes != {"test"}:
+        estimator.fit(**options)
+    if "test" in modes:
+        options.pop("warmup", None)
+        estimator.test(**options)

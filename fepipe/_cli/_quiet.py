@@ -1,0 +1,50 @@
+"""Keep TensorFlow's start-up notices out of the command's output."""
+
+import importlib.machinery
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# A process of its own, so that TensorFlow's last words still get through if loading it crashes this one.
+_FILTER = """
+import re, sys
+for line in sys.stdin.buffer:
+    if not re.match(rb"I0000 |WARNING: All log messages before absl", line):
+        sys.stderr.buffer.write(line)
+        sys.stderr.buffer.flush()
+"""
+
+
+@contextmanager
+def _filtered_stderr() -> Iterator[None]:
+    sys.stderr.flush()
+    command = [sys.executable, "-I", "-S", "-c", _FILTER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+        original = os.dup(2)
+        os.dup2(process.stdin.fileno(), 2)  # type: ignore[union-attr]
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+class _QuietImport:
+    """Filters what TensorFlow's libraries write while they load, which is before they read the log level."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "tensorflow" else None
+        if spec is not None and spec.loader is not None:
+            spec.loader.exec_module = _filtered_stderr()(spec.loader.exec_module)
+        return spec
+
+
+def quieten_tensorflow() -> None:
+    """Do nothing if the user has chosen a log level."""
+    if "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+        sys.meta_path.insert(0, _QuietImport())

@@ -1,0 +1,20 @@
+"""Print the error that ended a command."""
+
+import os
+import sys
+import traceback
+
+from fepipe._core.files import is_library_file
+from fepipe.errors import FepipeError
+
+
+def report(error: BaseException) -> None:
+    """Show only the user's frames for fepipe's own errors, unless $FEPIPE_TRACEBACK is set, and all for any other."""
+    summary = traceback.TracebackException.from_exception(error)
+    if isinstance(error, FepipeError) and not os.environ.get("FEPIPE_TRACEBACK"):
+        link: traceback.TracebackException | None = summary
+        while link is not None:
+            link.stack[:] = [frame for frame in link.stack if not is_library_file(frame.filename)]
+            link = link.__cause__ or link.__context__
+    sys.stdout.flush()
+    print("".join(summary.format()), end="", file=sys.stderr)
