@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint setup
+
+# make demo BACKEND=tensorflow
+demo: $(READY)
+	$(BIN)/fepipe demo $(if $(BACKEND),--backend $(BACKEND))
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(READY)
+
+# An environment that has every pinned version is left alone.
+# The pinned torch goes in first, since pip would otherwise weigh newer builds of several gigabytes.
+$(READY): pyproject.toml constraints.txt
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip list --format=freeze | sed 's/+.*//' > $(VENV)/.installed
+	@if test ! -x $(BIN)/fepipe || grep '==' constraints.txt | grep -qivxFf $(VENV)/.installed; then \
+		$(BIN)/pip install -c constraints.txt "$$(grep '^torch==' constraints.txt)" && \
+		$(BIN)/pip install -c constraints.txt -e '.[torch,tensorflow,dev]'; \
+	fi
+	@touch $@
