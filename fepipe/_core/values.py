@@ -30,7 +30,9 @@ def leaves(value: Any) -> list[Any]:
 
 def batch_length(batch: Mapping[str, Any]) -> int:
     """Return the number of samples in a batch: the leading size that most of its values have."""
-    shapes = [(len(value),) if isinstance(value, list) else getattr(value, "shape", ()) for value in batch.values()]
+    shapes: list[Any] = [
+        (len(value),) if isinstance(value, list) else getattr(value, "shape", ()) for value in batch.values()
+    ]
     lengths = [shape[0] for shape in shapes if len(shape)]
     return max(lengths, key=lengths.count, default=1)
 

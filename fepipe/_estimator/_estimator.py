@@ -1,11 +1,12 @@
 """The Estimator class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.keys import Names, parse_keys, require_known_ds_ids, to_list
 from fepipe._estimator._loop import Loop
+from fepipe._estimator._predict import predict
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import declared_traces
@@ -88,7 +89,7 @@ class Estimator:
         self._prepare()
         system._start(summary)
         system._fit_number = system._fits
-        if warmup or any(trace._needs_warmup for trace in _items_ever(self.traces)):
+        if warmup:
             warm_up(system, self._monitored(), modes, epochs)
         warn_of_unread_keys(system, self._monitored())
         system._fits += 1
@@ -107,6 +108,25 @@ class Estimator:
         system.summary.history.pop("test", None)
         Loop(system, self._monitored(), ("test",), range(epoch, epoch + 1), eager).run()
         return system.summary if system.summary else None
+
+    def predict(
+        self, data: Any, *, outputs: Names = None, batch_size: int | None = None, ds_id: str = "", eager: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Run the Pipeline's and the Network's ops in "infer" mode, and yield NumPy batches in the data's order.
+
+        Batches are made as they are asked for, with no gradients, and no Trace runs.
+
+        Args:
+            data: anything that a Pipeline takes as a dataset, or a dict of columns.
+            outputs: the keys to yield. By default, the batch's own and all that the Network writes.
+            batch_size: overrides the Pipeline's.
+            ds_id: also run the ops that are meant for this named dataset.
+        """
+        if data is None:
+            raise ConfigError("predict needs data: a dataset, a DataFrame, a loader, or a dict of columns.")
+        return predict(
+            self.system, data, parse_keys(outputs) or None, _optional("batch_size", batch_size, 1), ds_id, eager
+        )
 
     def _prepare(self) -> None:
         if self.system._loop is not None:

@@ -1,13 +1,13 @@
 """The one loop: fetch, step, notify."""
 
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of
-from fepipe._core.keys import runs_in, title
+from fepipe._core.keys import runs_in, runs_on, title
 from fepipe._estimator._data import Data
 from fepipe._estimator._divergence import Divergence
 from fepipe._estimator._logger import Logger
@@ -57,12 +57,24 @@ class Loop:
         self.monitor, self._logger = Monitor(monitored), Logger()
         self.place = Place(epochs[0])
         self.on_resume: Any = None
+        self.dataset_logs = Data()
+        self.stopper: Trace | None = None
         self.step: Step | None = None
         self.wiring: Wiring | None = None
 
     @property
     def batches_before_dataset(self) -> int:
         return self.place.batches_before
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether no batch is left to run."""
+        place, pipeline = self.place, self.system.pipeline
+        return not any(
+            pipeline.get_ds_ids(epoch, mode)
+            for epoch in range(place.epoch, self._last_epoch + 1)
+            for mode in self.modes[place.phase if epoch == place.epoch else 0 :]
+        )
 
     def run(self) -> None:
         system = self.system
@@ -72,20 +84,24 @@ class Loop:
             trace.system = system
         system._loop = self
         begun: list[Trace] = []
-        try:
-            data = Data()
-            for trace in traces:
-                self._notify(handlers([trace], "on_begin"), data, stops=False)
-                begun.append(trace)
-            self._divergence = Divergence(system.network)
-            self._epochs()
-        except _StopRequestedError:
-            pass
-        except BaseException as error:
-            system._failure = error
-            raise
-        finally:
-            self._end(begun)
+        with ExitStack() as cleanup:
+            try:
+                for trace in traces:
+                    trace._before_begin(cleanup)
+                data = Data()
+                for trace in traces:
+                    self._notify(handlers([trace], "on_begin"), data, stops=False)
+                    begun.append(trace)
+                self._divergence = Divergence(system.network)
+                with suppress(_StopRequestedError):
+                    self._epochs()
+                if system.stop_training and "train" in self.modes:
+                    self._divergence.check(system)
+            except BaseException as error:
+                system._failure = error
+                raise
+            finally:
+                self._end(begun)
 
     def _end(self, traces: Sequence[Trace]) -> None:
         """Give every Trace its `on_end`, whatever the others do. The first error is the one that is raised."""
@@ -96,7 +112,7 @@ class Loop:
         for handler in handlers(traces, "on_end"):
             try:
                 self._notify([handler], data, stops=False)
-            except Exception as error:
+            except BaseException as error:
                 if first is not None:
                     first.add_note(f"Then on_end of {title(handler[0])} raised {type(error).__name__}: {error}")
                 first = first or error
@@ -107,8 +123,8 @@ class Loop:
     def _epochs(self) -> None:
         system = self.system
         while self.place.epoch <= self._last_epoch and not system.stop_training:
-            system.epoch_idx, system.mode = self.place.epoch, self.modes[self.place.phase]
-            if ds_ids := system.pipeline.get_ds_ids(system.epoch_idx, system.mode):
+            if ds_ids := system.pipeline.get_ds_ids(self.place.epoch, self.modes[self.place.phase]):
+                system.epoch_idx, system.mode = self.place.epoch, self.modes[self.place.phase]
                 self._phase(ds_ids)
             else:
                 self._advance()
@@ -121,24 +137,26 @@ class Loop:
         system, place = self.system, self.place
         system.network._select_optimizers(system.epoch_idx)
         traces = in_order([self.monitor, *active_traces(system, system.mode, system.epoch_idx), self._logger])
-        system.ds_id, system.batch_idx, system._delivery = "", None, None
+        system.ds_id, system._delivery, self.dataset_logs = "", None, Data()
+        if place.dataset is None:
+            system.batch_idx = None
         self._notify(handlers(traces, "on_epoch_begin"), Data())
-        at_end = Data()
         for number in range(place.dataset or 0, len(ds_ids)):
             if number != place.dataset:
                 place.dataset, place.cursor, place.batches_before = number, None, system.batch_idx or 0
             system.ds_id = ds_ids[number]
-            self._dataset(traces, at_end)
+            self._dataset(traces)
         system.ds_id, system._delivery = "", None
         if system.mode == "train":
             self._divergence.check(system)
         self._advance()
+        at_end, self.dataset_logs = self.dataset_logs, Data()
         self._notify(handlers(traces, "on_epoch_end"), at_end)
 
-    def _dataset(self, traces: Sequence[Trace], at_end: Data) -> None:
+    def _dataset(self, traces: Sequence[Trace]) -> None:
         system, place = self.system, self.place
         self.wiring = wiring = Wiring(system, self.monitored, system.mode, system.epoch_idx, system.ds_id)
-        traces = [trace for trace in traces if trace._rank in (0, 3) or any(trace is t for t in wiring.traces)]
+        traces = [trace for trace in traces if runs_on(trace, system.ds_id)]
         source = system.pipeline._open(wiring.request(fit=system._fit_number, steps=system.steps_per_epoch))
         system._batches = source.steps()
         self._notify(handlers(traces, "on_ds_begin"), Data())
@@ -146,9 +164,8 @@ class Loop:
             # Traces have just started their epoch afresh, so the saved state goes over that.
             self.on_resume()
             self.on_resume = None
-        self.step = step = system.network._step(
-            wiring.plan, wiring.outputs, StepOptions(self._eager, guard=system._guard)
-        )
+        guard = system._before_step is not None
+        self.step = step = system.network._step(wiring.plan, wiring.outputs, StepOptions(self._eager, guard=guard))
         before, after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
         training, known_keys, dropped = system.mode == "train", None, set[str]()
         with closing(source.deliveries(place.cursor)) as deliveries:
@@ -178,18 +195,17 @@ class Loop:
                 if before:
                     result._logs |= data._logs
                 self._notify(after, result)
-        self._notify(handlers(traces, "on_ds_end"), at_end)
+        self._notify(handlers(traces, "on_ds_end"), self.dataset_logs)
 
     def _step(self, step: Step, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
         system = self.system
+        if system._before_step is not None:
+            system._before_step()
         try:
             outputs = step(delivery.data, system.epoch_idx, system.global_step or 0, delivery.size, system._observer)
-            if system._guard:
+            if system._before_step is not None:
                 system._outcome = {key: outputs.pop(key) for key in list(outputs) if key.startswith(HIDDEN)}
-            values = delivery.data | outputs
-            for key in step.removed:
-                if key not in outputs:
-                    values.pop(key, None)
+            values = step.merged(delivery.data, outputs)
             if wiring.plan.pops:
                 stream = stream_of(
                     system.pipeline.seed,
@@ -218,5 +234,7 @@ class Loop:
                 if not trace._explains_itself:
                     add_context(error, f"Raised in {getattr(method, '__name__', 'an event')} of {title(trace)}.")
                 raise
+            if system.stop_training and self.stopper is None:
+                self.stopper = trace
         if stops and system.stop_training:
             raise _StopRequestedError

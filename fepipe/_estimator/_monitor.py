@@ -37,7 +37,8 @@ class Monitor(Trace):
     def on_batch_end(self, data: Data) -> None:
         system = self.system
         if system.mode != "train":
-            self._accumulate(data)
+            if not system.step_dropped:
+                self._accumulate(data)
             return
         self._lap_steps += 1
         if system.is_logging_step:

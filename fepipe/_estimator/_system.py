@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class System:
         global_step: how many training steps have begun, or None before the first.
         batch_idx: from 1 within the epoch and mode, counting on across datasets.
         stop_training: set it to stop once all Traces have had the present event. After that only `on_end` runs.
+        resumed: this run goes on from a checkpoint.
+        step_dropped: NaNTrace has skipped the present step, so its values should not count.
         num_devices: the number of GPUs.
         experiment_time: when the run began, as YYYYmmdd-HHMMSS.
     """
@@ -62,9 +64,10 @@ class System:
         self._reset_run()
 
     def _reset_run(self) -> None:
-        self.stop_training = False
-        # What debugging Traces ask of the loop: a guard on updates, an observer of its parts, and the ops' times.
-        self._guard = False
+        self.stop_training = self.resumed = self.step_dropped = False
+        # What debugging Traces ask of the loop: a call before each step, which also turns on the guard
+        # against non-finite updates; an observer of the loop's parts; and the NumpyOps' times.
+        self._before_step: Callable[[], None] | None = None
         self._observer: Observer | None = None
         self._pipeline_stopwatch: Stopwatch | None = None
         # What the loop tells them: the present batch, what the guard found, and the error that is ending the run.

@@ -1,6 +1,7 @@
 """The Trace base class, and the order in which Traces run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from fepipe._core.keys import EVERY_KEY, Declaration, Names, require_initialised, title, to_list
@@ -27,16 +28,17 @@ class Trace(Declaration):
     """
 
     system: "System"
-    # Traces run by rank, before any other rule: 0 is the loss monitor, 1 most Traces, and 3 the log.
+    # Traces run by rank, before any other rule: 0 is the loss monitor, 1 most Traces, 3 the log and 4 the checkpoint.
     _rank = 1
     # Its errors need no note of where they came from.
     _explains_itself = False
-    # It needs models whose weights exist, which for some only a first batch brings about.
-    _needs_warmup = False
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.fe_monitor_names: set[str] = set()
+
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        """Act before any Trace's `on_begin`. `cleanup` is closed after the last `on_end`."""
 
     def _optional_inputs(self) -> Sequence[str]:
         """Return keys that it reads where they exist."""

@@ -11,7 +11,7 @@ from fepipe._estimator._wiring import Wiring
 from fepipe._pipeline._visits import Delivery
 from fepipe.errors import MissingKeyError
 from fepipe.ops._runner import lone_node, walk
-from fepipe.ops.tensorop._step import StepOptions
+from fepipe.ops.tensorop._step import StepOptions, looking
 from fepipe.schedule import Scheduler, _at_epoch, _items_ever
 
 
@@ -29,6 +29,12 @@ def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterato
 
 
 def warm_up(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:
+    pipeline_ops = [node.op for node in walk(map(lone_node, _items_ever(system.pipeline.ops)))]
+    with looking(None, [], pipeline_ops, weights=False):
+        _try_each(system, monitored, modes, epochs)
+
+
+def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:
     produced: set[str] = set()
     for mode in modes:
         for epoch in distinct_epochs(system, mode, epochs):

@@ -13,24 +13,32 @@ from fepipe.traces._classification import (
     Precision,
     Recall,
 )
+from fepipe.traces._csv_logger import CSVLogger
 from fepipe.traces._monitor_result import MonitorResult
 from fepipe.traces._nan import NaNTrace
+from fepipe.traces._pictures import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
 from fepipe.traces._ranking import AUCScore
 from fepipe.traces._restore import RestoreWizard
 from fepipe.traces._saving import BestModelSaver, ModelSaver
 from fepipe.traces._segmentation import Dice
+from fepipe.traces._tensorboard import TensorBoard
 
 __all__ = [
     "MCC",
     "AUCScore",
     "Accuracy",
+    "BatchDisplay",
     "BestModelSaver",
+    "CSVLogger",
     "ClassificationReport",
     "ConfusionMatrix",
     "Data",
     "Dice",
     "EarlyStopping",
     "F1Score",
+    "GridDisplay",
+    "ImageSaver",
+    "ImageViewer",
     "LRScheduler",
     "ModelSaver",
     "MonitorResult",
@@ -41,6 +49,7 @@ __all__ = [
     "ReduceLROnPlateau",
     "RestoreWizard",
     "System",
+    "TensorBoard",
     "TerminateOnNaN",
     "Trace",
 ]

@@ -1,7 +1,7 @@
 """One step of a plan of TensorOps: move the batch in, run the ops, apply the updates, and hand the results out."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -116,7 +116,7 @@ class Step:
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._device: Any = None
         self._exempt: list[set[str]] = []
-        self._updates_class = HeldUpdates if options.trial else Updates
+        self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
         self._graph = None
         if backend is not None and nodes and not (options.eager or options.trial):
             self._graph = backend.compile(self._run, self.models, options.optimise)
@@ -131,6 +131,11 @@ class Step:
                 runs.append([])
             runs[-1].append(node)
         return runs
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether an op that writes in place would change the batch's own arrays."""
+        return self.backend is not None and self.backend.name == "torch" and not self.backend.is_gpu(self._device)
 
     def begin(self) -> None:
         """Look again at what may have changed since the last run of steps."""
@@ -195,7 +200,7 @@ class Step:
             return {key: store[key] for key in self._outputs if key in store}
         guarded = options.guard and not options.trial
         state.updates = updates = (
-            GuardedUpdates(backend, self.models, self._exempt) if guarded else self._updates_class(backend)
+            GuardedUpdates(backend, self.models, self._exempt) if guarded else self.make_updates(backend)
         )
         with backend.recording(self._records, self._changing) as tape:
             state["tape"] = tape
@@ -217,6 +222,12 @@ class Step:
         backend = self.backend
         return backend.detach_gradient(value) if backend and backend.tensors.is_tensor(value) else value
 
+    def merged(self, batch: Mapping[str, Any], outputs: dict[str, Any]) -> dict[str, Any]:
+        """Return the batch's keys that no op deleted, and the outputs."""
+        if self.removed:
+            batch = {key: value for key, value in batch.items() if key not in self.removed}
+        return {**batch, **outputs}
+
     def for_reading(self, value: Any) -> Any:
         """Return a batch's value or an output as Traces get it: numbers as the framework's tensors, on the CPU."""
         if (backend := self.backend) is None:
@@ -235,8 +246,7 @@ class Step:
         with looking(self.backend, self.models, self.every_op, weights=self.mode == "train"):
             self.begin()
             outputs = self(own_batch(batch, self.backend), epoch, 1, batch_length(batch), observer)
-        kept = {key: value for key, value in given.items() if key not in self.removed}
-        return {key: self.for_reading(value) for key, value in (kept | outputs).items()}
+        return {key: self.for_reading(value) for key, value in self.merged(given, outputs).items()}
 
 
 def own_batch(batch: Mapping[str, Any], backend: Backend | None) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class GuardedUpdates(Updates):
         self._undo: list[Restore] = [backend.snapshot(model) for model in models]
         self._finite: Any = True
         self._applied: list[Update] = []
+        self._norms: list[Tensor] = []
 
     def _suspects(self, due: Sequence[Update]) -> list[Tensor]:
         tensors, suspects = self.backend.tensors, []
@@ -67,13 +68,12 @@ class GuardedUpdates(Updates):
             buffers = self.backend.buffers(model).items()
             suspects += [buffer for name, buffer in buffers if name not in exempt and "float" in tensors.dtype(buffer)]
         for update in due:
-            suspects.append(update.loss)
+            # A norm that overflows on finite gradients counts too: it would leave an infinity in Adam's state.
+            self._norms.append(norm := self.backend.norm(update.gradients))
             if scaling := built(update.op.model).scaling:
                 # An overflow is the loss scaler's ordinary business, until it has no smaller scale left to try.
-                norm = self.backend.norm(update.gradients)
-                suspects.append(tensors.where(scaling[0] > 1, tensors.call("zeros_like", norm), norm))
-            else:
-                suspects += update.gradients
+                norm = tensors.where(scaling[0] > 1, tensors.constant(0, norm), norm)
+            suspects += [update.loss, norm]
         return suspects
 
     def apply(self, last: bool, losses: Sequence[Tensor] = ()) -> None:
@@ -82,7 +82,7 @@ class GuardedUpdates(Updates):
         if not last:  # A later op may yet fail, and then these updates are taken back.
             for update in due:
                 self._undo.append(backend.snapshot(update.op.model, True, update.op.model.current_optimizer))
-                self._undo.append(_saved(backend, update.op._variables()))
+                self._undo.append(saved_variables(backend, update.op._variables()))
 
         def apply_all() -> None:
             for update in due:
@@ -102,11 +102,11 @@ class GuardedUpdates(Updates):
         return {
             WAS_FINITE: self._finite,
             STAYED_FINITE: backend.all_finite([weight for update in self._applied for weight in update.weights]),
-            GRADIENT_NORM: backend.norm([gradient for update in self._applied for gradient in update.gradients]),
+            GRADIENT_NORM: sum(self._norms[1:], self._norms[0]),
         }
 
 
-def _saved(backend: Backend, variables: Sequence[Any]) -> Restore:
+def saved_variables(backend: Backend, variables: Sequence[Any]) -> Restore:
     copies = [backend.copy(variable) for variable in variables]
 
     def restore() -> None:

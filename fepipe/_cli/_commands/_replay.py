@@ -1,0 +1,21 @@
+"""Run the step in a NaNTrace capsule again, eagerly, with a file's present code.
+
+The exit status is 1 if the step still fails, and 0 if it is now clean.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from fepipe._cli._script import Script, add_script
+from fepipe.debug import replay
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("capsule", metavar="CAPSULE", help="a file that NaNTrace(save_dir=...) wrote")
+    add_script(parser)
+    parser.add_argument("--pdb", action="store_true", help="open the debugger in the guilty op")
+
+
+def execute(args: Namespace) -> int:
+    result = replay(args.capsule, Script.from_args(args).estimator(), debugger=args.pdb)
+    print(result)
+    return 0 if result.clean else 1

@@ -1,0 +1,169 @@
+"""Everything that a run needs in order to go on exactly, as plain values under stable names."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import add_context, warn
+from fepipe._core.keys import Declaration, title
+from fepipe._core.values import map_leaves
+from fepipe._estimator._loop import Place
+from fepipe._estimator._system import System
+from fepipe._network._network import Network
+from fepipe.backends._built import built
+from fepipe.backends._conversion import to_numpy
+from fepipe.backends._protocol import Backend, Model
+from fepipe.errors import CheckpointError
+from fepipe.ops._runner import lone_node, walk
+from fepipe.schedule import _items_ever
+
+_COUNTERS = ("epoch_idx", "global_step", "batch_idx", "experiment_time", "exp_id")
+
+
+def _optimizers(model: Model) -> list[Any]:
+    return _items_ever([model.optimizer])
+
+
+def model_state(model: Model) -> dict[str, Any]:
+    backend = built(model).backend
+    return {
+        "name": model.model_name,
+        "backend": backend.name,
+        "weights": backend.model_state(model),
+        "optimizers": [
+            {"class": type(optimizer).__name__, "state": backend.optimizer_state(optimizer, model)}
+            for optimizer in _optimizers(model)
+        ],
+        "loss_scaling": [np.array(to_numpy(variable)) for variable in built(model).scaling],
+    }
+
+
+def load_model_state(model: Model, state: Mapping[str, Any]) -> None:
+    backend, optimizers = built(model).backend, _optimizers(model)
+    comparisons = {
+        "backend": (state["backend"], backend.name),
+        "optimizer": ([entry["class"] for entry in state["optimizers"]], [type(o).__name__ for o in optimizers]),
+        "use of float16": (bool(state["loss_scaling"]), bool(built(model).scaling)),
+    }
+    for what, (before, now) in comparisons.items():
+        if before != now:
+            raise CheckpointError(f"The {what} of {model.model_name!r} has changed: it was {before} and is {now}.")
+    try:
+        backend.load_model_state(model, state["weights"])
+        for optimizer, entry in zip(optimizers, state["optimizers"], strict=True):
+            backend.load_optimizer_state(optimizer, model, entry["state"])
+    except (CheckpointError, ValueError) as error:
+        raise CheckpointError(f"The saved state does not fit {model.model_name!r}. {error}") from None
+    for variable, value in zip(built(model).scaling, state["loss_scaling"], strict=True):
+        backend.assign(variable, value)
+
+
+def random_state(backend: Backend | None) -> dict[str, Any]:
+    framework = None if backend is None else backend.random_state()
+    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "framework": framework}
+
+
+def load_random_state(backend: Backend | None, state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if backend is not None:
+        backend.set_random_state(state["framework"])
+
+
+def ops_in(entries: Iterable[Any]) -> list[Any]:
+    return list({id(node.op): node.op for node in walk(map(lone_node, _items_ever(list(entries))))}.values())
+
+
+def named(owners: Iterable[Declaration]) -> dict[str, Declaration]:
+    """Name each op or Trace by its class, its keys and its place among equals, so that adding one moves no other."""
+    equals: Counter[str] = Counter()
+    found = {}
+    for owner in owners:
+        # A key may hold a model's default name, whose number depends on what else the process has built.
+        keys = ",".join(key for key in owner.inputs if "_lr" not in key)
+        equals[label := f"{type(owner).__name__}({keys})"] += 1
+        found[f"{label}#{equals[label]}"] = owner
+    return found
+
+
+def states_of(owners: Iterable[Declaration]) -> dict[str, Any]:
+    states = {name: map_leaves(to_numpy, owner.state_dict()) for name, owner in named(owners).items()}
+    return {name: state for name, state in states.items() if state}
+
+
+def load_states(owners: Iterable[Declaration], states: Mapping[str, Any], quiet: bool = False) -> None:
+    present = named(owners)
+    for name, state in states.items():
+        if name not in present:
+            if not quiet:
+                warn(f"The checkpoint holds the state of {name}, which this run no longer has.")
+            continue
+        try:
+            # Each load gets its own containers, since an owner may keep what it is given and change it.
+            present[name].load_state_dict(map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, state))
+        except Exception as error:
+            add_context(error, f"Raised in load_state_dict of {title(present[name])}.")
+            raise
+
+
+def network_state(network: Network) -> dict[str, Any]:
+    return {
+        "models": [model_state(model) for model in network.models],
+        "ops": states_of(ops_in([*network.ops, *network.postprocessing])),
+        "random": random_state(network._backend),
+    }
+
+
+def load_network_state(network: Network, state: Mapping[str, Any], quiet: bool = False) -> None:
+    if len(state["models"]) != len(network.models):
+        before, now = [entry["name"] for entry in state["models"]], [model.model_name for model in network.models]
+        raise CheckpointError(f"The Network has changed: its models were {before} and are {now}.")
+    for model, entry in zip(network.models, state["models"], strict=True):
+        load_model_state(model, entry)
+    load_states(ops_in([*network.ops, *network.postprocessing]), state["ops"], quiet)
+    load_random_state(network._backend, state["random"])
+
+
+def storable(value: Any) -> Any:
+    """Keep what the stored format can hold, and the text of anything else."""
+
+    def kept(leaf: Any) -> Any:
+        leaf = to_numpy(leaf)
+        is_array = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject
+        return leaf if is_array or leaf is None or isinstance(leaf, str | int | float) else str(leaf)
+
+    return map_leaves(kept, value)
+
+
+def run_state(system: System) -> dict[str, Any]:
+    loop = system._loop
+    return {
+        "counters": {name: getattr(system, name) for name in _COUNTERS},
+        "fit": system._fit_number,
+        "place": asdict(loop.place),
+        "dataset_logs": storable(loop.dataset_logs.read_logs()),
+        "history": storable(system.summary.history),
+        "network": network_state(system.network),
+        "pipeline_ops": states_of(ops_in(system.pipeline.ops)),
+        "traces": states_of([loop.monitor, *_items_ever(system.traces)]),
+    }
+
+
+def load_progress(system: System, state: Mapping[str, Any]) -> None:
+    """Restore the counters, the place in the data and the history."""
+    for name in _COUNTERS:
+        setattr(system, name, state["counters"][name])
+    system._fit_number, system._loop.place = state["fit"], Place(**state["place"])
+    system.summary.history.clear()
+    system.summary._extend(state["history"])
+
+
+def load_parts(system: System, state: Mapping[str, Any], quiet: bool) -> None:
+    """Restore the models, the random state, and the state of ops and Traces."""
+    load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], quiet)
+    load_states([system._loop.monitor, *_items_ever(system.traces)], state["traces"], quiet)
+    load_network_state(system.network, state["network"], quiet)

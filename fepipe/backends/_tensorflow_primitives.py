@@ -1,0 +1,94 @@
+"""Primitives on TensorFlow. This rests on two private parts: op callbacks, and the frame that calls gradients."""
+
+import re
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from fepipe.backends._primitives import Call, Watch
+from fepipe.backends._protocol import Tensor
+from fepipe.errors import ConfigError
+
+try:
+    from tensorflow.python.eager.backprop import _gradient_function
+    from tensorflow.python.eager.imperative_grad import imperative_grad
+    from tensorflow.python.framework.op_callbacks import add_op_callback, remove_op_callback
+except ImportError as error:
+    raise ConfigError(f"fepipe cannot watch primitives on TensorFlow {tf.__version__}: {error}.") from None
+
+_NAMES = {
+    **dict.fromkeys(("real_div", "reciprocal"), "div"),
+    **dict.fromkeys(("mat_mul", "batch_mat_mul", "einsum"), "matmul"),
+    "conv2_d": "conv",
+    "select": "where",
+}
+_STORED = frozenset({"_EagerConst", "Const", "ReadVariableOp", "Fill"})
+_UNREPLAYABLE = re.compile(r"Random[A-Z]\w*|TruncatedNormal|ParameterizedTruncatedNormal|Multinomial")
+
+
+def identity(tensor: Tensor) -> Hashable:
+    return id(tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor)
+
+
+def _plain_name(op_type: str) -> str:
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.sub(r"V\d+$", "", op_type)).lower().strip("_")
+    return _NAMES.get(name, name)
+
+
+def _floats(tensors: Sequence[Any]) -> list[tuple[Hashable, Tensor]]:
+    return [(id(t), t) for t in tf.nest.flatten(tensors) if isinstance(t, tf.Tensor) and t.dtype.is_floating]
+
+
+def _gradient_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code not in (_gradient_function.__code__, imperative_grad.__code__):
+        frame = frame.f_back
+    return frame
+
+
+class _Callback:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        # By a forward primitive's type and one of its tensors: its site, and the tensor, which keeps the id valid.
+        self._sites: dict[tuple[str, str, int], tuple[Any, Tensor]] = {}
+
+    def __call__(
+        self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
+        if self._watch.paused:
+            return
+        op_type = op_type.decode() if isinstance(op_type, bytes) else op_type
+        unreplayable = bool(_UNREPLAYABLE.fullmatch(op_type))
+        with self._watch.pause():
+            if graph is not None:  # A graph is being traced, so there are no values.
+                self._watch.on_call(Call(_plain_name(op_type), [], [], False, None, unreplayable=unreplayable))
+                return
+            given, made, frame = _floats(inputs), _floats(outputs), _gradient_frame()
+            if frame is None:
+                name, site = op_type, self._watch.site()
+                for side, tensors in (("inputs", given), ("outputs", made)):
+                    self._sites.update({(op_type, side, id(tensor)): (site, tensor) for _, tensor in tensors})
+            else:
+                name, site = self._differentiated(frame.f_locals, op_type)
+            self._watch.on_call(
+                Call(_plain_name(name), given, made, frame is not None, site, op_type in _STORED, unreplayable)
+            )
+
+    def _differentiated(self, local: Any, op_type: str) -> tuple[str, Any]:
+        name = local.get("op_name", op_type)
+        keys = ((name, side, id(tensor)) for side in ("outputs", "inputs") for tensor in local.get(side) or ())
+        return name, next((self._sites[key][0] for key in keys if key in self._sites), None)
+
+
+@contextmanager
+def watching(watch: Watch) -> Iterator[None]:
+    callback = _Callback(watch)
+    add_op_callback(callback)
+    try:
+        yield
+    finally:
+        remove_op_callback(callback)

@@ -1,0 +1,177 @@
+"""Follow non-finite values through a step, primitive by primitive, so that each can be led back to its birth."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import Facts, facts_of, leaves
+from fepipe.backends._primitives import Call, Watch, identifier, watching
+from fepipe.backends._protocol import Backend, LayerWrapper, Model, Tensor
+from fepipe.debug._sites import Site, around_layers, users_line
+from fepipe.ops._runner import Node, Part
+
+
+def non_finite_rows(array: np.ndarray) -> list[int]:
+    return np.unique(np.nonzero(~np.isfinite(np.atleast_1d(array)))[0]).tolist()
+
+
+@dataclass(eq=False)
+class Birth:
+    """Where a non-finite value first appeared.
+
+    Attributes:
+        key: the batch's key, for a value that came in with the batch.
+        rows: where along its first axis the value is not finite.
+        meant: it is an infinity that was written as one, as in a mask. It is blamed only through what it turns into.
+    """
+
+    site: Site
+    primitive: str | None
+    backward: bool
+    inputs: list[Facts]
+    output: Facts
+    rows: list[int]
+    key: str | None = None
+    meant: bool = False
+
+
+class BirthRegister(Watch):
+    """An observer of ops, layers and primitives that knows the Birth of each non-finite tensor.
+
+    Attributes:
+        buffer: the birth of the first non-finite value that a layer kept in a buffer.
+        unreplayable: a primitive drew numbers that a replay cannot repeat.
+    """
+
+    def __init__(self, backend: Backend, models: Sequence[Model]) -> None:
+        self._backend, self._models, self._identity = backend, models, identifier(backend)
+        # The tensor is kept so that its identity is not given to another.
+        self._births: dict[Hashable, tuple[Birth, Tensor]] = {}
+        self._nodes: list[Node] = []
+        self._layers: list[str] = []
+        self._sites: dict[Site, None] = {}
+        self._latest: Birth | None = None
+        self._latest_call: Call | None = None
+        self._batch_seen = False
+        self.buffer: Birth | None = None
+        self.unreplayable = False
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        self._frame = sys._getframe()
+        with around_layers(self._backend, self._models, self._wrapper), watching(self._backend, self):
+            return step()
+
+    def birth_of(self, tensor: Tensor) -> Birth | None:
+        return self._births.get(self._identity(tensor), (None,))[0]
+
+    def site(self) -> Site:
+        node, layer = self._nodes[-1] if self._nodes else None, self._layers[-1] if self._layers else None
+        site = Site(node, layer, users_line(self._frame))
+        self._sites[site] = None
+        return site
+
+    def _values(self, tensor: Tensor) -> np.ndarray:
+        return self._backend.tensors.to_numpy(tensor)
+
+    def _facts(self, tensor: Tensor) -> Facts:
+        return replace(facts_of(self._values(tensor)), dtype=self._backend.tensors.dtype(tensor))
+
+    def _bad_floats(self, value: Any) -> list[Tensor]:
+        tensors = self._backend.tensors
+        floats = (leaf for leaf in leaves(value) if tensors.is_tensor(leaf) and "float" in tensors.dtype(leaf))
+        return [tensor for tensor in floats if not self._backend.all_finite([tensor])]
+
+    def on_call(self, call: Call) -> None:
+        self.unreplayable |= call.unreplayable
+        self._latest_call = call if call.inputs else self._latest_call
+        for identity, tensor in call.outputs:
+            if not np.isfinite(self._values(tensor)).all():
+                self._latest = self._inherit(call, tensor)
+                self._births[identity] = self._latest, tensor
+
+    def _inherit(self, call: Call, tensor: Tensor) -> Birth:
+        """Return the birth that an output owes its state to: one of its inputs', or else a new one."""
+        inputs = [(self._facts(value), self._births.get(identity, (None,))[0]) for identity, value in call.inputs]
+        output = self._facts(tensor)
+        # NaN spreads by itself, so it explains the output better than an infinity beside it, which may be harmless.
+        suspects = [birth for facts, birth in inputs if facts.nan] or [birth for facts, birth in inputs if facts.inf]
+        if guilty := next((birth for birth in suspects if birth is not None and not birth.meant), None):
+            return guilty
+        meant = not output.nan and (call.constant or bool(suspects))
+        site = self._backward_site(call) if call.backward else call.site or Site()
+        rows = non_finite_rows(self._values(tensor))
+        return Birth(site, call.name, call.backward, [facts for facts, _ in inputs], output, rows, meant=meant)
+
+    def _backward_site(self, call: Call) -> Site:
+        """Prefer the line of a hand-written gradient, and take its op and layer from the forward code nearest to it."""
+        source = users_line(self._frame)
+        if call.site is not None or source is None:
+            return replace(call.site or Site(), source=source or (call.site and call.site.source))
+        file, _, line = source.rpartition(":")
+        nearby = [site for site in self._sites if site.source and site.source.rpartition(":")[0] == file]
+        nearest = min(
+            nearby, key=lambda site: abs(int(str(site.source).rpartition(":")[2]) - int(line)), default=Site()
+        )
+        return replace(nearest, source=source)
+
+    def _wrapper(self, name: str, layer: Any) -> LayerWrapper:
+        was_bad = len(self._bad_floats(self._backend.buffers(layer)))
+
+        def within_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            earlier = self._latest
+            self._layers.append(name)
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                self._layers.pop()
+            with self.pause():
+                if self.buffer is None and len(bad := self._bad_floats(self._backend.buffers(layer))) > was_bad:
+                    self.buffer = self._buffer_birth(name, bad[-1], args, earlier)
+            return result
+
+        return within_layer
+
+    def _buffer_birth(self, layer: str, buffer: Tensor, args: Any, earlier: Birth | None) -> Birth:
+        for tensor in (buffer, *self._bad_floats(args)):
+            if (birth := self.birth_of(tensor)) is not None:
+                return birth
+        if self._latest is not None and self._latest is not earlier:
+            return self._latest
+        # Batch norm writes its statistics inside one primitive, whose outputs are finite.
+        call = self._latest_call or Call("", [], [], False, Site())
+        inputs = [self._facts(tensor) for _, tensor in call.inputs[:1]]
+        return Birth(replace(call.site or Site(), layer=layer), call.name, False, inputs, self._facts(buffer), [])
+
+    @contextmanager
+    def watch(self, part: Part, node: Node | None = None, store: Any = None) -> Iterator[None]:
+        if node is None:
+            yield
+            return
+        with self.pause():
+            if not self._batch_seen:
+                self._batch_seen = True
+                for key, value in store.items():
+                    self._register(value, Site(), [], key)
+            inputs = [store.get(key) for key in node.op.inputs]
+        self._nodes.append(node)
+        try:
+            yield
+        finally:
+            self._nodes.pop()
+        with self.pause():
+            self._register([store.get(key) for key in node.op.outputs], Site(node), inputs, None)
+
+    def _register(self, value: Any, site: Site, inputs: Any, key: str | None) -> None:
+        """Note values that no primitive made: the batch's own, and any that an op computed outside the framework."""
+        for tensor in self._bad_floats(value):
+            known = self.birth_of(tensor)
+            if known is None or (known.primitive or "").endswith("const"):
+                parent = next(filter(None, map(self.birth_of, self._bad_floats(inputs))), None)
+                given = [self._facts(leaf) for leaf in leaves(inputs) if self._backend.tensors.is_tensor(leaf)]
+                rows = non_finite_rows(self._values(tensor))
+                birth = parent or Birth(site, None, False, given, self._facts(tensor), rows, key)
+                self._births[self._identity(tensor)] = birth, tensor

@@ -1,0 +1,123 @@
+"""A failed step in a file, and its replay in another process."""
+
+import pdb
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fepipe._core import store
+from fepipe._core.digest import digest
+from fepipe._core.files import PathLike
+from fepipe._core.seeds import SampleRef
+from fepipe._estimator._estimator import Estimator
+from fepipe._estimator._state import load_network_state, network_state, storable
+from fepipe._estimator._warmup import warm_up
+from fepipe._network._network import NetworkPlan
+from fepipe._pipeline._request import Request
+from fepipe.backends._shared import replacing_methods
+from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._nan_search import search
+from fepipe.debug._rerun import Incident, Rerun
+from fepipe.debug._upstream import remake_batch
+from fepipe.errors import CheckpointError
+from fepipe.ops._runner import Node
+
+_REQUEST_FIELDS = ("mode", "epoch", "ds_id", "fit", "steps")
+
+
+def save_capsule(path: Path, rerun: Rerun, report: NaNReport) -> None:
+    incident = rerun.incident
+    content = {
+        "request": {name: getattr(incident.request, name) for name in _REQUEST_FIELDS},
+        "samples": [asdict(sample) for sample in incident.samples],
+        "batch": storable(incident.batch),
+        **{
+            name: getattr(incident, name)
+            for name in ("cursor", "step", "size", "random", "op_states", "losses", "norms")
+        },
+    }
+    facts = {"seed": rerun.pipeline.seed, "report": str(report), "weights_clean": report.weights_clean}
+    store.save(path, {"incident": content, "network": network_state(rerun.network), **facts}, "capsule")
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What came of replaying a capsule. `report` is None when the step is now clean."""
+
+    step: int
+    report: NaNReport | None
+    note: str
+
+    @property
+    def clean(self) -> bool:
+        return self.report is None
+
+    def __str__(self) -> str:
+        verdict = f"Step {self.step} is now clean: its losses, gradients and buffers are finite."
+        return f"{self.report or verdict}\n{self.note}".strip()
+
+
+def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -> Replay:
+    """Run a capsule's step again, eagerly, with the Estimator's present code. The Estimator is left as it was.
+
+    The batch is made anew from the dataset where that is possible, so that a fix to the data or the Pipeline counts.
+
+    Args:
+        debugger: if the step still fails, run it once more and open pdb in the guilty op.
+    """
+    stored = store.load(capsule, "capsule")
+    if not stored["weights_clean"]:
+        raise CheckpointError(
+            f"This step cannot be replayed, since its weights are those after it.\n{stored['report']}"
+        )
+    content, pipeline, network = stored["incident"], estimator.pipeline, estimator.network
+    samples = [SampleRef(**sample) for sample in content["samples"]]
+    incident = Incident(**content | {"request": Request(**content["request"]), "samples": samples})
+    request = incident.request
+    if not all(network._backend and network._backend.weights(model) for model in network.models):
+        warm_up(estimator.system, (), [request.mode], [request.epoch])
+    present, seed = network_state(network), pipeline._seed
+    try:
+        pipeline._seed = stored["seed"]
+        network._select_optimizers(request.epoch)
+        load_network_state(network, stored["network"], quiet=True)
+        incident, note = _with_fresh_batch(estimator, incident)
+        NetworkPlan(network, request.mode, request.epoch, request.ds_id).keys_after(incident.batch)
+        rerun = Rerun(pipeline, network, incident)
+        report, node = search(rerun) or (None, None)
+        if debugger and report is not None:
+            _debug(rerun, report, node)
+        return Replay(incident.step, report, note)
+    finally:
+        pipeline._seed = seed
+        network._select_optimizers(estimator.system.epoch_idx or 1)
+        load_network_state(network, present, quiet=True)
+
+
+def _with_fresh_batch(estimator: Estimator, incident: Incident) -> tuple[Incident, str]:
+    delivery = remake_batch(estimator.pipeline, incident)
+    if delivery is None:
+        return incident, "The batch is the capsule's, because its source cannot be replayed."
+    now = storable({key: delivery.data.get(key) for key in incident.batch})
+    changed = [key for key in incident.batch if digest(now[key]) != digest(incident.batch[key])]
+    note = f"The Pipeline now gives other values than the capsule holds for {', '.join(map(repr, changed))}."
+    return replace(incident, batch=delivery.data, size=delivery.size, samples=delivery.refs()), note if changed else ""
+
+
+def _debug(rerun: Rerun, report: NaNReport, node: Node | None) -> None:
+    def under_pdb(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return pdb.runcall(call, *args, **kwargs)
+
+    print(report)
+    if node is None:
+        plan, rows = rerun.pipeline._revisit(report.samples[0]) if report.repeated else (None, None)
+        sample = rerun.incident.batch if rows is None else rows.row()
+        print("No op is guilty. `sample` holds the data.")
+        pdb.runeval("sample", {"sample": sample, "plan": plan, "report": report})
+        return
+    with replacing_methods("fn" if hasattr(node.op, "fn") else "forward", [(node.op, under_pdb)]):
+        if report.stage == "pipeline":
+            rerun.pipeline.inspect(report.samples[0], verbose=False)
+        else:
+            rerun.fails_on(rerun.incident.batch)

@@ -1,0 +1,138 @@
+"""From where a non-finite value was born, and from how the run was going, to a likely cause and a remedy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe.debug._nan_report import NaNReport
+
+Diagnosis = tuple[str, str]
+
+_STEEP = 100.0
+_LARGE_WEIGHT, _LARGE_INPUT = 1e4, 50.0
+_DOMAIN: dict[str, Diagnosis] = {
+    "log": ("log was given zero or a negative number.", "Clip its input from below, or use log_softmax or log1p."),
+    "sqrt": ("sqrt was given a negative number.", "Clip its input at a small positive number."),
+    "rsqrt": ("rsqrt was given zero or a negative number.", "Add a small epsilon to its input."),
+    "div": ("A divisor is zero, or nearly so.", "Add a small epsilon to the divisor, or handle that case apart."),
+    "pow": (
+        "A negative number was raised to a fraction, or zero to a negative power.",
+        "Clip the base, or take its abs.",
+    ),
+    "acos": ("acos was given a number outside -1 to 1.", "Clip its input to just inside that range."),
+    "asin": ("asin was given a number outside -1 to 1.", "Clip its input to just inside that range."),
+    "atanh": ("atanh was given a number that is not inside -1 to 1.", "Clip its input to just inside that range."),
+}
+_DOMAIN |= dict.fromkeys(("log2", "log10", "log1p"), _DOMAIN["log"])
+
+
+def _rise(values: Sequence[float]) -> tuple[float, float] | None:
+    """Return the low point and the latest of recent values, if they have climbed steeply from their usual level."""
+    if len(values) < 2:
+        return None
+    usual = float(np.median(np.abs(values[: max(1, len(values) // 2)])))
+    return (usual, values[-1]) if abs(values[-1]) > _STEEP * max(usual, 1e-2) else None
+
+
+def _divergence(
+    losses: Sequence[float], norms: Sequence[float], largest_weight: float, rate: float | None
+) -> Diagnosis | None:
+    rises = {"loss": _rise(losses), "gradient norm": _rise(norms)}
+    evidence = [f"the {name} rose from {rise[0]:.3g} to {rise[1]:.3g}" for name, rise in rises.items() if rise]
+    evidence += [f"the weights reach {largest_weight:.3g}"] if losses and largest_weight > _LARGE_WEIGHT else []
+    if not evidence:
+        return None
+    lower = f" from {rate:g} to {rate / 10:g} or less" if rate else ""
+    return (
+        f"Training diverged, so the learning rate is probably too high: {', and '.join(evidence)}.",
+        f"Lower the learning rate{lower}, warm it up, or clip with UpdateOp(clip_norm=1.0).",
+    )
+
+
+def _scale(batch: Mapping[str, Any], size: int, rows: Sequence[int]) -> tuple[Diagnosis | None, Diagnosis | None]:
+    """Return a diagnosis for a few samples far larger than the rest, and one for a key that is large throughout."""
+    outlier = unscaled = None
+    for key, value in batch.items():
+        if not isinstance(value, np.ndarray) or value.shape[:1] != (size,) or not value.size:
+            continue
+        if value.dtype.kind != "f" and not (value.dtype.kind == "u" and value.ndim > 2):
+            continue
+        peaks = np.abs(np.nan_to_num(value.reshape(size, -1).astype(np.float64), posinf=0, neginf=0)).max(1)
+        others, guilty = np.delete(peaks, rows), peaks[list(rows)]
+        if len(others) > len(guilty) > 0 and guilty.min() > 20 * max(np.median(others), 1e-3):
+            outlier = (
+                f"One bad sample: {key!r} reaches {guilty.max():.3g} there, and about "
+                f"{np.median(others):.3g} in the others.",
+                "Repair or remove the sample, or clip the key in the Pipeline.",
+            )
+        elif np.median(peaks) > _LARGE_INPUT:
+            unscaled = (
+                f"The input looks unscaled: {key!r} reaches {peaks.max():.3g}.",
+                "Bring it near 1, with Normalize or Minmax, and lower the learning rate if that is not enough.",
+            )
+    return outlier, unscaled
+
+
+def _by_primitive(report: NaNReport, loss_was_finite: bool) -> Diagnosis | None:
+    primitive, inputs = report.primitive or "", report.inputs
+    largest = max((abs(bound or 0) for facts in inputs for bound in (facts.low, facts.high)), default=0)
+    if report.stage == "backward" and largest < 1e15 and "float16" not in {facts.dtype for facts in inputs}:
+        return (
+            f"{primitive or 'A function'} has no finite gradient at one of its inputs, as sqrt, norm and log "
+            "have none at 0. A `where` or mask that comes after it does not help.",
+            "Keep its input away from that point: add a small epsilon, or apply the `where` before it.",
+        )
+    if any(facts.nan for facts in inputs) or (not inputs and report.stage == "forward"):
+        return "A weight or a constant held a NaN before this step.", "Look at how it is initialised or loaded."
+    if any(facts.inf for facts in inputs):
+        return (
+            f"An infinity that was put there on purpose, as by a mask, became NaN in {primitive}. "
+            "Is a whole row masked?",
+            "Leave at least one entry of each row unmasked, or mask with a large finite number.",
+        )
+    if primitive in _DOMAIN and largest < 1e15:
+        cause, remedy = _DOMAIN[primitive]
+        hidden = " A later `where` hides that from the loss, but not from the gradient."
+        return cause + hidden * loss_was_finite, remedy
+    return None
+
+
+def diagnose(
+    report: NaNReport,
+    batch: Mapping[str, Any],
+    rows: Sequence[int],
+    losses: Sequence[float],
+    norms: Sequence[float],
+    largest_weight: float,
+    rate: float | None,
+) -> Diagnosis:
+    if report.stage == "dataset":
+        return (
+            f"The data is bad: {report.key!r} is not finite as it comes from the dataset.",
+            "Repair or fill the value, or drop such samples with RemoveIf. pipeline.scan() lists them all.",
+        )
+    own = _by_primitive(report, report.reached.startswith("the gradient")) if report.stage != "update" else None
+    if report.stage == "pipeline":
+        cause, remedy = own or (f"{report.op} turns finite values into non-finite ones.", "Guard that case in the op.")
+        return cause, f"{remedy} pipeline.inspect(report.samples[0]) repeats these very draws."
+    outlier, unscaled = _scale(batch, report.batch_size, rows)
+    diverged = _divergence(losses, norms, largest_weight, rate)
+    if diverged and not outlier and not (own and largest_weight < _LARGE_WEIGHT and len(rows) < report.batch_size / 2):
+        return (f"{unscaled[0]} {diverged[0]}", unscaled[1]) if unscaled else diverged
+    if report.output is not None and report.output.dtype == "float16" and not own:
+        hint = outlier or unscaled or ("", "")
+        return (
+            f"float16 overflowed: it ends at 65504. {hint[0]}".strip(),
+            f"Use mixed_precision='bfloat16', or run this layer in float32. {hint[1]}".strip(),
+        )
+    if report.stage == "update" and not (outlier or unscaled):
+        return (
+            f"The gradients are finite, but too large for the optimizer at a learning rate of {rate or 0:g}.",
+            "Lower the learning rate, look at the optimizer's epsilon, or clip with UpdateOp(clip_norm=1.0).",
+        )
+    overflow = (
+        f"{report.primitive or report.op} overflowed on finite inputs.",
+        "Keep its input smaller: clip it, or work with logarithms, as logsumexp and softplus do.",
+    )
+    return own or outlier or unscaled or overflow

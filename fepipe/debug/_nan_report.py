@@ -1,0 +1,112 @@
+"""The answer to a NaN."""
+
+import linecache
+import os
+import textwrap
+from dataclasses import dataclass, field
+
+from fepipe._core.seeds import SampleRef
+from fepipe._core.values import Facts
+
+_MOST_SAMPLES, _MOST_INPUTS, _WIDTH = 4, 3, 110
+_PLACES = {
+    "dataset": "in the dataset",
+    "pipeline": "in the Pipeline",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "update": "in the update",
+}
+
+
+@dataclass
+class NaNReport:
+    """Where a non-finite value was born. Print it for the short story.
+
+    Attributes:
+        stage: "dataset", "pipeline", "forward", "backward" or "update".
+        op: the class name of the op. For a gradient, it is the op whose forward pass is being differentiated.
+        key: the key that first held the value: the dataset's, or the op's output.
+        layer: the layer's dotted name.
+        primitive: "log", "sqrt", "div" and so on.
+        source: "file:line" of the user's code, or of the op's declaration where only library code ran.
+        samples: the guilty samples alone.
+        inputs: the shape, dtype, finite range and counts of NaN and infinity of each input, and `output` the same.
+        reached: what the check found to be non-finite.
+        repeated: whether running the step again gave the fault again. If not, little else is known.
+        weights_clean: whether weights, buffers and optimizer state are as they were before the step.
+        capsule: the file that `fepipe replay` takes, if one was saved.
+    """
+
+    stage: str
+    mode: str
+    epoch: int
+    step: int
+    batch_size: int
+    samples: list[SampleRef]
+    reached: str
+    op: str | None = None
+    key: str | None = None
+    layer: str | None = None
+    primitive: str | None = None
+    source: str | None = None
+    inputs: list[Facts] = field(default_factory=list)
+    output: Facts | None = None
+    cause: str = ""
+    remedy: str = ""
+    repeated: bool = True
+    weights_clean: bool = True
+    capsule: str | None = None
+
+    @property
+    def headline(self) -> str:
+        when = f"step {self.step}, epoch {self.epoch}" + f", {self.mode} mode" * (self.mode != "train")
+        if not self.repeated:
+            return f"A non-finite value reached {self.reached} ({when}), but the fault does not repeat."
+        value = (
+            "NaN" if self.output and self.output.nan else "Infinity" if self.output and self.output.inf else "Overflow"
+        )
+        maker = f"{'the gradient of ' * (self.stage == 'backward')}{self.primitive}" if self.primitive else ""
+        parts = [
+            maker,
+            self.layer and f"layer {self.layer!r}",
+            self.op,
+            self.stage == "dataset" and f"key {self.key!r}",
+        ]
+        return f"{value} born {_PLACES[self.stage]}: {' in '.join(filter(None, parts))} ({when})."  # type: ignore[arg-type]
+
+    def _sample_lines(self) -> list[str]:
+        everyone = len(self.samples) >= self.batch_size > 1
+        shown = [f"index {s.index}{f' of {s.ds_id!r}' if s.ds_id else ''}" for s in self.samples]
+        count = f"all {len(shown)} in the batch" if everyone else f"{len(shown)} of {self.batch_size} in the batch"
+        if not any(sample.path for sample in self.samples):
+            indices = ", ".join(str(sample.index) for sample in self.samples[:12]) + ", ..." * (len(shown) > 12)
+            dataset = f" of {self.samples[0].ds_id!r}" if self.samples and self.samples[0].ds_id else ""
+            return [f"{count}: {'index' if len(shown) == 1 else 'indices'} {indices}{dataset}"]
+        lines = [f"{text}: {sample.path}" for text, sample in zip(shown, self.samples[:_MOST_SAMPLES], strict=False)]
+        return [count, *lines, *([f"and {len(shown) - _MOST_SAMPLES} more"] if len(shown) > _MOST_SAMPLES else [])]
+
+    def _source_lines(self) -> list[str]:
+        file, _, line = (self.source or "").rpartition(":")
+        code = linecache.getline(file, int(line)).strip() if file else ""
+        short = file.removeprefix(os.getcwd() + os.sep)
+        return [text for text in (file and f"{short}:{line}", code[:_WIDTH]) if text]
+
+    def __str__(self) -> str:
+        weights = (
+            "as they were before this step" if self.weights_clean else "already changed, and that cannot be undone"
+        )
+        fields = {
+            "line": self._source_lines(),
+            "samples": self._sample_lines(),
+            "input": [str(facts) for facts in self.inputs[:_MOST_INPUTS]],
+            "output": [f"{self.output}"] if self.output else [],
+            "reached": [
+                f"{self.key!r}, and then " * bool(self.key and repr(self.key) not in self.reached) + self.reached
+            ],
+            "cause": textwrap.wrap(self.cause, _WIDTH - 11),
+            "remedy": textwrap.wrap(self.remedy, _WIDTH - 11),
+            "weights": [weights],
+            "replay": [f"fepipe replay {self.capsule} YOUR_SCRIPT.py"] if self.capsule else [],
+        }
+        lines = [f"  {name * (not n):<9}{text}" for name, texts in fields.items() for n, text in enumerate(texts)]
+        return "\n".join([self.headline, *lines])

@@ -1,0 +1,47 @@
+"""Where a program is: in which op, which layer, and at which line of the user's."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from fepipe._core.files import is_library_file
+from fepipe.backends._protocol import Backend, LayerWrapper, Model
+from fepipe.ops._runner import Node
+
+
+@dataclass(frozen=True)
+class Site:
+    node: Node | None = None
+    layer: str | None = None
+    source: str | None = None
+
+
+def users_line(below: FrameType | None = None) -> str | None:
+    """Return "file:line" of the innermost code of the user's, among the calls made from the frame `below`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not below:
+        if not is_library_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
+def layer_names(backend: Backend, models: Sequence[Model]) -> list[tuple[str, Any]]:
+    """List each layer once by its dotted name. A model goes by its own name, which leads if there are several."""
+    found: dict[int, tuple[str, Any]] = {}
+    for model in models:
+        own = getattr(model, "model_name", None) or type(model).__name__
+        for path, layer in backend.layers(model).items():
+            found.setdefault(id(layer), (f"{own}.{path}" if path and len(models) > 1 else path or own, layer))
+    return list(found.values())
+
+
+@contextmanager
+def around_layers(
+    backend: Backend, models: Sequence[Model], wrapper: Callable[[str, Any], LayerWrapper]
+) -> Iterator[None]:
+    with backend.wrapping([(layer, wrapper(name, layer)) for name, layer in layer_names(backend, models)]):
+        yield

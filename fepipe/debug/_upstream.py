@@ -1,0 +1,153 @@
+"""Lead a non-finite value in a batch back to the NumpyOp or dataset that made it."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.seeds import SampleRef
+from fepipe._core.values import Facts, facts_of, leaves
+from fepipe._pipeline._pipeline import Pipeline
+from fepipe._pipeline._request import Request
+from fepipe._pipeline._sources import is_loader, members
+from fepipe._pipeline._visits import Delivery
+from fepipe.debug._births import Birth, non_finite_rows
+from fepipe.debug._rerun import Incident
+from fepipe.debug._sites import Site, users_line
+from fepipe.ops._runner import Node, Part, Stopwatch
+from fepipe.ops.numpyop._base import run_alone
+from fepipe.schedule import _at_epoch, _items_ever
+
+_NAMES = {"divide": "div", "reciprocal": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
+
+
+def _worst(value: Any) -> Facts:
+    """Describe a value, or in a dict of values the one that is least finite."""
+    parts = [facts_of(part) for part in leaves(value)] if isinstance(value, dict) else [facts_of(value)]
+    return max(parts, key=lambda facts: (facts.nan, facts.inf), default=facts_of(None))
+
+
+def _is_bad(facts: Facts) -> bool:
+    return bool(facts.nan or facts.inf)
+
+
+@dataclass
+class _Visit:
+    node: Node
+    inputs: dict[str, Facts]
+    outputs: dict[str, Facts]
+    alarms: list[tuple[str, str | None]]
+    rows: dict[str, list[int]]
+
+
+class _Recorder(Stopwatch):
+    """Notes what each op read and wrote, and what NumPy complained of meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.log: list[_Visit] = []
+        self.alarms: list[tuple[str, str | None]] = []
+        self._frame = sys._getframe(1)
+
+    def write(self, message: str) -> None:
+        name = re.sub(r".* in (scalar )?", "", message.strip())
+        self.alarms.append((_NAMES.get(name, name), users_line(self._frame)))
+
+    def listening(self) -> Any:
+        return np.errstate(divide="log", invalid="log", over="log", call=self)
+
+    @contextmanager
+    def watch(self, part: Part, node: Node | None = None, store: Any = None) -> Iterator[None]:
+        if node is None or node.children:
+            yield
+            return
+        before = {key: store.columns[key][0] for key in node.op.inputs}
+        inputs, start = {key: _worst(value) for key, value in before.items()}, len(self.alarms)
+        yield
+        outputs = {key: _worst(store.columns[key][0]) for key in node.op.outputs if key in store.columns}
+        rows = {
+            key: non_finite_rows(v) for key, v in before.items() if isinstance(v, np.ndarray) and _is_bad(inputs[key])
+        }
+        self.log.append(_Visit(node, inputs, outputs, self.alarms[start:], rows))
+
+    def trace(self, key: str) -> tuple[Birth | None, str, list[int] | None]:
+        """Return the value's birth, or else the key and rows under which it was there from the start."""
+        rows = None
+        for visit in reversed(self.log):
+            if key not in visit.outputs:
+                continue
+            output = visit.outputs[key]
+            bad = sorted(
+                filter(lambda k: _is_bad(visit.inputs[k]), visit.inputs), key=lambda k: (k != key, -visit.inputs[k].nan)
+            )
+            if bad or not _is_bad(output):
+                key, rows = (bad[0], visit.rows.get(bad[0])) if bad else (key, rows)
+                continue
+            primitive, source = visit.alarms[0] if visit.alarms else (None, None)
+            return (
+                Birth(Site(visit.node, None, source), primitive, False, list(visit.inputs.values()), output, [], key),
+                key,
+                rows,
+            )
+        return None, key, rows
+
+
+def _source(pipeline: Pipeline, request: Request) -> Any:
+    return _at_epoch(pipeline.data.get(request.mode, {}).get(request.ds_id), request.epoch)
+
+
+def _can_replay(pipeline: Pipeline, request: Request) -> bool:
+    source = _source(pipeline, request)
+    return not is_loader(source) and not any(getattr(member, "_sequential", False) for member in members(source))
+
+
+def remake_batch(pipeline: Pipeline, incident: Incident, observer: Stopwatch | None = None) -> Delivery | None:
+    """Make the incident's batch again from the dataset, or return None if its source cannot be replayed."""
+    request = replace(incident.request, plain=True, uncached=True, quiet=True, keep=None)
+    if not _can_replay(pipeline, request):
+        return None
+    source = pipeline._open(request)
+    source.stopwatch = observer
+    with closing(source.deliveries(incident.cursor)) as deliveries:
+        return next(deliveries, None)
+
+
+def find_upstream(pipeline: Pipeline, incident: Incident, found: Birth) -> tuple[str, Birth, list[int], bool]:
+    """Return the stage, the birth, the guilty rows of the batch, and whether the fault came again."""
+    key, rows = found.key or "", found.rows
+    if not _can_replay(pipeline, incident.request):
+        bypassed = is_loader(_source(pipeline, incident.request))
+        touched = not bypassed and any(key in op.outputs for op in _items_ever(pipeline.ops))
+        return "pipeline" if touched else "dataset", found, rows, not touched
+    recorder = _Recorder()
+    if pipeline._revisit(incident.samples[0])[0].on_batches:
+        with recorder.listening():
+            remake_batch(pipeline, incident, recorder)
+        birth, key, earlier_rows = recorder.trace(key)
+        if birth is not None:
+            return "pipeline", birth, rows, True
+        rows = earlier_rows or rows
+    suspects = [row for row in rows if row < len(incident.samples)]
+    for row in suspects or range(len(incident.samples)):
+        if result := _in_sample(pipeline, incident.samples[row], key):
+            return *result, suspects or [row], True
+    return "pipeline", found, rows, False
+
+
+def _in_sample(pipeline: Pipeline, sample: SampleRef, key: str) -> tuple[str, Birth] | None:
+    recorder = _Recorder()
+    with recorder.listening():
+        plan, rows = pipeline._revisit(sample)
+        loaded, alarms = {name: _worst(value) for name, value in rows.row().items()}, list(recorder.alarms)
+        run_alone(plan.on_samples, rows, plan.mode, recorder)
+    if key not in rows.columns or not _is_bad(_worst(rows.columns[key][0])):
+        return None
+    birth, key, _ = recorder.trace(key)
+    if birth is not None:
+        return "pipeline", birth
+    primitive, source = alarms[0] if alarms else (None, None)
+    return "dataset", Birth(Site(source=source), primitive, False, [], loaded[key], [], key)

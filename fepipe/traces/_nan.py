@@ -1,0 +1,151 @@
+"""The guard against non-finite steps."""
+
+import copy
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe._core.files import PathLike
+from fepipe._core.keys import Declaration, Names
+from fepipe._core.values import map_leaves
+from fepipe._estimator._data import Data
+from fepipe._estimator._state import load_states, random_state, states_of
+from fepipe._estimator._trace import PerDSTrace
+from fepipe.backends import to_number
+from fepipe.debug._capsules import save_capsule
+from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._nan_search import ruined_update, search, unrepeated
+from fepipe.debug._rerun import Incident, Rerun
+from fepipe.errors import CheckpointError, ConfigError, NonFiniteError
+from fepipe.ops.tensorop import UpdateOp
+from fepipe.ops.tensorop._updates import GRADIENT_NORM, STAYED_FINITE, WAS_FINITE
+
+_RECENT_STEPS = 50
+
+
+class NaNTrace(PerDSTrace):
+    """Hold back any step whose losses, gradients or buffers are not finite, and find where the value was born.
+
+    The check on each step is cheap. Only when it fails are the same samples run again, with the same draws.
+
+    Args:
+        action: "stop" raises NonFiniteError with the report. "skip" warns, drops the step and goes on.
+        max_skips: stop after more than this many skipped steps in a row.
+        save_dir: leave a capsule here for each incident, for `fepipe replay`.
+        max_capsules: how many capsules the folder keeps. The oldest go first.
+
+    Attributes:
+        reports: one NaNReport for each incident of the latest `fit`, and of `test` after it.
+    """
+
+    # It runs before the others, which would trip over the NaN or count it.
+    _rank = -1
+    _explains_itself = True
+
+    def __init__(
+        self,
+        action: str = "stop",
+        max_skips: int = 10,
+        save_dir: PathLike | None = None,
+        *,
+        max_capsules: int = 5,
+        mode: Names = None,
+    ) -> None:
+        super().__init__(mode=mode)
+        self.action = checks.one_of("action", action, ("stop", "skip"))
+        self.max_skips = checks.whole_number("max_skips", max_skips, 0)
+        self.save_dir = None if save_dir is None else Path(save_dir).expanduser()
+        self.max_capsules = checks.whole_number("max_capsules", max_capsules)
+        self.reports: list[NaNReport] = []
+
+    def on_begin(self, data: Data) -> None:
+        if self.system.network._backend is None:
+            raise ConfigError("NaNTrace needs a Network with a model. To check the data alone, use pipeline.scan().")
+        self.reports = self.reports if self.system.mode == "test" else []
+        self._skips_in_a_row = 0
+        self._recent: deque[tuple[list[Any], Any]] = deque(maxlen=_RECENT_STEPS)
+        self._loss_keys = sorted(self.system.network.get_loss_keys())
+
+    def on_ds_begin(self, data: Data) -> None:
+        self.system._before_step = self._remember
+        self._step = None
+
+    def on_ds_end(self, data: Data) -> None:
+        self.system._before_step, self.system.step_dropped = None, False
+
+    def _remember(self) -> None:
+        """Note what the step will change, beyond what the guard puts back."""
+        system, loop = self.system, self.system._loop
+        if self._step is not loop.step:
+            self._step = loop.step
+            ops = (op for op in loop.step.every_op if not isinstance(op, UpdateOp))
+            self._stateful = [op for op in ops if type(op).state_dict is not Declaration.state_dict]
+        batch = system._delivery.data  # type: ignore[union-attr]
+        if loop.step.shares_memory:
+            batch = map_leaves(lambda value: value.copy() if isinstance(value, np.ndarray) else value, batch)
+        op_states = copy.deepcopy(states_of(self._stateful)) if self._stateful else {}
+        self._before = batch, loop.place.cursor, random_state(loop.step.backend), op_states
+
+    def on_batch_end(self, data: Data) -> None:
+        system, outcome = self.system, self.system._outcome
+        system.step_dropped = False
+        if outcome.get(WAS_FINITE, True) and outcome.get(STAYED_FINITE, True):
+            self._skips_in_a_row = 0
+            if GRADIENT_NORM in outcome:
+                self._recent.append(([data._given[k] for k in self._loss_keys if k in data], outcome[GRADIENT_NORM]))
+            return
+        report = self._investigate(data, ruined=bool(outcome[WAS_FINITE]))
+        self._skips_in_a_row += 1
+        if self.action == "skip" and report.weights_clean and self._skips_in_a_row <= self.max_skips:
+            system.step_dropped = True
+            warn(f"Skipped a step. {report}")
+            return
+        gave_up = f"\nThat is {self._skips_in_a_row} steps in a row, and max_skips is {self.max_skips}."
+        error = NonFiniteError(f"{report}{gave_up * (self.action == 'skip' and report.weights_clean)}")
+        error.report = report  # type: ignore[attr-defined]
+        raise error
+
+    def _investigate(self, data: Data, ruined: bool) -> NaNReport:
+        system = self.system
+        batch, cursor, random, op_states = self._before
+        request = system._loop.wiring.request(fit=system._fit_number, steps=system.steps_per_epoch)
+        losses = [float(sum(np.abs(to_number(loss)).mean() for loss in each)) for each, _ in self._recent]
+        norms = [norm for _, tensor in self._recent if np.isfinite(norm := float(to_number(tensor)))]
+        step, size = system.global_step or 0, system.batch_size
+        incident = Incident(request, cursor, step, batch, size, system.samples, random, op_states, losses, norms)
+        load_states(self._stateful, op_states)
+        rerun = Rerun(system.pipeline, system.network, incident)
+        bad = [key for key in self._loss_keys if key in data and not np.isfinite(to_number(data[key])).all()]
+        reached = f"the loss {bad[0]!r}" if bad else "a gradient or a buffer"
+        try:
+            report = ruined_update(rerun) if ruined else (search(rerun) or (unrepeated(rerun, reached),))[0]
+        except Exception as error:
+            report = unrepeated(rerun, reached)
+            report.cause = f"Running the step again raised {type(error).__name__}: {error}"
+        self.reports.append(report)
+        if self.save_dir is not None:
+            self._save(self.save_dir, rerun, report)
+        return report
+
+    def _save(self, folder: Path, rerun: Rerun, report: NaNReport) -> None:
+        system = self.system
+        batch = "" if system.mode == "train" else f"-{system.mode}-{system.batch_idx}"
+        path = folder / f"nan-{system.experiment_time}-step-{report.step}{batch}.capsule"
+        try:
+            save_capsule(path, rerun, report)
+        except CheckpointError as error:  # The report matters more than the capsule.
+            warn(str(error))
+            return
+        report.capsule = str(path)
+        for old in sorted(folder.glob("nan-*.capsule"), key=lambda file: file.stat().st_mtime_ns)[: -self.max_capsules]:
+            old.unlink()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips_in_a_row": self._skips_in_a_row}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skips_in_a_row = state["skips_in_a_row"]
