@@ -8,6 +8,7 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.keys import to_list
 from fepipe.backends._built import Built, attach
+from fepipe.backends._models import adapter_of, load_model
 from fepipe.backends._on_import import within_each_framework
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import backend_of_model, get_backend, missing_framework
@@ -50,7 +51,7 @@ def build(
             lists too, and so is the result.
         optimizer_fn: None, a name such as "adam" or "sgd", a function, or a Scheduler of these. On torch the
             function takes the parameters, and on TensorFlow nothing.
-        weights_path: a file of weights to load.
+        weights_path: a file of weights to load, as with `fepipe.backends.load_model`.
         model_name: by default "model", "model1" and so on.
         mixed_precision: "bfloat16", or "float16" with loss scaling. True is float16 on a GPU, and otherwise bfloat16.
         device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one.
@@ -107,7 +108,10 @@ def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, nam
                 f"optimizer_fn must be a name or a function that makes the optimizer, but is a {type(spec).__name__}. "
                 "Write lambda params: torch.optim.Adam(params), or lambda: keras.optimizers.Adam()."
             )
-        return None if spec is None else built.backend.optimizer(model, spec)
+        if spec is None:
+            return None
+        adapter_of(built.backend).equip(optimizer := built.backend.optimizer(model, spec))
+        return optimizer
 
     if name is not None and (not isinstance(name, str) or not name or set(name) & set(":;|/\\")):
         raise ConfigError(f"model_name must be a non-empty str with none of : ; | / \\, but is {name!r}.")
@@ -122,3 +126,5 @@ def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, nam
         mixed_precision=built.precision is not None,
         loss_name=set(),
     )
+    if weights_path is not None:
+        load_model(model, weights_path)

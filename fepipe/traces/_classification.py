@@ -1,20 +1,122 @@
-"""Metrics for classifiers."""
+"""Metrics for classifiers. They keep three counts for each class, and no predictions."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fepipe._core.keys import Names
-from fepipe.errors import ShapeError
-from fepipe.traces._metric import Metric
+from fepipe._core import checks
+from fepipe._core.blame import quoted, warn
+from fepipe._core.keys import Names, title
+from fepipe._core.labels import require_labels
+from fepipe.errors import ConfigError, LabelError
+from fepipe.traces._decisions import NO_CLASS, align, check_labels, decide
+from fepipe.traces._metric import Metric, Tally
+
+_RATIOS = ("precision", "recall", "f1_score")
 
 
-class Accuracy(Metric):
-    """The share of samples whose predicted class is right. Several columns are arg-maxed, and one is rounded.
+class _ClassMetric(Metric):
+    """The keyword arguments that all of them take.
+
+    Args:
+        from_logits: a one-column prediction is a logit, not a probability.
+        ignore_label: a true label that is not scored, such as that of padding or of unlabelled pixels.
+        class_axis: the prediction's class axis. By default the framework's channel axis, or else the last that fits.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names,
+        ds_id: Names,
+        output_name: str,
+        per_ds: bool,
+        *,
+        from_logits: bool = False,
+        ignore_label: int | None = None,
+        class_axis: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            advice = " ClassificationReport logs macro and weighted averages." if "average" in unknown else ""
+            raise ConfigError(f"{type(self).__name__} does not take {quoted(unknown)}.{advice}")
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
+        self.from_logits = checks.one_of("from_logits", from_logits, (False, True))
+        self.ignore_label = None if ignore_label is None else checks.whole_number("ignore_label", ignore_label, -np.inf)
+        self.class_axis = checks.one_of("class_axis", class_axis, (None, 1, -1))
+
+    def _check(self, labels: np.ndarray, predicted: np.ndarray) -> None:
+        """Raise for classes that this metric has no place for."""
+
+    def _more_counts(self, truth: np.ndarray, predicted: np.ndarray) -> Tally:
+        return {}
+
+    def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
+        aligned = align(y_true, y_pred, [self.class_axis] if self.class_axis else [self._channel_axis, -1])
+        labels, columns = aligned.labels, aligned.scores.shape[-1]
+        scored = np.ones(labels.shape, bool) if self.ignore_label is None else labels != self.ignore_label
+        labels, predicted = np.where(scored, labels, 0), np.where(scored, decide(aligned.scores, self.from_logits), 0)
+        check_labels(labels, columns, self.from_logits)
+        self._check(labels, predicted)
+        truth, predicted = labels[scored].astype(np.int64), predicted[scored]
+        classes = max(truth.max(initial=1), predicted.max(initial=1)) + 1
+        decided = predicted != NO_CLASS
+        is_score = columns == 1 and y_pred.dtype.kind == "f"
+        return {
+            "true": np.bincount(truth, minlength=classes),
+            "predicted": np.bincount(predicted[decided], minlength=classes),
+            "right": np.bincount(truth[truth == predicted], minlength=classes),
+            "one_score": int(is_score),
+            "one_column": int(is_score and y_pred.ndim > 1),
+            **self._more_counts(truth[decided], predicted[decided]),
+        }
+
+    def _review(self, tally: Tally) -> None:
+        total = tally["true"].sum()
+        if not total:
+            warn(f"{title(self)} has nothing to score: every label is ignore_label, {self.ignore_label}.")
+        if undecided := total - tally["predicted"].sum():
+            cause = "NaN or infinite. NaNTrace finds where that begins"
+            if tally["one_score"] and not self.from_logits:
+                cause = "NaN, infinite or negative. If they are logits, pass from_logits=True"
+            warn(f"{title(self)} counts {undecided} of {total} predictions in {self.pred_key!r} as wrong: {cause}.")
+        elif tally["one_score"] and tally["true"][2:].any() and not tally["predicted"][2:].any():
+            warn(
+                f"{title(self)} found the label {np.flatnonzero(tally['true'])[-1]}, but {self.pred_key!r} has one "
+                "column, which tells only 0 from 1. Number two classes 0 and 1, or give each class a column."
+            )
+
+
+def _seen(tally: Tally) -> np.ndarray:
+    return np.flatnonzero(tally["true"] + tally["predicted"])
+
+
+def _counts(tally: Tally, classes: np.ndarray) -> list[np.ndarray]:
+    """Return the true, predicted and right counts of these classes, seen or not."""
+    return [np.pad(tally[name], (0, classes.max(initial=0)))[classes] for name in ("true", "predicted", "right")]
+
+
+def _ratio(name: str, tally: Tally, classes: np.ndarray, zero_division: float = 0.0) -> np.ndarray:
+    true, predicted, right = _counts(tally, classes)
+    whole = {"precision": predicted, "recall": true, "f1_score": (true + predicted) / 2}[name]
+    return np.divide(right, whole, out=np.full(len(classes), zero_division), where=whole > 0)
+
+
+def _accuracy(tally: Tally) -> float:
+    return float(tally["right"].sum() / total) if (total := tally["true"].sum()) else math.nan
+
+
+class Accuracy(_ClassMetric):
+    """The share of samples, pixels or tokens whose class is right. Several columns are arg-maxed, and one is rounded.
 
     Args:
         from_logits: a one-column prediction is a logit, not a probability.
         per_ds: also log each named dataset's figure, as "accuracy|name".
+        ignore_label: a true label that is not scored, such as that of padding or of unlabelled pixels.
+        class_axis: 1 or -1. By default the framework's channel axis is tried first, and then the last.
     """
 
     def __init__(
@@ -26,19 +128,226 @@ class Accuracy(Metric):
         from_logits: bool = False,
         output_name: str = "accuracy",
         per_ds: bool = True,
+        *,
+        ignore_label: int | None = None,
+        class_axis: int | None = None,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
-        self.from_logits = from_logits
+        reading: dict[str, Any] = {"from_logits": from_logits, "ignore_label": ignore_label, "class_axis": class_axis}
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **reading)
 
-    def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> dict[str, Any]:
-        truth = y_true.argmax(-1) if y_true.ndim > 1 and y_true.shape[-1] > 1 else y_true
-        if y_pred.ndim > 1 and y_pred.shape[-1] > 1:
-            predicted = y_pred.argmax(-1)
-        else:
-            predicted = y_pred > 0 if self.from_logits else np.round(y_pred)
-        if truth.size != predicted.size:
-            raise ShapeError(f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}.")
-        return {"right": int((truth.ravel() == predicted.ravel()).sum()), "all": truth.size}
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        return {self.output_name: _accuracy(tally)}
 
-    def _results(self, tally: dict[str, Any]) -> dict[str, Any]:
-        return {self.output_name: tally["right"] / tally["all"]}
+
+class _Ratio(_ClassMetric):
+    _NAME: str
+
+    def __init__(
+        self,
+        *arguments: Any,
+        labels: Sequence[int] | None = None,
+        pos_label: int = 1,
+        zero_division: float | str = "warn",
+        **reading: Any,
+    ) -> None:
+        super().__init__(*arguments, **reading)
+        self.labels = None if labels is None else [checks.whole_number("Each of labels", n, 0) for n in labels]
+        self.pos_label = checks.whole_number("pos_label", pos_label, 0, 1)
+        if zero_division == zero_division:
+            checks.one_of("zero_division", zero_division, ("warn", 0, 1, math.nan))
+        self.zero_division = 0.0 if zero_division == "warn" else float(zero_division)
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        if not tally["one_column"]:
+            classes = _seen(tally) if self.labels is None else np.array(self.labels, int)
+            return {self.output_name: _ratio(self._NAME, tally, classes, self.zero_division)}
+        if (largest := _seen(tally).max(initial=0)) > 1:
+            raise LabelError(
+                f"{self.pred_key!r} has one column, so there are two classes, 0 and 1, but {largest} was "
+                f"{'a label' if tally['true'][largest] else 'predicted. For logits, pass from_logits=True'}."
+            )
+        return {self.output_name: _ratio(self._NAME, tally, np.array([self.pos_label]), self.zero_division).item()}
+
+
+class Precision(_Ratio):
+    """The share of each class's predictions that are right, over the classes seen. One column gives class 1's alone.
+
+    Args:
+        kwargs: `labels`, `pos_label` and `zero_division` as in scikit-learn, and `from_logits`, `ignore_label` and
+            `class_axis` as in Accuracy.
+    """
+
+    _NAME = "precision"
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "precision",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+
+
+class Recall(_Ratio):
+    """The share of each class's samples that are found. Arguments and shape are those of Precision."""
+
+    _NAME = "recall"
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "recall",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+
+
+class F1Score(_Ratio):
+    """The harmonic mean of precision and recall. Arguments and shape are those of Precision."""
+
+    _NAME = "f1_score"
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "f1_score",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+
+
+class MCC(_ClassMetric):
+    """Matthews correlation, from -1 to 1. `kwargs` are `from_logits`, `ignore_label` and `class_axis`."""
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "mcc",
+        per_ds: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        # Python's integers, since the square of a count of pixels overflows 64 bits.
+        true, predicted, right = (counts.astype(object) for counts in _counts(tally, _seen(tally)))
+        total = true.sum()
+        undecided = total - predicted.sum()
+        spread = (total**2 - (predicted**2).sum() - undecided**2) * (total**2 - (true**2).sum())
+        covariance = right.sum() * total - (true * predicted).sum()
+        return {self.output_name: covariance / math.sqrt(spread) if spread else 0.0}
+
+
+class ConfusionMatrix(_ClassMetric):
+    """Counts with a row for each true class and a column for each predicted one.
+
+    Args:
+        normalize: divide by the sums over "true" classes, "pred" classes or "all", as in scikit-learn.
+        kwargs: `from_logits`, `ignore_label` and `class_axis`, as in Accuracy.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        num_classes: int,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "confusion_matrix",
+        per_ds: bool = True,
+        *,
+        normalize: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+        self.num_classes = checks.whole_number("num_classes", num_classes, 2)
+        self.normalize = checks.one_of("normalize", normalize, (None, "true", "pred", "all"))
+
+    def _check(self, labels: np.ndarray, predicted: np.ndarray) -> None:
+        require_labels(labels, self.num_classes, f"num_classes is {self.num_classes}")
+        require_labels(predicted.clip(0), self.num_classes, f"it was predicted, and num_classes is {self.num_classes}")
+
+    def _more_counts(self, truth: np.ndarray, predicted: np.ndarray) -> Tally:
+        size = self.num_classes
+        return {"matrix": np.bincount(truth * size + predicted, minlength=size**2).reshape(size, size)}
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        matrix = tally["matrix"].copy()
+        if self.normalize:
+            matrix = matrix / matrix.sum({"true": 1, "pred": 0, "all": None}[self.normalize], keepdims=True).clip(1)
+        return {self.output_name: matrix}
+
+
+class ClassificationReport(_ClassMetric):
+    """A table of each class's precision, recall, F1 score and support, logged as text.
+
+    The averages are logged as numbers too, from "report_macro_precision" to "report_weighted_f1_score".
+
+    Args:
+        class_names: a list in the order of the classes, or a dict from name to class or from class to name.
+        kwargs: `from_logits`, `ignore_label` and `class_axis`, as in Accuracy.
+
+    Attributes:
+        rows: the latest overall table, as `rows[class name]["recall"]`.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "report",
+        per_ds: bool = True,
+        *,
+        class_names: Sequence[str] | Mapping[Any, Any] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
+        pairs = class_names.items() if isinstance(class_names, Mapping) else enumerate(class_names)
+        self.class_names = {a: str(b) for a, b in (pair[::-1] if isinstance(pair[0], str) else pair for pair in pairs)}
+        if isinstance(class_names, str) or len(set(self.class_names.values())) < len(class_names):
+            raise ConfigError(f"class_names must give each class a name of its own, but is {class_names!r}.")
+        self.outputs += [f"{output_name}_{kind}_{name}" for kind in ("macro", "weighted") for name in _RATIOS]
+        self.rows: dict[str, dict[str, float]] = {}
+
+    def _rows(self, tally: Tally) -> dict[str, dict[str, float]]:
+        classes = _seen(tally)
+        columns = {name: _ratio(name, tally, classes) for name in _RATIOS} | {"support": tally["true"][classes]}
+        return {
+            self.class_names.get(number, str(number)): {name: column[row].item() for name, column in columns.items()}
+            for row, number in enumerate(classes.tolist())
+        }
+
+    def _review(self, tally: Tally) -> None:
+        super()._review(tally)
+        self.rows = self._rows(tally)
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        if not (rows := self._rows(tally)):
+            return {}
+        support, results, lines = [row["support"] for row in rows.values()], {}, list(rows.items())
+        for kind, weights in (("macro", None), ("weighted", support)):
+            means = {name: float(np.average([row[name] for row in rows.values()], None, weights)) for name in _RATIOS}
+            results |= {f"{self.output_name}_{kind}_{name}": mean for name, mean in means.items()}
+            lines.append((f"{kind} average", means | {"support": sum(support)}))
+        width = max(len(name) for name, _ in lines)
+        table = [f"{'class':<{width}}" + "".join(f"{name:>11}" for name in (*_RATIOS, "support"))]
+        for name, row in lines:
+            table.append(f"{name:<{width}}{''.join(f'{row[each]:11.4f}' for each in _RATIOS)}{row['support']:11d}")
+        return results | {self.output_name: "\n" + "\n".join(table) + "\n"}

@@ -1,0 +1,97 @@
+"""Keras's files and optimizer settings, as a `ModelAdapter`."""
+
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from fepipe._core import store
+from fepipe.backends._built import attach
+from fepipe.backends._protocol import Model
+from fepipe.backends._shared import require_same_entries
+from fepipe.backends._tensorflow import BACKEND
+from fepipe.errors import CheckpointError
+
+ENDING = ".weights.h5"
+ARCHITECTURE_ENDING = ".keras"
+OPTIMIZER_ENDING = ".safetensors"
+FOREIGN_ENDINGS = (".pt", ".pth", ".safetensors")
+# What `compile` adds to a file.
+_NOT_WEIGHTS = re.compile(r"(^|/)(optimizer|_?metrics|_compile_metrics|_compile_loss|_loss_tracker)/")
+
+
+@contextmanager
+def _bare(model: Model) -> Iterator[None]:
+    """Hide the optimizers, which Keras would find among the attributes and take for a part of the model."""
+    if not model.built:
+        raise CheckpointError("The Keras model has no weights yet. In model_fn, give it an Input or call it once.")
+    with ExitStack() as stack:
+        for layer in BACKEND.layers(model).values():
+            found = {name: vars(layer)[name] for name in ("optimizer", "current_optimizer") if name in vars(layer)}
+            stack.callback(attach, layer, **found)
+            attach(layer, **dict.fromkeys(found))
+        yield
+
+
+def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+
+    def note(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset) and not _NOT_WEIGHTS.search(name):
+            shapes[name] = entry.shape
+
+    try:
+        with ExitStack() as stack:
+            source: Any = path
+            if path.suffix == ARCHITECTURE_ENDING:
+                source = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5"))
+            stack.enter_context(h5py.File(source, "r")).visititems(note)
+    except Exception as error:
+        raise CheckpointError(f"{path.name} is damaged, or is not a file of weights ({error!r}).") from error
+    return shapes
+
+
+def write_weights(model: Model, path: Path) -> None:
+    with _bare(model):
+        (model.save if path.suffix == ARCHITECTURE_ENDING else model.save_weights)(str(path))
+
+
+def read_weights(model: Model, path: Path) -> None:
+    if path.name.endswith((ENDING, ARCHITECTURE_ENDING)):
+        # Keras passes in silence over layers that only the file has.
+        stored = {name: np.broadcast_to(0, shape) for name, shape in _shapes(path).items()}
+        with tempfile.TemporaryDirectory() as folder:
+            write_weights(model, own := Path(folder, f"own{ENDING}"))
+            require_same_entries(_shapes(own), stored)
+    with _bare(model):
+        model.load_weights(str(path))
+
+
+def write_optimizer(model: Model, path: Path, origin: dict[str, Any]) -> None:
+    state = BACKEND.optimizer_state(model.current_optimizer, model)
+    path.write_bytes(store.to_bytes(state | {"origin": origin}, "optimizer"))
+
+
+def read_optimizer(path: Path) -> dict[str, Any]:
+    return store.load(path, "optimizer")
+
+
+def equip(optimizer: Any) -> None:
+    """Keep the weight decay in a variable, like the rate: a number would be fixed in the graph."""
+    if isinstance(decay := optimizer.weight_decay, int | float) and not optimizer.built:
+        optimizer.weight_decay = keras.Variable(
+            np.float64(decay), dtype="float64", trainable=False, aggregation="only_first_replica", name="weight_decay"
+        )
+
+
+def set_weight_decay(optimizer: Any, value: float) -> bool:
+    if found := isinstance(optimizer.weight_decay, keras.Variable):
+        optimizer.weight_decay.assign(value)
+    return found

@@ -1,0 +1,233 @@
+"""Traces that change the learning rate, or end the run."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.keys import EVERY_KEY, Names, parse_keys
+from fepipe._core.values import facts_of, leaves
+from fepipe._estimator._data import Data
+from fepipe._estimator._system import plain
+from fepipe._estimator._trace import PerDSTrace, Trace
+from fepipe._estimator._warmup import name_samples
+from fepipe.backends import get_lr, set_lr, to_number
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Model
+from fepipe.errors import ConfigError, NonFiniteError
+from fepipe.traces._best import BestWatcher, metric_or_loss
+from fepipe.traces._unseen import Unseen
+
+
+def _rate_key(model: Model, user: str) -> str:
+    built(model, user)
+    if model.optimizer is None:
+        raise ConfigError(f"{user} needs an optimizer, and {model.model_name!r} has none. Give build an optimizer_fn.")
+    return f"{model.model_name}_lr"
+
+
+def _clock_of(lr_fn: Callable[..., Any]) -> inspect.Parameter:
+    try:
+        parameters = list(inspect.signature(lr_fn).parameters.values())
+    except ValueError:
+        parameters = []
+    clocks = [parameter for parameter in parameters if parameter.name in ("step", "epoch")]
+    if len(clocks) != 1 or any(other.default is other.empty for other in parameters if other is not clocks[0]):
+        raise ConfigError(
+            "lr_fn must take one argument, named step or epoch, which says when it is applied, but it takes "
+            f"({', '.join(map(str, parameters))}). Write lambda step: ..., or lambda epoch: ..."
+        )
+    return clocks[0]
+
+
+class LRScheduler(PerDSTrace):
+    """Set the learning rate before each training step or epoch, and log it as "<model name>_lr".
+
+    Args:
+        lr_fn: returns the rate. Its argument counts from 1, and is named `step` or `epoch`.
+    """
+
+    def __init__(self, model: Model, lr_fn: Callable[..., float], ds_id: Names = None) -> None:
+        super().__init__(None, _rate_key(model, "LRScheduler"), "train", ds_id)
+        self.model, self.lr_fn = model, checks.function("lr_fn", lr_fn)
+        self._clock = _clock_of(lr_fn)
+        # An epoch that is resumed begins twice, and lr_fn may build on the present rate.
+        self._applied: list[Any] = []
+
+    def _apply(self, time: int) -> None:
+        if self.model.current_optimizer is not None:
+            by_name = self._clock.kind is not self._clock.POSITIONAL_ONLY
+            rate = self.lr_fn(**{self._clock.name: time}) if by_name else self.lr_fn(time)
+            set_lr(self.model, checks.number(f"The rate from lr_fn({self._clock.name}={time})", plain(rate), 0))
+
+    def on_begin(self, data: Data) -> None:
+        self._applied = []
+
+    def on_ds_begin(self, data: Data) -> None:
+        now = [self.system.epoch_idx, self.system.ds_id if self.ds_id else ""]
+        if self._clock.name == "epoch" and now != self._applied:
+            self._apply(self.system.epoch_idx)
+            self._applied = now
+
+    def on_epoch_begin(self, data: Data) -> None:
+        if not self.ds_id:
+            self.on_ds_begin(data)
+
+    def on_batch_begin(self, data: Data) -> None:
+        if self._clock.name == "step":
+            self._apply(self.system.global_step or 0)
+
+    def on_batch_end(self, data: Data) -> None:
+        if self.system.is_logging_step and self.model.current_optimizer is not None:
+            data.write_with_log(self.outputs[0], get_lr(self.model))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"applied": self._applied}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._applied = state["applied"]
+
+
+class EarlyStopping(BestWatcher):
+    """Stop when a figure has not improved for `patience` epochs in a row. 0 acts as 1.
+
+    Args:
+        min_delta: an epoch is better only by more than this.
+        compare: "min" or "max".
+        baseline: the value to beat at first.
+        restore_best: end with the best epoch's weights and buffers in all models, whatever ends the run.
+
+    Attributes:
+        best_epoch: the best epoch so far, or None.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        min_delta: float = 0.0,
+        patience: int = 0,
+        compare: str = "min",
+        baseline: float | None = None,
+        mode: str = "eval",
+        *,
+        restore_best: bool = False,
+    ) -> None:
+        checks.one_of("compare", compare, ("min", "max"))
+        super().__init__(monitor, compare, None, checks.one_of("mode", mode, ("train", "eval")), min_delta, baseline)
+        self.monitor, self.patience = monitor, checks.whole_number("patience", patience, 0)
+        self.restore_best = checks.one_of("restore_best", restore_best, (False, True))
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.best_epoch: int | None = None
+        self._weights: list[dict[str, np.ndarray]] = []
+
+    def _is_spent(self) -> bool:
+        return self.wait >= max(self.patience, 1)
+
+    def _judged(self, better: bool, data: Data) -> None:
+        if better:
+            self.best_epoch = self.system.epoch_idx
+            if self.restore_best:
+                self._weights = [built(model).backend.model_state(model) for model in self.system.network.models]
+        elif self._is_spent():
+            self.system.stop_training = True
+            data.write_with_log("stopped_early", f"{self.monitor} was no better for {self.wait} epoch(s)")
+
+    def on_end(self, data: Data) -> None:
+        if self._weights:
+            for model, weights in zip(self.system.network.models, self._weights, strict=True):
+                built(model).backend.load_model_state(model, weights)
+            data.write_with_log("restored_epoch", self.best_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best_epoch": self.best_epoch, "weights": self._weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.best_epoch, self._weights = state["best_epoch"], state["weights"] if self.restore_best else []
+        if self._is_spent():
+            self.system.stop_training = True
+
+
+class ReduceLROnPlateau(BestWatcher):
+    """Multiply the learning rate by `factor` after `patience` evaluations in a row that are not better.
+
+    Args:
+        metric: the key to follow. By default, the model's only loss.
+        best_mode: "min" or "max".
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        metric: str | None = None,
+        patience: int = 10,
+        factor: float = 0.1,
+        best_mode: str = "min",
+        min_lr: float = 1e-6,
+    ) -> None:
+        self.model, self.metric = model, metric_or_loss(model, metric, "ReduceLROnPlateau")
+        checks.one_of("best_mode", best_mode, ("min", "max"))
+        super().__init__(self.metric, best_mode, _rate_key(model, "ReduceLROnPlateau"), "eval")
+        self.patience = checks.whole_number("patience", patience, 0)
+        self.factor = checks.number("factor", factor, 0, 1)
+        self.min_lr = checks.number("min_lr", min_lr, 0)
+
+    def _judged(self, better: bool, data: Data) -> None:
+        if not better and self.wait >= self.patience and self.model.current_optimizer is not None:
+            self.wait = 0
+            if (rate := get_lr(self.model)) > self.min_lr:
+                set_lr(self.model, max(rate * self.factor, self.min_lr))
+            data.write_with_log(self.outputs[0], get_lr(self.model))
+
+
+class TerminateOnNaN(Trace):
+    """End the run with a NonFiniteError at a NaN or infinity. The step's update has been applied by then.
+
+    NaNTrace holds the update back, and finds the cause.
+
+    Args:
+        monitor_names: the keys to check, by default the losses. "*" is the losses and all that Traces write.
+    """
+
+    _rank = 2
+
+    def __init__(self, monitor_names: Names = None, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(None, None, mode, ds_id)
+        self.monitor_names = parse_keys(monitor_names)
+
+    def _optional_inputs(self) -> list[str]:
+        return [key for key in self.monitor_names if key != EVERY_KEY]
+
+    def on_begin(self, data: Data) -> None:
+        by_default = not self.monitor_names or EVERY_KEY in self.monitor_names
+        self._keys = [*self._optional_inputs(), *sorted(self.system.network.get_loss_keys() if by_default else ())]
+        self._unseen = Unseen(self, self._optional_inputs())
+
+    def _check(self, data: Data) -> None:
+        self._unseen.look_in(data)
+        for key in [*self._keys, *(data._written if EVERY_KEY in self.monitor_names else ())]:
+            for value in map(to_number, leaves(data[key]) if key in data else ()):
+                if value.dtype.kind in "fc" and not np.isfinite(value).all():
+                    raise self._error(key, value)
+
+    on_batch_end = on_epoch_end = _check
+
+    def _error(self, key: str, value: np.ndarray) -> NonFiniteError:
+        system = self.system
+        when = f"in {system.mode} mode, at step {system.global_step or 0} of epoch {system.epoch_idx}"
+        error = NonFiniteError(
+            f"{key!r} is not finite {when}: {facts_of(value)}. Add NaNTrace() to the traces: it stops before the "
+            "bad update, and names the samples, op and layer."
+        )
+        if system._delivery is not None:
+            if value.shape[:1] == (system.batch_size,):
+                error.rows = np.unique(np.nonzero(~np.isfinite(value))[0]).tolist()  # type: ignore[attr-defined]
+            name_samples(error, system._delivery, f"at batch {system.batch_idx}")
+        return error
+
+    def on_end(self, data: Data) -> None:
+        self._unseen.report()

@@ -1,0 +1,94 @@
+"""The base of Traces that follow one figure from epoch to epoch."""
+
+import math
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.blame import did_you_mean, quoted, warn
+from fepipe._core.keys import Names, title
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace
+from fepipe.backends import to_number
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Model
+from fepipe.errors import ConfigError, MissingKeyError
+
+
+def metric_or_loss(model: Model, metric: str | None, user: str) -> str:
+    built(model, user)
+    if metric is None and len(model.loss_name) != 1:
+        raise ConfigError(
+            f"{user} has no metric, so it follows the one loss of {model.model_name!r}, whose losses are: "
+            f"{quoted(model.loss_name)}. Pass metric=, or make the model's UpdateOp first."
+        )
+    return next(iter(model.loss_name)) if metric is None else metric
+
+
+class BestWatcher(Trace):
+    """Reads a key at the end of each epoch. For one that only batches have, it takes the mean. NaN is never best.
+
+    Attributes:
+        best: the best value so far, or None.
+        wait: how many epochs in a row have not been better.
+    """
+
+    def __init__(
+        self, key: str, compare: str, outputs: Names, mode: Names, min_delta: float = 0, baseline: float | None = None
+    ) -> None:
+        if not isinstance(key, str):
+            raise ConfigError(f"{type(self).__name__} follows one key, but was given {key!r}.")
+        super().__init__(key, outputs, mode)
+        self._key, self._sign = key, {"min": 1, "max": -1}[compare]
+        self.min_delta = abs(checks.number("min_delta", min_delta))
+        self.baseline = None if baseline is None else checks.number("baseline", baseline)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best, self.wait = self.baseline, 0
+        self._sum, self._samples = 0.0, 0
+
+    def _judged(self, better: bool, data: Data) -> None:
+        """Act on the epoch that has just ended."""
+        raise NotImplementedError
+
+    def on_begin(self, data: Data) -> None:
+        self._reset()
+        if self.mode and not self.mode & self.system.pipeline.get_modes():
+            warn(f"{title(self)} will do nothing: it runs in {quoted(self.mode)} mode, for which there is no data.")
+
+    def on_epoch_begin(self, data: Data) -> None:
+        self._sum, self._samples = 0.0, 0
+
+    def on_batch_end(self, data: Data) -> None:
+        key, _, ds_id = self._key.partition("|")
+        if key in data and ds_id in ("", self.system.ds_id):
+            self._sum += float(to_number(data[key]).mean(dtype=float)) * self.system.batch_size
+            self._samples += self.system.batch_size
+
+    def _value(self, data: Data) -> float:
+        if self._key not in data:
+            if self._samples:
+                return self._sum / self._samples
+            raise MissingKeyError(
+                f"There is no {self._key!r} at the end of the epoch. Keys: {quoted(data)}."
+                + did_you_mean(self._key, data)
+            )
+        value = to_number(data[self._key])
+        if value.size != 1 or value.dtype.kind not in "biuf":
+            raise ConfigError(
+                f"{self._key!r} must be one number to be compared, but is {value.dtype} of shape {value.shape}. "
+                "For an average over classes, add a ClassificationReport and follow 'report_macro_f1_score'."
+            )
+        return float(value.item())
+
+    def on_epoch_end(self, data: Data) -> None:
+        value = self._value(data)
+        better = math.isfinite(value) and (self.best is None or self._sign * (self.best - value) > self.min_delta)
+        self.best, self.wait = (value, 0) if better else (self.best, self.wait + 1)
+        self._judged(better, data)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "wait": self.wait, "sum": self._sum, "samples": self._samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.wait, self._sum, self._samples = (state[name] for name in ("best", "wait", "sum", "samples"))

@@ -1,0 +1,105 @@
+"""Metrics that rank scores, and so must keep them."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe._core.keys import Names, title
+from fepipe._core.labels import require_labels
+from fepipe.errors import ConfigError, DataError
+from fepipe.traces._decisions import align
+from fepipe.traces._metric import Metric, Tally
+
+
+def _joined(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
+    """Keep a few pieces of falling size, so that neither the list nor the copying grows with every batch."""
+    pieces = [*first, *second]
+    while len(pieces) > 1 and len(pieces[-2]) <= len(pieces[-1]):
+        pieces[-2:] = [np.concatenate(pieces[-2:])]
+    return pieces
+
+
+class AUCScore(Metric):
+    """The area under the ROC curve, as scikit-learn's `roc_auc_score` gives it. The arguments are that function's.
+
+    Where it is not defined, as with only one class or a NaN among the scores, it is NaN, with a warning.
+
+    Args:
+        from_logits: with more than two classes, apply a softmax first.
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "auc",
+        average: str | None = "macro",
+        sample_weight: Any = None,
+        max_fpr: float | None = None,
+        multi_class: str = "raise",
+        labels: Sequence[int] | None = None,
+        per_ds: bool = True,
+        *,
+        from_logits: bool = False,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
+        self.average = checks.one_of("average", average, ("macro", "micro", "weighted", "samples", None))
+        self.max_fpr = None if max_fpr is None else checks.number("max_fpr", max_fpr, 1e-30, 1)
+        self.multi_class = checks.one_of("multi_class", multi_class, ("raise", "ovr", "ovo"))
+        self.sample_weight, self.labels, self.from_logits = sample_weight, labels, from_logits
+
+    def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
+        if y_true.shape == y_pred.shape and y_true.ndim == 2 and y_true.shape[1] > 1 and self.multi_class == "raise":
+            require_labels(y_true, 2, "each column of the truth says yes or no")
+            return {"truth": [y_true.astype(bool)], "scores": [y_pred.copy()]}
+        aligned = align(y_true, y_pred, [self._channel_axis, -1])
+        columns = aligned.scores.shape[-1]
+        if columns > 2 and self.multi_class == "raise":
+            raise ConfigError(f"{self.pred_key!r} has {columns} classes, so choose multi_class='ovr' or 'ovo'.")
+        if self.labels is None:
+            require_labels(aligned.labels, max(columns, 2), f"the prediction has {max(columns, 2)} classes")
+        scores = aligned.scores.reshape(-1, columns)
+        if columns == 2:  # The difference ranks logits and probabilities alike.
+            scores = np.diff(scores.astype(np.float64))
+        return {"truth": [aligned.labels.flatten()], "scores": [scores.copy() if columns > 2 else scores.flatten()]}
+
+    def _merge(self, first: Tally, second: Tally) -> Tally:
+        return {name: _joined(first[name], second[name]) for name in first}
+
+    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+        scores = scores.astype(np.float64)
+        if self.from_logits:
+            scores = np.exp(scores - scores.max(1, keepdims=True))
+        elif scores.min() < 0 or not np.allclose(scores.sum(1), 1, atol=0.02):
+            raise DataError(f"The rows of {self.pred_key!r} are not probabilities. For logits, pass from_logits=True.")
+        # Half-precision probabilities do not add up closely enough for scikit-learn.
+        return scores if np.allclose(scores.sum(1), 1) else scores / scores.sum(1, keepdims=True)
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        from sklearn.metrics import roc_auc_score
+
+        truth, scores = np.concatenate(tally["truth"]), np.concatenate(tally["scores"])
+        if count := int((~np.isfinite(scores)).sum()):
+            warn(f"{title(self)} is NaN: {count} scores in {self.pred_key!r} are not finite. NaNTrace finds out why.")
+            return {self.output_name: math.nan}
+        labels = self.labels
+        if scores.ndim > truth.ndim:
+            scores, labels = self._probabilities(scores), range(scores.shape[1]) if labels is None else labels
+        settings = {name: getattr(self, name) for name in ("average", "sample_weight", "max_fpr", "multi_class")}
+        area = math.nan
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if truth.min() != truth.max():
+                    area = roc_auc_score(truth, scores, labels=None if labels is None else list(labels), **settings)
+        except ValueError as error:
+            raise DataError(f"The ROC AUC of {self.pred_key!r} cannot be computed: {error}") from error
+        if np.isnan(area).any():
+            warn(f"{title(self)} is NaN: it needs samples of every class, and {self.true_key!r} lacks some.")
+        return {self.output_name: area if np.ndim(area) else float(area)}

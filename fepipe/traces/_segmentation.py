@@ -1,0 +1,124 @@
+"""Metrics for masks."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe._core.keys import Names, parse_keys, title
+from fepipe._core.labels import require_labels
+from fepipe._estimator._data import Data
+from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.traces._metric import Metric, Tally
+
+
+def _mean(sums: Any, counts: Any) -> np.ndarray:
+    return np.divide(sums, counts, out=np.full(np.shape(sums), math.nan), where=counts > 0)
+
+
+class Dice(Metric):
+    """The overlap of true and predicted masks: the mean over samples for each channel, and then over channels.
+
+    Channels are axis 1 on torch, and otherwise the last. The truth has the prediction's shape, or is a map of class
+    numbers. A sample's channel in which both masks are empty is passed over.
+
+    Args:
+        threshold: values above it belong to the mask.
+        mask_overlap: without it, a pixel is predicted only for its highest channel.
+        exclude_channels: channels to leave out, such as the background.
+        channel_mapping: names for channels, each of which is then logged as "Dice_name".
+        include_std: also log the standard deviation over samples, as "Dice_std" and "Dice_name_std".
+    """
+
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        threshold: float = 0.5,
+        mask_overlap: bool = True,
+        exclude_channels: int | Iterable[int] | None = None,
+        channel_mapping: Mapping[int, str] | None = None,
+        include_std: bool = False,
+        mode: Names = ("eval", "test"),
+        ds_id: Names = None,
+        output_name: str = "Dice",
+        per_ds: bool = True,
+    ) -> None:
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
+        self.threshold = checks.number("threshold", threshold, 0, 1)
+        self.mask_overlap, self.include_std = mask_overlap, include_std
+        excluded = exclude_channels if isinstance(exclude_channels, Iterable) else [exclude_channels]
+        self.exclude_channels = [checks.whole_number("exclude_channels", n, 0) for n in excluded if n is not None]
+        self._keys = {
+            checks.whole_number("Each key of channel_mapping", channel, 0): f"{output_name}_{name}"
+            for channel, name in (channel_mapping or {}).items()
+            if channel not in self.exclude_channels
+        }
+        self.outputs += parse_keys(self._keys.values())
+        self.outputs += [f"{key}_std" for key in self.outputs if include_std]
+        self._by_sample = np.empty(0)
+
+    def _by_channel(self, y_true: np.ndarray, y_pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return both as (samples, channels, pixels)."""
+        if y_pred.ndim > 2:
+            pred = np.moveaxis(y_pred, self._channel_axis, 1)
+            truth = np.moveaxis(y_true, self._channel_axis, 1) if y_true.ndim == pred.ndim else y_true[:, None]
+            samples, channels = pred.shape[:2]
+            if channels > 1 and truth.shape == (samples, 1, *pred.shape[2:]):
+                require_labels(truth, channels, f"the prediction has {channels} channels")
+                truth = truth == np.arange(channels).reshape(-1, *[1] * (pred.ndim - 2))
+            if truth.shape == pred.shape:
+                return truth.reshape(samples, channels, -1), pred.reshape(samples, channels, -1)
+        raise ShapeError(
+            f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. Dice needs masks "
+            f"with channels on axis {self._channel_axis}, and a truth of that shape or with a class for each pixel."
+        )
+
+    def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
+        truth, pred = self._by_channel(y_true, y_pred)
+        channels = pred.shape[1]
+        if (largest := max([0, *self.exclude_channels, *self._keys])) >= channels:
+            raise ConfigError(
+                f"The channel {largest} is named, but {self.pred_key!r} has channels 0 to {channels - 1}."
+            )
+        for key, values, advice in (
+            (self.true_key, truth, "Scale the mask, as with Binarize."),
+            (self.pred_key, pred, "Apply a sigmoid or softmax to logits."),
+        ):
+            if (outside := (values < 0) | (values > 1) | (np.isnan(values) & (values is truth))).any():
+                raise DataError(f"Dice needs values from 0 to 1, but {key!r} has {values[outside][0]}. {advice}")
+        broken = np.isnan(pred).any(2)
+        truth, chosen = truth > self.threshold, pred > self.threshold
+        if not self.mask_overlap:
+            chosen &= pred.argmax(1)[:, None] == np.arange(channels)[:, None]
+        sizes = truth.sum(2) + chosen.sum(2)
+        counted = (sizes > 0) | broken
+        counted[:, self.exclude_channels] = False
+        scores = np.where(counted & ~broken, 2 * (truth & chosen).sum(2) / sizes.clip(1), 0)
+        self._by_sample = _mean(scores.sum(1), counted.sum(1))
+        # One more column, for each sample's mean over its channels.
+        scores = np.column_stack([scores, np.nan_to_num(self._by_sample)])
+        counts = np.column_stack([counted, counted.any(1)]).sum(0)
+        return {"sum": scores.sum(0), "squares": (scores**2).sum(0), "count": counts, "nan": int(broken.any(1).sum())}
+
+    def on_batch_end(self, data: Data) -> None:
+        super().on_batch_end(data)
+        data.write_per_instance_log(self.output_name, self._by_sample)
+
+    def _review(self, tally: Tally) -> None:
+        if tally["nan"]:
+            warn(f"{title(self)} scores {tally['nan']} samples as 0: {self.pred_key!r} has NaN. NaNTrace finds why.")
+        if not tally["count"].any():
+            warn(f"{title(self)} is NaN: every true and predicted mask is empty.")
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        means = _mean(tally["sum"], tally["count"])
+        results = {self.output_name: _mean(np.nansum(means[:-1]), np.count_nonzero(tally["count"][:-1])).item()}
+        results |= {key: means[channel].item() for channel, key in self._keys.items()}
+        if self.include_std:
+            spreads = np.sqrt((_mean(tally["squares"], tally["count"]) - means**2).clip(0))
+            results |= {f"{key}_std": spreads[n].item() for n, key in {-1: self.output_name, **self._keys}.items()}
+        return results

@@ -1,0 +1,30 @@
+"""Notice a misspelt key among those that a Trace reads only where they exist."""
+
+from collections.abc import Iterable
+
+from fepipe._core.blame import did_you_mean, quoted, warn
+from fepipe._core.keys import title
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace, base_key
+from fepipe.schedule import _items_ever
+
+
+class Unseen:
+    """Make it in `on_begin`, show it each event, and let it report in `on_end`."""
+
+    def __init__(self, trace: Trace, keys: Iterable[str]) -> None:
+        system = trace.system
+        writers = _items_ever([*system.pipeline.ops, *system.network.ops, *system.traces])
+        self._trace, self._known = trace, {key for writer in writers for key in writer.outputs}
+        self._keys = {key for key in keys if base_key(key) not in self._known}
+
+    def look_in(self, data: Data) -> None:
+        if self._keys:
+            self._keys -= {*data, *data.read_per_instance_logs()}
+
+    def report(self) -> None:
+        system = self._trace.system
+        # A part of a run may not have met every key.
+        if self._keys and system.mode == "train" and system._failure is None and not system.resumed:
+            hint = did_you_mean(min(self._keys), self._known)
+            warn(f"{title(self._trace)} names {quoted(self._keys)}, which never appeared.{hint}")
