@@ -7,7 +7,10 @@ import numpy as np
 from fepipe._core import checks
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._numpy import TENSORS as NUMPY
-from fepipe.backends._registry import framework_tensors, get_backend
+from fepipe.backends._registry import framework_tensors, get_backend, tensors_of
+
+_DTYPES = ["bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"]
+_DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
 def to_numpy(value: Any) -> Any:
@@ -42,3 +45,40 @@ def to_tensor(data: Any, target_type: str, shared_memory: bool = False) -> Any:
         return value.share_memory_() if shared_memory and hasattr(value, "share_memory_") else value
 
     return map_leaves(convert, data)
+
+
+def cast(data: Any, dtype: Any) -> Any:
+    """Change the dtype of every tensor in the data. `dtype` is a name such as "float32", or a tensor that has it."""
+    name = dtype_name(dtype)
+    return map_leaves(lambda value: tensors_of(value).cast(value, name), data)
+
+
+def dtype_name(dtype: Any) -> str:
+    if tensors_of(dtype).is_tensor(dtype):
+        return tensors_of(dtype).dtype(dtype)
+    return checks.one_of("dtype", dtype, _DTYPES)
+
+
+def convert_tensor_precision(tensor: Any) -> Any:
+    """Cast to float32, which ops work in. Mixed precision belongs to a model, which lowers its own inputs."""
+    return cast(tensor, "float32")
+
+
+def to_type(data: Any) -> Any:
+    """Replace each tensor in the data by the name of its dtype."""
+    return map_leaves(lambda value: tensors_of(value).dtype(value), data)
+
+
+def to_shape(data: Any, add_batch: bool = False, exact_shape: bool = True) -> Any:
+    """Replace each tensor in the data by its shape, as a tuple.
+
+    Args:
+        add_batch: put None in front.
+        exact_shape: False gives None for every size.
+    """
+
+    def shape(value: Any) -> tuple[int | None, ...]:
+        sizes = [size if exact_shape else None for size in getattr(value, "shape", ())]
+        return (None, *sizes) if add_batch else tuple(sizes)
+
+    return map_leaves(shape, data)

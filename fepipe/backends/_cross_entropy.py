@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.labels import require_labels
-from fepipe.backends._pairing import as_float, fits, shape_text
-from fepipe.backends._protocol import Tensor, Tensors
+from fepipe.backends._pairing import as_float, checked_shares, fits, shape_text
 from fepipe.backends._registry import tensors_of
+from fepipe.backends._tensors import Tensor, Tensors
 from fepipe.errors import ConfigError, ShapeError
 
 EPSILON = 1e-7
@@ -47,6 +47,24 @@ def label_axis(y_pred: Tensor, y_true: Tensor) -> int | None:
     return None
 
 
+def binary_losses(y_pred: Tensor, y_true: Tensor, from_logits: bool) -> Tensor:
+    tensors = tensors_of(y_pred)
+    if from_logits:
+        return (1 - y_true) * tensors.call("softplus", y_pred) + y_true * tensors.call("softplus", -y_pred)
+    y_pred = _clipped(tensors, y_pred)
+    return -y_true * tensors.call("log", y_pred) - (1 - y_true) * tensors.call("log1p", -y_pred)
+
+
+def class_numbers(labels: Tensor, like: Tensor) -> Tensor:
+    """Return labels as int64. One that is not whole becomes -1, so that it is refused rather than rounded."""
+    tensors = tensors_of(like)
+    if not tensors.is_tensor(labels):
+        labels = tensors.from_numpy(np.asarray(labels))
+    if "float" in tensors.dtype(labels):
+        labels = tensors.where(tensors.call("floor", labels) == labels, labels, tensors.constant(-1, labels))
+    return tensors.cast(labels, "int64")
+
+
 def binary_crossentropy(
     y_pred: Tensor,
     y_true: Tensor,
@@ -56,18 +74,17 @@ def binary_crossentropy(
 ) -> Tensor:
     """Compare element by element. Without `average_loss`, give one value for each sample."""
     tensors = tensors_of(y_pred, y_true)
-    if not fits(*([size for size in tensor.shape[1:] if size != 1] for tensor in (y_pred, y_true))):
+    if not fits(*([*tensor.shape[:1], *(n for n in tensor.shape[1:] if n != 1)] for tensor in (y_pred, y_true))):
         raise ShapeError(
             f"Binary cross-entropy needs one truth for each prediction, but the prediction has shape "
             f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
         )
     y_pred = as_float(y_pred)
-    y_true = tensors.reshape(tensors.cast(y_true, tensors.dtype(y_pred)), tensors.shape(y_pred))
-    if from_logits:
-        losses = (1 - y_true) * tensors.call("softplus", y_pred) + y_true * tensors.call("softplus", -y_pred)
-    else:
-        y_pred = _clipped(tensors, y_pred)
-        losses = -y_true * tensors.call("log", y_pred) - (1 - y_true) * tensors.call("log1p", -y_pred)
+    y_true = tensors.reshape(tensors.constant(y_true, y_pred), tensors.shape(y_pred))
+    y_true = checked_shares(
+        y_true, "binary cross-entropy", "For more than two classes, give the model one output each."
+    )
+    losses = binary_losses(y_pred, y_true, from_logits)
     if class_weights:
         losses = losses * _weights(tensors, class_weights, 2, tensors.cast(y_true > 0.5, "int64"), losses)
     return _reduced(tensors, losses, average_loss)
@@ -88,7 +105,10 @@ def categorical_crossentropy(
             f"has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. Are the classes the same?"
         )
     y_pred = _classes_last(tensors, as_float(y_pred), tensors.channel_axis)
-    y_true = _classes_last(tensors, tensors.cast(y_true, tensors.dtype(y_pred)), tensors.channel_axis)
+    y_true = checked_shares(
+        tensors.constant(y_true, y_pred), "categorical cross-entropy", "For class numbers, use the sparse form."
+    )
+    y_true = _classes_last(tensors, y_true, tensors.channel_axis)
     logs = tensors.log_softmax(y_pred) if from_logits else tensors.call("log", _clipped(tensors, y_pred))
     # A class that is masked out with a logit of -inf must not turn 0 * -inf into NaN.
     logs = tensors.where((y_true == 0) & (logs == -np.inf), tensors.constant(0, logs), logs) if from_logits else logs
@@ -107,8 +127,8 @@ def sparse_categorical_crossentropy(
 ) -> Tensor:
     """Compare with class numbers: one for each sample, pixel or token."""
     tensors = tensors_of(y_pred, y_true)
-    rows, labels = as_float(y_pred), tensors.cast(y_true, "int64")
-    is_plain = len(y_pred.shape) == 2 and len(y_true.shape) == 1
+    rows, labels = as_float(y_pred), class_numbers(y_true, y_pred)
+    is_plain = len(y_pred.shape) == 2 and fits(y_pred.shape[:1], y_true.shape)
     if not is_plain:
         if (axis := label_axis(y_pred, y_true)) is None:
             raise ShapeError(

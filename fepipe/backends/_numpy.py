@@ -5,15 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from fepipe.backends._protocol import Axes, Tensor, Tensors
+from fepipe.backends._tensors import Axes, Eager, Tensor, Tensors
+from fepipe.errors import ConfigError
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
 
 _FUNCTIONS: dict[str, Any] = {
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-    "softplus": lambda x: np.logaddexp(0, x),
+    "sigmoid": lambda x: np.exp(-_softplus(-x)),
+    "softplus": _softplus,
 }
+_NO_GRADIENTS = "NumPy values have no gradients. Pass torch or TensorFlow tensors, as to_tensor makes them."
 
 
-class NumpyTensors:
+class NumpyTensors(Eager):
     name = "np"
     channel_axis = -1
 
@@ -28,9 +35,6 @@ class NumpyTensors:
 
     def constant(self, value: Any, like: Tensor) -> Tensor:
         return np.asarray(value, np.asarray(like).dtype)
-
-    def has_value(self, tensor: Tensor) -> bool:
-        return True
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -68,8 +72,20 @@ class NumpyTensors:
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return np.concatenate(tensors, axis)
 
-    def gather(self, tensor: Tensor, indices: Tensor) -> Tensor:
-        return np.take(tensor, indices, 0)
+    def roll(self, tensor: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
+        return np.roll(tensor, shifts, axes)
+
+    def flip(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return np.flip(tensor, tuple(axes))
+
+    def sort(self, tensor: Tensor) -> Tensor:
+        return np.sort(tensor)
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        return np.arange(count, dtype=np.int64)
+
+    def gather(self, tensor: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return np.take(tensor, indices, axis)
 
     def pick(self, rows: Tensor, labels: Tensor) -> Tensor:
         if np.any(labels < 0):
@@ -77,11 +93,26 @@ class NumpyTensors:
         return rows[np.arange(len(rows)), labels]
 
     def log_softmax(self, tensor: Tensor) -> Tensor:
-        return tensor - np.logaddexp.reduce(tensor, -1, keepdims=True)
+        shifted = tensor - tensor.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         losses = -self.pick(self.log_softmax(logits), labels)
         return losses.mean() if average else losses
+
+    def random(self, kind: str, shape: Sequence[Any], like: Tensor | None = None) -> Tensor:
+        if kind == "normal":
+            return np.asarray(np.random.standard_normal(tuple(shape)), np.float32)
+        # Rounding a float64 could give 1.
+        return np.asarray(np.random.randint(2**24, size=tuple(shape)) / 2**24, np.float32)
+
+    def watch(self, tensor: Tensor, tape: Any) -> None:
+        raise ConfigError(_NO_GRADIENTS)
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, higher_order: bool, retain: bool
+    ) -> list[Tensor | None]:
+        raise ConfigError(_NO_GRADIENTS)
 
 
 TENSORS: Tensors = NumpyTensors()

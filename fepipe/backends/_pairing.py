@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fepipe.backends._protocol import Tensor
+import numpy as np
+
 from fepipe.backends._registry import tensors_of
-from fepipe.errors import ShapeError
+from fepipe.backends._tensors import Tensor
+from fepipe.errors import LabelError, ShapeError
+
+_ROUNDING = 1e-4
 
 
 def fits(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -34,4 +38,27 @@ def paired(y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
             "Give the truth the missing axis in the Pipeline, as with ExpandDims, or reshape the model's output."
         )
     tensors, y_pred = tensors_of(y_pred, y_true), as_float(y_pred)
-    return y_pred, tensors.cast(y_true, tensors.dtype(y_pred))
+    y_true = tensors.constant(y_true, y_pred)
+    if any(size is None for size in (*y_pred.shape[1:], *y_true.shape[1:])):
+        # An open size may turn out to be 1, which would broadcast. A reshape fails instead.
+        y_true = tensors.reshape(y_true, tensors.shape(y_pred))
+    return y_pred, y_true
+
+
+def checked_labels(labels: Tensor, wrong: Tensor, rule: str) -> Tensor:
+    """Return the labels, or raise where `wrong` marks any, at every step and in a graph too."""
+    tensors = tensors_of(labels)
+
+    def fail() -> None:
+        marks = np.atleast_1d(tensors.to_numpy(wrong))
+        error = LabelError(f"The label {np.atleast_1d(tensors.to_numpy(labels))[marks][0]:g} is out of range: {rule}")
+        error.rows = np.unique(np.nonzero(marks)[0]).tolist()  # type: ignore[attr-defined]
+        raise error
+
+    return tensors.checked(labels, wrong, fail)
+
+
+def checked_shares(y_true: Tensor, loss: str, advice: str) -> Tensor:
+    """Require truths from 0 to 1. NaN passes, to show in the loss."""
+    wrong = (y_true < -_ROUNDING) | (y_true > 1 + _ROUNDING)
+    return checked_labels(y_true, wrong, f"{loss} needs truths from 0 to 1. {advice}")

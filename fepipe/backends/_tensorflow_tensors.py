@@ -1,15 +1,26 @@
 """Tensor functions on TensorFlow."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from fepipe.backends._protocol import Axes, Tensor
+from fepipe.backends._keras_internals import global_seed_state
+from fepipe.backends._tensors import Axes, Eager, Tensor
+from fepipe.errors import ConfigError
 
-_FUNCTIONS = {"power": tf.pow, "isfinite": tf.math.is_finite, "matmul": tf.matmul}
+_FUNCTIONS = {
+    "isfinite": tf.math.is_finite,
+    "isnan": tf.math.is_nan,
+    "matmul": tf.matmul,
+    "ones_like": tf.ones_like,
+    "power": tf.pow,
+    "zeros_like": tf.zeros_like,
+}
 
 
 def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
@@ -20,7 +31,21 @@ def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
     return labels
 
 
-class TensorflowTensors:
+def _spoiled(tensor: Tensor, wrong: Tensor) -> Tensor:
+    """XLA drops every check, so there NaN has to stand in for the error."""
+    return tf.where(wrong, tf.constant(math.nan, tensor.dtype), tensor) if tensor.dtype.is_floating else tensor
+
+
+def _required(tape: Any) -> Any:
+    if tape is None:
+        raise ConfigError(
+            "TensorFlow takes gradients from a tape, and there is none. In a TensorOp, pass tape=state['tape'], and "
+            "have its fe_retain_graph method return True so that the step is recorded."
+        )
+    return tape
+
+
+class TensorflowTensors(Eager):
     name = "tf"
     channel_axis = -1
 
@@ -77,12 +102,25 @@ class TensorflowTensors:
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return tf.concat(list(tensors), axis)
 
-    def gather(self, tensor: Tensor, indices: Tensor) -> Tensor:
-        return tf.gather(tensor, indices)
+    def roll(self, tensor: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
+        return tf.roll(tensor, list(shifts), list(axes))
+
+    def flip(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return tf.reverse(tensor, list(axes))
+
+    def sort(self, tensor: Tensor) -> Tensor:
+        return tf.sort(tensor)
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        return tf.cast(tf.range(count), tf.int64)
+
+    def gather(self, tensor: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return tf.gather(tensor, indices, axis=axis)
 
     def pick(self, rows: Tensor, labels: Tensor) -> Tensor:
         # Unlike a batched gather, this checks each label against its own row.
-        return tf.gather_nd(rows, tf.stack([tf.range(tf.shape(labels, labels.dtype)[0]), _in_range(labels, rows)], 1))
+        picked = tf.gather_nd(rows, tf.stack([self.arange(tf.shape(rows)[0], rows), _in_range(labels, rows)], 1))
+        return _spoiled(picked, (labels < 0) | (labels >= tf.shape(rows, labels.dtype)[1]))
 
     def log_softmax(self, tensor: Tensor) -> Tensor:
         return tf.nn.log_softmax(tensor)
@@ -90,3 +128,53 @@ class TensorflowTensors:
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         losses, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=_in_range(labels, logits))
         return tf.reduce_mean(losses) if average else losses
+
+    def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
+        if tf.executing_eagerly():
+            return super().checked(tensor, wrong.numpy(), fail)
+        wrong = tf.reduce_any(wrong)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=~wrong, data=["A value is out of range."])]):
+            return tf.identity(_spoiled(tensor, wrong))
+
+    def random(self, kind: str, shape: Sequence[Any], like: Tensor | None = None) -> Tensor:
+        global_seed_state()  # Its variable cannot be made inside a graph.
+        return getattr(keras.random, kind)(list(shape), dtype="float32")
+
+    def choose(self, number: Tensor, branches: Sequence[Callable[[], list[Any]]]) -> list[Any]:
+        if tf.executing_eagerly():
+            return super().choose(number, branches)
+        # Wrapped in a dict, since TensorFlow would unpack a list of one.
+        wrapped = [lambda branch=branch: dict(enumerate(branch())) for branch in branches]
+        return list(tf.switch_case(tf.cast(number, tf.int32), wrapped).values())
+
+    def loop(
+        self,
+        goes_on: Callable[[list[Any]], Any],
+        turn: Callable[[list[Any]], list[Any]],
+        values: list[Any],
+        most: float,
+    ) -> list[Any]:
+        if tf.executing_eagerly():
+            return super().loop(goes_on, turn, values, most)
+
+        def body(answer: Tensor, values: list[Any]) -> Any:
+            values = turn(values)
+            return asked(values), values
+
+        def asked(values: list[Any]) -> Tensor:
+            return tf.reshape(tf.cast(goes_on(values), tf.bool), [])
+
+        start = (asked(values), values)
+        limit = None if most == math.inf else int(most)
+        return list(tf.while_loop(lambda answer, _: answer, body, start, maximum_iterations=limit)[1])
+
+    def watch(self, tensor: Tensor, tape: Any) -> None:
+        _required(tape).watch(tensor.value if isinstance(tensor, keras.Variable) else tensor)
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, higher_order: bool, retain: bool
+    ) -> list[Tensor | None]:
+        is_open = getattr(_required(tape), "_recording", False)
+        with tape.stop_recording() if is_open and not higher_order else nullcontext():
+            found = tape.gradient(target, list(sources))
+        return [gradient if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]

@@ -1,6 +1,6 @@
 """The half of the seam that needs no model: what fepipe asks of one kind of array."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ class Tensors(Protocol):
         """Return each axis's length: a number, or a tensor where a graph leaves it open."""
 
     def call(self, function: str, *tensors: Tensor) -> Tensor:
-        """Apply an element-wise function, named as in NumPy, or "sigmoid" or "softplus"."""
+        """Apply an element-wise function, named as in NumPy, or "sigmoid", "softplus" or "matmul"."""
 
     def reduce(self, how: str, tensor: Tensor, axis: Axes, keepdims: bool) -> Tensor:
         """`how` is "sum", "mean", "max" or "min"."""
@@ -47,8 +47,16 @@ class Tensors(Protocol):
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor: ...
     def permute(self, tensor: Tensor, axes: Sequence[int]) -> Tensor: ...
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
-    def gather(self, tensor: Tensor, indices: Tensor) -> Tensor:
-        """Index the first axis."""
+    def roll(self, tensor: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor: ...
+    def flip(self, tensor: Tensor, axes: Sequence[int]) -> Tensor: ...
+    def sort(self, tensor: Tensor) -> Tensor:
+        """Sort the last axis."""
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        """Count from 0 in int64, on the device of another tensor."""
+
+    def gather(self, tensor: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """Index one axis, with indices from 0."""
 
     def pick(self, rows: Tensor, labels: Tensor) -> Tensor:
         """Take one entry of each row of a matrix. A label that is out of range raises."""
@@ -58,3 +66,55 @@ class Tensors(Protocol):
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         """Take (N, classes) and (N,). A label that is out of range raises."""
+
+    def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
+        """Return the tensor, unless any of `wrong` is true: then call `fail`, or in a graph raise as it runs."""
+
+    def random(self, kind: str, shape: Sequence[Any], like: Tensor | None = None) -> Tensor:
+        """Draw "uniform" or "normal" float32, from the state that a checkpoint keeps and a trial puts back."""
+
+    def choose(self, number: Tensor, branches: Sequence[Callable[[], list[Any]]]) -> list[Any]:
+        """Return what the branch of that number returns. A graph traces all, and runs one."""
+
+    def loop(
+        self,
+        goes_on: Callable[[list[Any]], Any],
+        turn: Callable[[list[Any]], list[Any]],
+        values: list[Any],
+        most: float,
+    ) -> list[Any]:
+        """Replace the values by `turn(values)` while `goes_on(values)`, at `most` so many times."""
+
+    def watch(self, tensor: Tensor, tape: Any) -> None:
+        """Record what is computed from the tensor from now on."""
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, higher_order: bool, retain: bool
+    ) -> list[Tensor | None]:
+        """Differentiate the sum of the target. A source that it does not depend on gets None."""
+
+
+class Eager:
+    """Control flow where every value can be read at once."""
+
+    def has_value(self, tensor: Tensor) -> bool:
+        return True
+
+    def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
+        if wrong.any():
+            fail()
+        return tensor
+
+    def choose(self, number: Tensor, branches: Sequence[Callable[[], list[Any]]]) -> list[Any]:
+        return branches[int(number)]()
+
+    def loop(
+        self,
+        goes_on: Callable[[list[Any]], Any],
+        turn: Callable[[list[Any]], list[Any]],
+        values: list[Any],
+        most: float,
+    ) -> list[Any]:
+        while most > 0 and goes_on(values):
+            values, most = turn(values), most - 1
+        return values

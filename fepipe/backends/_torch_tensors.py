@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fepipe.backends._protocol import Axes, Tensor
+from fepipe.backends._tensors import Axes, Eager, Tensor
 
 _FUNCTIONS = {"softplus": functional.softplus, "power": torch.pow}
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
-# By default torch passes over the label -100 in silence.
-_NO_IGNORED_LABEL = -(2**63)
+# By default torch passes over the label -100 in silence. -(2**63) would not do either: NaN is cast to it.
+_NO_IGNORED_LABEL = 1 - 2**63
 
 
-class TorchTensors:
+class TorchTensors(Eager):
     name = "torch"
     channel_axis = 1
 
@@ -35,10 +35,8 @@ class TorchTensors:
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
     def constant(self, value: Any, like: Tensor) -> Tensor:
+        value = self.from_numpy(value) if isinstance(value, np.ndarray) else value
         return torch.as_tensor(value, dtype=like.dtype, device=like.device)
-
-    def has_value(self, tensor: Tensor) -> bool:
-        return True
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -80,8 +78,20 @@ class TorchTensors:
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(tensors), axis)
 
-    def gather(self, tensor: Tensor, indices: Tensor) -> Tensor:
-        return tensor[indices]
+    def roll(self, tensor: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
+        return tensor.roll(tuple(shifts), tuple(axes))
+
+    def flip(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return tensor.flip(tuple(axes))
+
+    def sort(self, tensor: Tensor) -> Tensor:
+        return tensor.sort().values
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        return torch.arange(count, device=like.device)
+
+    def gather(self, tensor: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return tensor[(*[slice(None)] * (axis % tensor.ndim), indices)]
 
     def pick(self, rows: Tensor, labels: Tensor) -> Tensor:
         return rows.gather(1, labels[:, None])[:, 0]
@@ -93,3 +103,23 @@ class TorchTensors:
         return functional.cross_entropy(
             logits, labels, ignore_index=_NO_IGNORED_LABEL, reduction="mean" if average else "none"
         )
+
+    def random(self, kind: str, shape: Sequence[Any], like: Tensor | None = None) -> Tensor:
+        draw = torch.randn if kind == "normal" else torch.rand
+        return draw(tuple(shape), dtype=torch.float32, device="cpu" if like is None else like.device)
+
+    def watch(self, tensor: Tensor, tape: Any) -> None:
+        if not tensor.requires_grad:
+            tensor.requires_grad_()
+
+    def gradients(
+        self, target: Tensor, sources: Sequence[Tensor], tape: Any, higher_order: bool, retain: bool
+    ) -> list[Tensor | None]:
+        watched = [source for source in sources if source.requires_grad]
+        if not (watched and target.requires_grad):
+            return [None] * len(sources)
+        found = torch.autograd.grad(
+            target, watched, torch.ones_like(target), retain or higher_order, higher_order, allow_unused=True
+        )
+        dense = iter(gradient if gradient is None else gradient.to_dense() for gradient in found)
+        return [next(dense) if source.requires_grad else None for source in sources]

@@ -1,9 +1,44 @@
 """Ops for a Network. They work on batches of the framework's tensors."""
 
 from fepipe.ops.tensorop._base import TensorOp
-from fepipe.ops.tensorop._basic import Delete, LambdaOp
-from fepipe.ops.tensorop._losses import CrossEntropy, LossOp, MeanSquaredError
+from fepipe.ops.tensorop._basic import Argmax, Average, Delete, Gather, LambdaOp, Normalize, Permute, Reshape, Resize3D
+from fepipe.ops.tensorop._gradient import FGSM, GradientOp, Watch
+from fepipe.ops.tensorop._losses import CrossEntropy, DiceLoss, FocalLoss, Hinge, L1_Loss, LossOp, MeanSquaredError
+from fepipe.ops.tensorop._meta import Fuse, OneOf, Repeat, Sometimes
+from fepipe.ops.tensorop._mixing import CutMixBatch, MixUpBatch
 from fepipe.ops.tensorop._model import ModelOp
+from fepipe.ops.tensorop._regularizers import L2Regularizaton, SuperLoss
 from fepipe.ops.tensorop._update import UpdateOp
 
-__all__ = ["CrossEntropy", "Delete", "LambdaOp", "LossOp", "MeanSquaredError", "ModelOp", "TensorOp", "UpdateOp"]
+__all__ = [
+    "FGSM",
+    "Argmax",
+    "Average",
+    "CrossEntropy",
+    "CutMixBatch",
+    "Delete",
+    "DiceLoss",
+    "FocalLoss",
+    "Fuse",
+    "Gather",
+    "GradientOp",
+    "Hinge",
+    "L1_Loss",
+    "L2Regularizaton",
+    "LambdaOp",
+    "LossOp",
+    "MeanSquaredError",
+    "MixUpBatch",
+    "ModelOp",
+    "Normalize",
+    "OneOf",
+    "Permute",
+    "Repeat",
+    "Reshape",
+    "Resize3D",
+    "Sometimes",
+    "SuperLoss",
+    "TensorOp",
+    "UpdateOp",
+    "Watch",
+]

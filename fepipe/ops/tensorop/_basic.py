@@ -1,10 +1,18 @@
-"""Ops that run a function or remove keys."""
+"""Ops that run a function, remove keys, or do one plain thing to a tensor."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fepipe import backends
 from fepipe._core import checks
-from fepipe._core.keys import Names
+from fepipe._core.keys import Names, parse_keys, to_list
+from fepipe.backends._math import alike, channel_statistics, floating
+from fepipe.backends._pairing import fits, shape_text
+from fepipe.backends._shapes import RESIZE_MODES, axes_of, volume_shape
+from fepipe.backends._tensors import Tensor
+from fepipe.errors import ConfigError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node, Observer
 from fepipe.ops.tensorop._base import TensorOp
@@ -41,3 +49,167 @@ class Delete(TensorOp):
     def _execute(self, node: Node, store: dict[str, Any], state: State, observer: Observer | None) -> None:
         for key in self.inputs:
             store.pop(key, None)
+
+
+class _EachOp(TensorOp):
+    """An op that makes one output from each input."""
+
+    def __init__(self, inputs: Names, outputs: Names, mode: Names, ds_id: Names) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        require_pairs(self, "inputs", self.inputs, "outputs", self.outputs)
+        self.in_list = self.out_list = True
+
+    def forward(self, data: list[Any], state: State) -> list[Any]:
+        return [self._apply(tensor) for tensor in data]
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def require_pairs(op: TensorOp, name: str, keys: list[str], other_name: str, other_keys: list[str]) -> None:
+    if not keys or len(keys) != len(other_keys):
+        raise ConfigError(
+            f"{type(op).__name__} needs one of {other_name} for each of {name}, and at least one, but has "
+            f"{name}={keys} and {other_name}={other_keys}."
+        )
+
+
+class Argmax(_EachOp):
+    """Find the place of the largest value. The default axis is the batch's: for a class, pass `axis=-1`."""
+
+    def __init__(self, inputs: Names, outputs: Names, axis: int = 0, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.axis = checks.whole_number("axis", axis, -math.inf)
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        return backends.argmax(tensor, *axes_of(tensor, self.axis))
+
+
+class Reshape(_EachOp):
+    """Give each input a new shape. It includes the batch axis, which is best left as -1."""
+
+    def __init__(
+        self, inputs: Names, outputs: Names, shape: int | Sequence[int], mode: Names = None, ds_id: Names = None
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.shape = [checks.whole_number("Each size of shape", size, -1) for size in to_list(shape)]
+        if self.shape.count(-1) > 1:
+            raise ConfigError(f"Only one size of shape can be -1, but it is {shape!r}.")
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        return backends.reshape(tensor, self.shape)
+
+
+class Permute(_EachOp):
+    """Reorder the axes. The default moves a batch of images from channels last to channels first."""
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        permutation: Sequence[int] = (0, 3, 1, 2),
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        axes = [checks.whole_number("Each axis of permutation", axis, -math.inf) for axis in to_list(permutation)]
+        if sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
+            raise ConfigError(f"permutation must list each axis once, as in (0, 3, 1, 2), but is {permutation!r}.")
+        self.permutation = axes
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        return backends.permute(tensor, self.permutation)
+
+
+class Normalize(_EachOp):
+    """Compute (x - mean * max_pixel_value) / (std * max_pixel_value), as a float.
+
+    The channels are on the last axis or, if that has another length, on the one after the batch.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mean: float | Sequence[float] = (0.485, 0.456, 0.406),
+        std: float | Sequence[float] = (0.229, 0.224, 0.225),
+        max_pixel_value: float = 255.0,
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
+        if not channel_statistics(mean, std)[1].all():
+            raise ConfigError(f"std must be above 0, but is {std!r}.")
+        self.mean, self.std = mean, std
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        return backends.normalize(tensor, self.mean, self.std, self.max_pixel_value)
+
+
+class Resize3D(_EachOp):
+    """Resize batches of volumes, with channels first on torch and last on TensorFlow.
+
+    Args:
+        resize_mode: "nearest", which suits masks, "bilinear" or "area".
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        output_shape: Sequence[int],
+        resize_mode: str = "nearest",
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.output_shape = volume_shape(output_shape)
+        self.resize_mode = checks.one_of("resize_mode", resize_mode, RESIZE_MODES)
+
+    def _apply(self, tensor: Tensor) -> Tensor:
+        return backends.resize_3d(tensor, self.output_shape, self.resize_mode)
+
+
+class Average(TensorOp):
+    """Take the mean of several inputs of one shape, element by element."""
+
+    def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        if not self.inputs or len(self.outputs) != 1:
+            raise ConfigError(f"Average needs inputs and one output, but has {self.inputs} and {self.outputs}.")
+        self.in_list = True
+
+    def forward(self, data: list[Any], state: State) -> Tensor:
+        for key, tensor in zip(self.inputs, data, strict=True):
+            if not fits(tensor.shape, data[0].shape):
+                raise ShapeError(
+                    f"Average needs equal shapes, but {self.inputs[0]!r} has {shape_text(data[0])} and {key!r} has "
+                    f"{shape_text(tensor)}. Reshape one of them."
+                )
+        return sum(alike(*map(floating, data))) / len(data)
+
+
+class Gather(TensorOp):
+    """Take from each sample the entry at its own index, such as the probability of its true class.
+
+    Args:
+        indices: the key that holds one index for each sample, or one such key for each input. With None, each
+            sample gives its largest entry.
+    """
+
+    def __init__(
+        self, inputs: Names, outputs: Names, indices: Names = None, mode: Names = None, ds_id: Names = None
+    ) -> None:
+        sources, self.indices = parse_keys(inputs), parse_keys(indices)
+        super().__init__([*self.indices, *sources], outputs, mode, ds_id)
+        require_pairs(self, "inputs", sources, "outputs", self.outputs)
+        if len(self.indices) > 1:
+            require_pairs(self, "inputs", sources, "indices", self.indices)
+        self.out_list = True
+
+    def forward(self, data: list[Any], state: State) -> list[Any]:
+        indices, sources = data[: len(self.indices)], data[len(self.indices) :]
+        if not indices:
+            return [backends.reduce_max(source, 1) for source in sources]
+        return list(map(backends.gather_from_batch, sources, itertools.cycle(indices)))

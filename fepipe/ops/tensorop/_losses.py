@@ -1,18 +1,20 @@
-"""The base of losses, and the cross-entropy."""
+"""The losses that compare a prediction with its truth."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fepipe import backends
 from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.keys import Names, title
-from fepipe.backends import mean_squared_error, reduce_mean, to_number
-from fepipe.backends._cross_entropy import CROSS_ENTROPIES, check_labels, label_axis
-from fepipe.backends._pairing import fits
+from fepipe.backends._cross_entropy import CROSS_ENTROPIES, label_axis
+from fepipe.backends._losses import MASK_ADVICE, REDUCTIONS, focal_alpha
+from fepipe.backends._pairing import checked_shares, fits, paired
 from fepipe.backends._protocol import Tensor
-from fepipe.errors import ConfigError, LabelError
+from fepipe.errors import ConfigError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
 
@@ -26,8 +28,8 @@ class LossOp(TensorOp):
 
     def __init__(
         self,
-        inputs: Names,
-        outputs: Names,
+        inputs: Names = None,
+        outputs: Names = None,
         mode: Names = "!infer",
         ds_id: Names = None,
         average_loss: bool = True,
@@ -49,7 +51,34 @@ class LossOp(TensorOp):
         return self.inputs[1]
 
     def _averaged(self, losses: Tensor) -> Tensor:
-        return reduce_mean(losses) if self.average_loss else losses
+        return backends.reduce_mean(losses) if self.average_loss else losses
+
+    def _per_sample(self) -> "LossOp":
+        """Return a copy that does not average over the batch."""
+        twin = copy.copy(self)
+        twin._origin, twin.average_loss = self._origin, False
+        return twin
+
+    def _expect_probabilities(self, y_pred: Tensor, state: State, way_out: str) -> None:
+        """Look once, in warm-up. NaN passes, since finding it is not warm-up's job."""
+        if not state.get("warmup"):
+            return
+        scores = backends.to_number(y_pred)
+        scores = scores[np.isfinite(scores)]
+        if ((scores < -1e-2) | (scores > 1 + 1e-2)).any():
+            warn(
+                f"{title(self)} expects probabilities, but {self.pred_key!r} runs from {scores.min():.3g} to "
+                f"{scores.max():.3g}. If the model does not end in softmax or sigmoid, {way_out}."
+            )
+
+
+def _checked_weights(name: str, weights: Mapping[int, float] | None) -> dict[int, float] | None:
+    if not isinstance(weights, Mapping | None):
+        raise ConfigError(f"{name} must be a dict such as {{0: 2.0}}, but is {weights!r}.")
+    return {
+        checks.whole_number(f"Each key of {name}", number, 0): checks.number(f"Each value of {name}", weight, 0)
+        for number, weight in (weights or {}).items()
+    } or None
 
 
 class CrossEntropy(LossOp):
@@ -75,37 +104,15 @@ class CrossEntropy(LossOp):
         super().__init__(inputs, outputs, mode, ds_id, average_loss)
         self.from_logits = from_logits
         self.form = checks.one_of("form", form, (None, *CROSS_ENTROPIES))
-        if not isinstance(class_weights, Mapping | None):
-            raise ConfigError(f"class_weights must be a dict such as {{0: 2.0}}, but is {class_weights!r}.")
-        self.class_weights = class_weights and {
-            checks.whole_number("Each class of class_weights", label, 0): checks.number("Each weight", weight, 0)
-            for label, weight in class_weights.items()
-        }
+        self.class_weights = _checked_weights("class_weights", class_weights)
 
     def forward(self, data: list[Any], state: State) -> Tensor:
         y_pred, y_true = data
         form = self.form or _form_of(y_pred, y_true)
         loss = CROSS_ENTROPIES[form](y_pred, y_true, self.from_logits, self.average_loss, self.class_weights)
-        if state.get("warmup"):
-            self._check_values(form, y_pred, y_true)
+        if not self.from_logits:
+            self._expect_probabilities(y_pred, state, "pass from_logits=True")
         return loss
-
-    def _check_values(self, form: str, y_pred: Tensor, y_true: Tensor) -> None:
-        """Look once for what raises no error by itself. NaN passes, since finding it is not warm-up's job."""
-        scores, truth = to_number(y_pred), to_number(y_true)
-        if form == "sparse":
-            check_labels(np.nan_to_num(truth), scores.shape[label_axis(y_pred, y_true) or -1])
-        elif (wrong := np.isfinite(truth) & ((truth < -1e-4) | (truth > 1 + 1e-4))).any():
-            raise LabelError(
-                f"The label {truth[wrong].flat[0]} is out of range: {form} cross-entropy, on a prediction of shape "
-                f"{scores.shape}, needs truths from 0 to 1. For more than two classes, give the model one output each."
-            )
-        scores = scores[np.isfinite(scores)]
-        if not self.from_logits and ((scores < -1e-2) | (scores > 1 + 1e-2)).any():
-            warn(
-                f"{title(self)} expects probabilities, but {self.pred_key!r} runs from {scores.min():.3g} to "
-                f"{scores.max():.3g}. If the model does not end in softmax or sigmoid, pass from_logits=True."
-            )
 
 
 def _form_of(y_pred: Tensor, y_true: Tensor) -> str:
@@ -122,4 +129,126 @@ class MeanSquaredError(LossOp):
     """The mean of the squared error over the last axis. Prediction and truth must have the same shape."""
 
     def forward(self, data: list[Any], state: State) -> Tensor:
-        return self._averaged(mean_squared_error(y_true=data[1], y_pred=data[0]))
+        return self._averaged(backends.mean_squared_error(y_true=data[1], y_pred=data[0]))
+
+
+class Hinge(LossOp):
+    """The mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1, in the prediction's shape."""
+
+    def forward(self, data: list[Any], state: State) -> Tensor:
+        return self._averaged(backends.hinge(y_true=data[1], y_pred=data[0]))
+
+
+class L1_Loss(LossOp):
+    """The mean over the last axis of a function of the absolute error d. Both inputs must have the same shape.
+
+    Args:
+        loss_type: "L1" is d. "Smooth" is d ** 2 / (2 * beta) below beta, and d - beta / 2 above. "Huber" is that
+            times beta.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = "!infer",
+        ds_id: Names = None,
+        average_loss: bool = True,
+        loss_type: str = "L1",
+        beta: float = 1.0,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss)
+        self.loss_type = checks.one_of("loss_type", loss_type, ("L1", "Smooth", "Huber"))
+        self.beta = checks.number("beta", beta, 1e-30)
+
+    def forward(self, data: list[Any], state: State) -> Tensor:
+        y_pred, y_true = data
+        if self.loss_type == "L1":
+            return self._averaged(backends.l1_loss(y_true, y_pred))
+        loss = backends.huber if self.loss_type == "Huber" else backends.smooth_l1_loss
+        return self._averaged(loss(y_true, y_pred, self.beta))
+
+
+class FocalLoss(LossOp):
+    """Binary cross-entropy of each element, times (1 - the probability of its truth) ** gamma.
+
+    Args:
+        alpha: the weight of positives, with 1 - alpha for negatives. None or -1 weighs both by 1.
+        sample_reduction: "sum", "mean" or "none", for the batch axis.
+        shape_reduction: the same, for the axes of a sample.
+        normalize: divide each sample by the sum of its truth, or by 1 if that is more.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        gamma: float = 2.0,
+        alpha: float | None = 0.25,
+        sample_reduction: str | None = "mean",
+        shape_reduction: str | None = "sum",
+        from_logits: bool = False,
+        normalize: bool = True,
+        mode: Names = "!infer",
+        *,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss=sample_reduction in ("sum", "mean"))
+        self.gamma = checks.number("gamma", gamma, 0)
+        self.alpha = focal_alpha(alpha)
+        self.sample_reduction = checks.one_of("sample_reduction", sample_reduction, REDUCTIONS)
+        self.shape_reduction = checks.one_of("shape_reduction", shape_reduction, REDUCTIONS)
+        self.from_logits = from_logits
+        self.normalize = normalize
+
+    def forward(self, data: list[Any], state: State) -> Tensor:
+        y_pred, y_true = data
+        if not self.from_logits:
+            self._expect_probabilities(y_pred, state, "pass from_logits=True")
+        over_samples = self.sample_reduction if self.average_loss else "none"
+        return backends.focal_loss(
+            y_true, y_pred, self.gamma, self.alpha, self.from_logits, self.normalize, self.shape_reduction, over_samples
+        )
+
+
+class DiceLoss(LossOp):
+    """The negative Dice score, from -1 to 0, of probabilities against masks of the same shape.
+
+    The channels are on axis 1 on torch and last on TensorFlow. A single mask needs that axis too.
+
+    Args:
+        soft_dice: square the prediction and the truth in the denominator.
+        channel_average: give one number for all channels.
+        channel_weights: multiply each channel's score, by 1 unless listed, before their plain mean.
+    """
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        mode: Names = "!infer",
+        ds_id: Names = None,
+        soft_dice: bool = False,
+        average_loss: bool = True,
+        channel_average: bool = True,
+        channel_weights: Mapping[int, float] | None = None,
+        epsilon: float = 1e-6,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss)
+        self.soft_dice = soft_dice
+        self.channel_average = channel_average
+        self.channel_weights = _checked_weights("channel_weights", channel_weights)
+        self.epsilon = checks.number("epsilon", epsilon, 0)
+
+    def forward(self, data: list[Any], state: State) -> Tensor:
+        y_pred, y_true = paired(*data)
+        self._expect_probabilities(y_pred, state, "add one")
+        return -backends.dice_score(
+            y_pred,
+            checked_shares(y_true, "the Dice loss", MASK_ADVICE),
+            self.soft_dice,
+            self.average_loss,
+            self.channel_average,
+            self.channel_weights,
+            epsilon=self.epsilon,
+        )

@@ -1,0 +1,99 @@
+"""What a TensorOp needs to run a model, take gradients and apply them by itself."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._built import built, current_optimizer
+from fepipe.backends._protocol import Model
+from fepipe.backends._registry import tensors_of
+from fepipe.backends._tensors import Tensor
+from fepipe.errors import ConfigError, DisconnectedLossError
+
+
+def feed_forward(model: Model, *x: Any, training: bool = True) -> Any:
+    """Run a model that comes from `build`. Inputs go to its device, and floats take its float type."""
+    settings = built(model, "feed_forward")
+    backend, tensors = settings.backend, settings.backend.tensors
+
+    def floats_as(dtype: str, values: Any) -> Any:
+        return map_leaves(
+            lambda v: tensors.cast(v, dtype) if tensors.is_tensor(v) and "float" in tensors.dtype(v) else v, values
+        )
+
+    inputs = floats_as(backend.float_dtype(model), backend.to_device(list(x), settings.device))
+    result = backend.forward(model, inputs, {}, training, settings.precision)
+    return result if settings.precision is None else floats_as("float32", result)
+
+
+def watch(tensor: Tensor, tape: Any = None) -> Tensor:
+    """Make a float tensor one that later results can be differentiated by, and return it.
+
+    Args:
+        tape: `state["tape"]`, which TensorFlow needs.
+    """
+    tensors = tensors_of(tensor)
+    if "float" not in tensors.dtype(tensor):
+        raise ConfigError(
+            f"Only floats have gradients, and this is {tensors.dtype(tensor)}. Cast it first, as ToFloat or Minmax do."
+        )
+    tensors.watch(tensor, tape)
+    return tensor
+
+
+def get_gradient(
+    target: Tensor, sources: Any, higher_order: bool = False, tape: Any = None, retain_graph: bool = True
+) -> Any:
+    """Differentiate the sum of `target` by a tensor, or by each in a list. One that has no part in it gets None.
+
+    Args:
+        higher_order: let the gradient be differentiated in turn.
+        tape: `state["tape"]`, which TensorFlow needs.
+        retain_graph: False frees torch's record, after which nothing more can be differentiated through it.
+
+    Raises:
+        DisconnectedLossError: the target depends on none of the sources.
+    """
+    found = tensors_of(target).gradients(target, leaves(sources), tape, higher_order, retain_graph)
+    if all(gradient is None for gradient in found):
+        raise DisconnectedLossError(
+            "There is no gradient: the target is not connected to what it is differentiated by. Data must be watched "
+            "before it is used, with Watch or watch(), and no detach, stop_gradient or argmax may stand between."
+        )
+    gradients = iter(found)
+    return map_leaves(lambda _: next(gradients), sources)
+
+
+def update_model(
+    model: Model,
+    gradients: Sequence[Tensor | None],
+    defer: bool = False,
+    deferred: dict[str, list[Callable[[], None]]] | None = None,
+) -> None:
+    """Step the model's optimizer. In warm-up, `transform` and other trial steps it does nothing.
+
+    Args:
+        gradients: one for each trainable weight, in the framework's order. None leaves a weight alone.
+        defer: step only after all ops have run. It needs `deferred=state["deferred"]`.
+    """
+    optimizer, settings = current_optimizer(model, "update_model"), built(model)
+    backend, weights = settings.backend, settings.backend.trainable(model)()
+    if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
+        raise ConfigError(
+            f"update_model needs a list of {len(weights)} gradients, one for each trainable weight of "
+            f"{model.model_name!r}."
+        )
+    if defer and deferred is None:
+        raise ConfigError("update_model(defer=True) also needs deferred=state['deferred'].")
+    if settings.in_trial:
+        return
+    detached = [None if gradient is None else backend.detach_gradient(gradient) for gradient in gradients]
+
+    def step() -> None:
+        backend.prepare_update(optimizer, model)
+        backend.update(optimizer, weights, detached)
+
+    if defer and deferred is not None:
+        deferred.setdefault(model.model_name, []).append(step)
+    else:
+        step()

@@ -1,0 +1,212 @@
+"""Ops that decide whether, which and how often other ops run. Their mode and ds_id are those of the ops inside."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.keys import title
+from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._registry import tensors_of
+from fepipe.backends._tensors import Tensors
+from fepipe.errors import ConfigError
+from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._op import State
+from fepipe.ops._runner import Node, Observer, lone_node, run_ops, walk
+from fepipe.ops.tensorop._base import StepState, TensorOp
+from fepipe.ops.tensorop._update import UpdateOp
+
+Store = dict[str, Any]
+
+
+def _updates_in(nodes: Sequence[Node]) -> list[UpdateOp]:
+    return [node.op for node in walk(nodes) if isinstance(node.op, UpdateOp)]
+
+
+class _MetaOp(TensorOp):
+    ops: list[TensorOp]
+
+    def _declare(self, inputs: list[str], outputs: list[str]) -> None:
+        TensorOp.__init__(self, inputs, outputs, self.ops[0].mode, self.ops[0].ds_id)
+
+    def _children(self) -> Sequence[TensorOp]:
+        return self.ops
+
+    def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        raise NotImplementedError
+
+    def _execute(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        if type(self).forward is _MetaOp.forward:
+            self._route(node, store, state, observer)
+        else:
+            super()._execute(node, store, state, observer)
+
+    def forward(self, data: list[Any], state: State) -> list[Any]:
+        store = dict(zip(self.inputs, data, strict=True))
+        self._route(lone_node(self), store, state, None)
+        return [store[key] for key in self.outputs]
+
+
+class _ControlOp(_MetaOp):
+    """An op whose members may run any number of times, so that in a graph they stand in a branch or a loop."""
+
+    def _adopt(self, ops: Sequence[TensorOp]) -> None:
+        self.ops = wrapping.members(self, ops, TensorOp)
+        for op in self.ops:
+            wrapping.require_no_removal(self, op)
+            for update in _updates_in([lone_node(op)]):
+                raise ConfigError(
+                    f"{title(update)} cannot stand inside {type(self).__name__}: a step's updates are fixed before it "
+                    f"runs. Put it after the {type(self).__name__}, and to train in some epochs only, schedule it."
+                )
+
+    def _tensors(self, store: Store, state: State) -> Tensors:
+        backend = getattr(state, "backend", None)
+        return backend.tensors if backend else tensors_of(*leaves([store[key] for key in self.inputs]))
+
+    def _outcome(self, nodes: Sequence[Node], store: Store, state: State, observer: Observer | None) -> list[Any]:
+        """Return the outputs as they are after the nodes. The store is left alone, so nothing leaks out of a branch."""
+        own = dict(store)
+        run_ops(nodes, own, state, observer)
+        return [own[key] for key in self.outputs]
+
+    def _require_same_forms(self, tensors: Tensors, first: list[Any], second: list[Any]) -> None:
+        def form(value: Any) -> Any:
+            is_open = tensors.is_tensor(value) and not tensors.has_value(value)
+            return f"{tensors.dtype(value)} with {len(value.shape)} axes" if is_open else None
+
+        for key, one, other in zip(self.outputs, map_leaves(form, first), map_leaves(form, second), strict=True):
+            if one and other and one != other:
+                raise ConfigError(
+                    f"{title(self)} leaves {key!r} as {one} or as {other}, depending on what runs, and a graph needs "
+                    "one form. Cast or reshape it beforehand."
+                )
+
+    def _run_one(
+        self,
+        branches: Sequence[Sequence[Node]],
+        thresholds: Sequence[float],
+        store: Store,
+        state: State,
+        observer: Observer | None,
+    ) -> None:
+        """Draw once, and run the branch in whose stretch between the thresholds the draw falls."""
+        tensors, traced = self._tensors(store, state), list[list[Any]]()
+
+        def run(nodes: Sequence[Node]) -> list[Any]:
+            traced.append(self._outcome(nodes, store, state, observer))
+            self._require_same_forms(tensors, traced[0], traced[-1])
+            return traced[-1]
+
+        draw = tensors.random("uniform", [1])
+        number = tensors.reduce("sum", tensors.cast(draw >= tensors.constant(thresholds, draw), "int32"), None, False)
+        if state.get("warmup"):  # Try all, so that a fault in a rare branch does not wait for its turn.
+            outcome = [run(nodes) for nodes in branches][int(number)]
+        else:
+            outcome = tensors.choose(number, [functools.partial(run, nodes) for nodes in branches])
+        store.update(zip(self.outputs, outcome, strict=True))
+
+
+class Sometimes(_ControlOp):
+    """Run an op on a batch with probability `prob`.
+
+    Every output must exist beforehand, since it keeps its value when the op is skipped.
+    """
+
+    def __init__(self, tensor_op: TensorOp, prob: float = 0.5) -> None:
+        self._adopt([tensor_op])
+        self.op = tensor_op
+        self.prob = checks.number("prob", prob, 0, 1)
+        self._declare(wrapping.distinct(tensor_op.inputs, tensor_op.outputs), tensor_op.outputs)
+
+    def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        self._run_one([node.children, []], [self.prob], store, state, observer)
+
+
+class OneOf(_ControlOp):
+    """Run one of several ops on a batch, chosen evenly or by `probs`. They must have the same inputs and outputs."""
+
+    def __init__(self, *tensor_ops: TensorOp, probs: Sequence[float] | None = None) -> None:
+        self._adopt(tensor_ops)
+        for op in self.ops:
+            wrapping.require_agreement(self, self.ops[0], op, "inputs", "outputs")
+        self.probs = probs
+        self._thresholds = wrapping.thresholds(probs, len(self.ops)).tolist()
+        self._declare(self.ops[0].inputs, self.ops[0].outputs)
+
+    def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        self._run_one([[child] for child in node.children], self._thresholds, store, state, observer)
+
+
+class Repeat(_ControlOp):
+    """Run an op several times, with fresh draws each time.
+
+    Args:
+        repeat: a count, or a function whose parameters are named after keys. With a function, the op runs once,
+            and then again for as long as the function is true. For a graph it must compute its answer from tensors.
+        max_iter: the most turns in all.
+    """
+
+    def __init__(self, op: TensorOp, repeat: int | Callable[..., Any] = 1, max_iter: int | None = None) -> None:
+        self._adopt([op])
+        self.op, self.repeat, self.max_iter = op, repeat, max_iter
+        self._turns, self._condition_keys = wrapping.repeat_rule(repeat, max_iter)
+        self._declare(wrapping.distinct(op.inputs, sorted(set(self._condition_keys) - set(op.outputs))), op.outputs)
+
+    def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        condition = self.repeat
+        for _ in range(1 if callable(condition) else int(self._turns)):
+            run_ops(node.children, store, state, observer)
+        if not callable(condition) or self._turns == 1:
+            return
+        tensors = self._tensors(store, state)
+
+        def with_outputs(values: list[Any]) -> Store:
+            return store | dict(zip(self.outputs, values, strict=True))
+
+        def goes_on(values: list[Any]) -> Any:
+            answer = condition(**{key: with_outputs(values)[key] for key in self._condition_keys})
+            if not tensors.has_value(answer) and not tensors.is_tensor(answer) and answer and self._turns == math.inf:
+                raise ConfigError(
+                    f"The condition of {title(self)} returns a plain {answer!r}, which a graph would take as true for "
+                    "ever. Compute it from the tensors, give max_iter, or run with eager=True."
+                )
+            return answer
+
+        def turn(values: list[Any]) -> list[Any]:
+            outcome = self._outcome(node.children, with_outputs(values), state, observer)
+            self._require_same_forms(tensors, values, outcome)
+            return outcome
+
+        store |= with_outputs(tensors.loop(goes_on, turn, [store[key] for key in self.outputs], self._turns - 1))
+
+
+class Fuse(_MetaOp):
+    """Make a chain of ops act as one, for example under `Sometimes`. A `Delete` inside removes temporary keys."""
+
+    def __init__(self, ops: TensorOp | Sequence[TensorOp]) -> None:
+        self.ops = wrapping.members(self, ops, TensorOp)
+        inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
+        self._declare(inputs, outputs)
+        updates = [[update for update in _updates_in([lone_node(op)]) if not update.defer] for op in self.ops]
+        # The members that follow an update, and so must see the new weights.
+        self._after_update = [
+            any(updates[:place]) and not isinstance(op, UpdateOp) for place, op in enumerate(self.ops)
+        ]
+        self._changing = [update.model for found in updates for update in found] if any(self._after_update) else []
+
+    def _removed_keys(self) -> Sequence[str]:
+        return self._removed
+
+    def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
+        if not (self._changing and isinstance(state, StepState)):
+            run_ops(node.children, store, state, observer)
+            return
+        with state.backend.recording(True, self._changing) if state["tape"] is None else nullcontext():
+            for child, after_update in zip(node.children, self._after_update, strict=True):
+                if after_update and state.updates.waiting:
+                    with state.backend.not_recording(state["tape"]):
+                        state.updates.apply(last=False)
+                run_ops([child], store, state, observer)

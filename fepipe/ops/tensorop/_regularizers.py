@@ -1,0 +1,136 @@
+"""Ops that make a loss from another loss."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe._core.keys import MODES, Names
+from fepipe.backends import clip_by_value, exp, lambertw, reduce_mean, reduce_sum, to_number, where
+from fepipe.backends._built import built
+from fepipe.backends._math import alike
+from fepipe.backends._pairing import as_float
+from fepipe.backends._protocol import Backend, Model, Tensor
+from fepipe.backends._registry import get_backend, tensors_of
+from fepipe.errors import ConfigError
+from fepipe.ops._op import State
+from fepipe.ops.tensorop._base import TensorOp
+from fepipe.ops.tensorop._losses import LossOp
+
+_THRESHOLD_RATE = 0.1
+
+
+class L2Regularizaton(TensorOp):
+    """Add beta * sum(w ** 2) / 2, over the model's trainable weights, to the loss in `inputs`."""
+
+    def __init__(
+        self,
+        inputs: Names,
+        outputs: Names,
+        model: Model,
+        mode: Names = None,
+        beta: float = 0.01,
+        *,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        if (len(self.inputs), len(self.outputs)) != (1, 1):
+            raise ConfigError(
+                f"L2Regularizaton takes one loss and has one output, but has inputs={self.inputs} and "
+                f"outputs={self.outputs}."
+            )
+        built(model, "L2Regularizaton")
+        self.model = model
+        self.beta = checks.number("beta", beta, 0)
+        self.in_list = False
+
+    def get_fe_models(self) -> set[Model]:
+        return {self.model}
+
+    def forward(self, data: Tensor, state: State) -> Tensor:
+        weights = built(self.model).backend.trainable(self.model)()
+        loss, *squares = alike(data, *(reduce_sum(as_float(weight) ** 2) for weight in weights))
+        return loss + self.beta / 2 * sum(squares)
+
+
+class SuperLoss(LossOp):
+    """Weigh each sample by a confidence that falls as its loss rises above a threshold, which helps with noisy labels.
+
+    The keys, mode and ds_id are those of `loss`. The result is below 0 for samples that are easier than the threshold.
+
+    Args:
+        threshold: a number, or "exp" for a running mean of the loss, kept for each mode.
+        regularization: the larger it is, the closer every confidence stays to 1.
+        output_confidence: a key for each sample's confidence.
+    """
+
+    def __init__(
+        self,
+        loss: LossOp,
+        threshold: float | str = "exp",
+        regularization: float = 1.0,
+        average_loss: bool = True,
+        output_confidence: str | None = None,
+    ) -> None:
+        if not isinstance(loss, LossOp) or isinstance(loss, SuperLoss) or len(loss.outputs) != 1:
+            raise ConfigError(f"SuperLoss wraps a LossOp with one output, such as CrossEntropy, but got {loss!r}.")
+        outputs = [*loss.outputs, *([] if output_confidence is None else [output_confidence])]
+        TensorOp.__init__(self, loss.inputs, outputs, loss.mode, loss.ds_id)
+        self.in_list = loss.in_list
+        self.loss = loss._per_sample()
+        is_name = isinstance(threshold, str)
+        self.threshold = (
+            checks.one_of("threshold", threshold, ["exp"]) if is_name else checks.number("threshold", threshold)
+        )
+        self.regularization = checks.number("regularization", regularization, 1e-30)
+        self.average_loss = average_loss
+        self._backend: Backend | None = None
+        # NaN stands for a mode that has seen no batch yet.
+        self._means: dict[str, Any] = {mode: np.array(np.nan, np.float32) for mode in MODES if is_name}
+
+    def _children(self) -> Sequence[TensorOp]:
+        return [self.loss]
+
+    def build(self, framework: str, device: Any = None) -> None:
+        super().build(framework, device)
+        self._backend = get_backend(framework)
+        self._means = {mode: self._backend.variable(mean, device) for mode, mean in self.state_dict().items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {mode: to_number(mean).copy() for mode, mean in self._means.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for mode in self._means:
+            self._keep(mode, np.array(state.get(mode, np.nan), np.float32))
+
+    def _keep(self, mode: str, mean: Any) -> None:
+        if self._backend is None:
+            self._means[mode] = np.array(to_number(mean), np.float32)
+        else:
+            self._backend.assign(self._means[mode], mean)
+
+    def _running_mean(self, losses: Tensor, mode: str) -> Tensor:
+        tensors, latest = tensors_of(losses), reduce_mean(losses)
+        before = tensors.constant(self._means[mode], losses)
+        mean = where(before == before, before + _THRESHOLD_RATE * (latest - before), latest)
+        # A batch that is not finite must not spoil the batches after it.
+        self._keep(mode, where(tensors.call("isfinite", mean), mean, before))
+        return mean
+
+    def forward(self, data: Any, state: State) -> list[Tensor]:
+        losses = self.loss.forward(data, state)
+        losses = losses[0] if isinstance(losses, list | tuple) else losses
+        if not len(losses.shape):
+            raise ConfigError(
+                f"SuperLoss needs a loss for each sample, but {type(self.loss).__name__} gives one for the batch. "
+                "Its forward must not average when self.average_loss is False."
+            )
+        # The confidence minimises the result, so no gradient needs to flow through it.
+        fixed = tensors_of(losses).detach(losses)
+        threshold = self._running_mean(fixed, state["mode"]) if self._means else self.threshold
+        log_confidence = -lambertw(clip_by_value((fixed - threshold) / (2 * self.regularization), -1 / math.e))
+        confidence = exp(log_confidence)
+        weighted = (losses - threshold) * confidence + self.regularization * log_confidence**2
+        return [self._averaged(weighted), confidence][: len(self.outputs)]
