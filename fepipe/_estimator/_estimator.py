@@ -9,7 +9,7 @@ from fepipe._estimator._loop import Loop
 from fepipe._estimator._predict import predict
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
-from fepipe._estimator._trace import declared_traces
+from fepipe._estimator._trace import EXTRA_TRACES, declared_traces
 from fepipe._estimator._warmup import warm_up, warn_of_unread_keys
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
@@ -132,6 +132,7 @@ class Estimator:
         if self.system._loop is not None:
             raise ConfigError("This Estimator is already running. Inside a Trace, use network.transform instead.")
         self.traces = self.traces
+        self.system._extra_traces = [trace for make in EXTRA_TRACES for trace in make()]
         self._require_known_ds_ids()
         # A graph holds the ops' settings as they were when it was traced.
         self.network._steps.clear()

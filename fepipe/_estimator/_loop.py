@@ -1,7 +1,7 @@
 """The one loop: fetch, step, notify."""
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from fepipe.ops.tensorop._step import Step, StepOptions
 from fepipe.schedule import _items_ever
 
 WAITING = Part("data", "waiting for data")
+_UNOBSERVED = nullcontext()
 
 
 class _StopRequestedError(Exception):
@@ -49,6 +50,9 @@ class Place:
 class Loop:
     """One call of `fit` or `test`. A Trace that resumes a run sets `place` and `on_resume` in `on_begin`."""
 
+    step: Step
+    wiring: Wiring
+
     def __init__(
         self, system: System, monitored: Collection[str], modes: Sequence[str], epochs: range, eager: bool
     ) -> None:
@@ -59,8 +63,7 @@ class Loop:
         self.on_resume: Any = None
         self.dataset_logs = Data()
         self.stopper: Trace | None = None
-        self.step: Step | None = None
-        self.wiring: Wiring | None = None
+        self._keys: list[str] | None = None
 
     @property
     def batches_before_dataset(self) -> int:
@@ -78,8 +81,8 @@ class Loop:
 
     def run(self) -> None:
         system = self.system
-        users = [trace for trace in _items_ever(system.traces) if any(runs_in(trace, mode) for mode in self.modes)]
-        traces = in_order([self.monitor, *users, self._logger], lenient=True)
+        every = [self.monitor, *_items_ever(system.traces), *system._extra_traces, self._logger]
+        traces = in_order([trace for trace in every if any(runs_in(trace, mode) for mode in self.modes)], lenient=True)
         for trace in traces:
             trace.system = system
         system._loop = self
@@ -164,61 +167,60 @@ class Loop:
             # Traces have just started their epoch afresh, so the saved state goes over that.
             self.on_resume()
             self.on_resume = None
-        guard = system._before_step is not None
-        self.step = step = system.network._step(wiring.plan, wiring.outputs, StepOptions(self._eager, guard=guard))
-        before, after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
-        training, known_keys, dropped = system.mode == "train", None, set[str]()
+        self._before, self._after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
+        self.step, self._keys = self._new_step(wiring), None
         with closing(source.deliveries(place.cursor)) as deliveries:
             while True:
                 source.stopwatch = system._pipeline_stopwatch
-                if (observer := system._observer) is None:
+                with _UNOBSERVED if system._observer is None else system._observer.watch(WAITING):
                     delivery = next(deliveries, None)
-                else:
-                    with observer.watch(WAITING):
-                        delivery = next(deliveries, None)
                 if delivery is None:
                     break
-                if source.keys != known_keys:
-                    known_keys = source.keys
-                    dropped = set(wiring.check(known_keys)) - step.removed
-                system._delivery = delivery
-                system.batch_idx = (system.batch_idx or 0) + 1
-                if training:
-                    system.global_step = (system.global_step or 0) + 1
-                if before:
-                    data = Data(delivery.data, _dropped=dropped - wiring.plan.written)
-                    self._notify(before, data)
-                    delivery.data |= data._written
-                values = self._step(step, wiring, delivery)
-                place.cursor = delivery.cursor
-                result = Data(values, _convert=step.for_reading, _dropped=dropped)
-                if before:
-                    result._logs |= data._logs
-                self._notify(after, result)
+                if source.keys != self._keys:
+                    self._keys, self._every_key = source.keys, set(wiring.check(source.keys)) - self.step.removed
+                self._batch(wiring, delivery)
         self._notify(handlers(traces, "on_ds_end"), self.dataset_logs)
 
-    def _step(self, step: Step, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
+    def _new_step(self, wiring: Wiring) -> Step:
         system = self.system
-        if system._before_step is not None:
-            system._before_step()
+        options = StepOptions(self._eager or bool(system._eager_requests), guard=system._before_step is not None)
+        return system.network._step(wiring.plan, wiring.outputs, options)
+
+    def _batch(self, wiring: Wiring, delivery: Delivery) -> None:
+        system, logs = self.system, None
+        system._delivery = delivery
+        system.batch_idx = (system.batch_idx or 0) + 1
+        if system.mode == "train":
+            system.global_step = (system.global_step or 0) + 1
+        if self._before:
+            data = Data(delivery.data, _dropped=self._every_key - wiring.plan.written)
+            self._notify(self._before, data)
+            delivery.data |= data._written
+            logs = data._logs
+        if self.step.options.eager != (self._eager or bool(system._eager_requests)):
+            self.step = self._new_step(wiring)
         try:
-            outputs = step(delivery.data, system.epoch_idx, system.global_step or 0, delivery.size, system._observer)
-            if system._before_step is not None:
-                system._outcome = {key: outputs.pop(key) for key in list(outputs) if key.startswith(HIDDEN)}
-            values = step.merged(delivery.data, outputs)
-            if wiring.plan.pops:
-                stream = stream_of(
-                    system.pipeline.seed,
-                    "pops",
-                    system.mode,
-                    system._fit_number,
-                    system.epoch_idx,
-                    system.batch_idx or 0,
-                )
-                wiring.plan.postprocess(values, stream, system._observer)
+            values = self._run_step(wiring, delivery)
         except Exception as error:
             name_samples(error, delivery, f"at {system.mode} batch {system.batch_idx} of epoch {system.epoch_idx}")
             raise
+        self.place.cursor = delivery.cursor
+        data = Data(values, _convert=self.step.for_reading, _dropped=self._every_key)
+        if logs:
+            data._logs |= logs
+        self._notify(self._after, data)
+
+    def _run_step(self, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
+        system, step = self.system, self.step
+        if system._before_step is not None:
+            system._before_step()
+        outputs = step(delivery.data, system.epoch_idx, system.global_step or 0, delivery.size, system._observer)
+        if step.options.guard:
+            system._outcome = {key: outputs.pop(key) for key in list(outputs) if key.startswith(HIDDEN)}
+        values = step.merged(delivery.data, outputs)
+        if wiring.plan.pops:
+            visit = system.mode, system._fit_number, system.epoch_idx, system.batch_idx or 0
+            wiring.plan.postprocess(values, stream_of(system.pipeline.seed, "pops", *visit), system._observer)
         return values
 
     def _notify(self, listeners: Sequence[Handler], data: Data, stops: bool = True) -> None:

@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._visits import Delivery
 from fepipe.backends._conversion import to_numpy
-from fepipe.ops._runner import Observer, Stopwatch
+from fepipe.ops._observing import Observer, Observers, Stopwatch
 
 
 class System:
@@ -50,6 +51,7 @@ class System:
         self.num_devices = 0 if network._backend is None else network._backend.gpu_count()
         # How many calls of `fit` there have been, and how many came before the latest.
         self._fits = self._fit_number = 0
+        self._extra_traces: list[Any] = []
         self._start(None)
 
     def _start(self, name: str | None) -> None:
@@ -69,6 +71,9 @@ class System:
         # against non-finite updates; an observer of the loop's parts; and the NumpyOps' times.
         self._before_step: Callable[[], None] | None = None
         self._observer: Observer | None = None
+        self._observers: list[Observer] = []
+        # While this holds anything, TensorFlow steps run eagerly.
+        self._eager_requests: set[Any] = set()
         self._pipeline_stopwatch: Stopwatch | None = None
         # What the loop tells them: the present batch, what the guard found, and the error that is ending the run.
         self._loop: Any = None
@@ -76,6 +81,20 @@ class System:
         self._outcome: dict[str, Any] = {}
         self._batches: int | None = None
         self._failure: BaseException | None = None
+
+    @contextmanager
+    def _observe(self, observer: Observer) -> Iterator[None]:
+        """Have an observer watch the loop's parts and the TensorOps."""
+
+        def choose(observers: list[Observer]) -> None:
+            self._observers = observers
+            self._observer = Observers(observers) if len(observers) > 1 else next(iter(observers), None)
+
+        choose([*self._observers, observer])
+        try:
+            yield
+        finally:
+            choose([other for other in self._observers if other is not observer])
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -73,6 +73,9 @@ class PerDSTrace(Trace):
         """After a dataset's last batch. What is written here is still there at the end of the epoch."""
 
 
+# Functions whose Traces join every run. Switches such as INF_CHECK=1 reach the loop through these.
+EXTRA_TRACES: list[Callable[[], list[Trace]]] = []
+
 Handler = tuple[Trace, Callable[[Data], None]]
 
 

@@ -13,7 +13,7 @@ from fepipe.schedule import _items_at_epoch, _items_ever
 
 
 def active_traces(system: System, mode: str, epoch: int) -> list[Trace]:
-    return [trace for trace in _items_at_epoch(system.traces, epoch) if runs_in(trace, mode)]
+    return [trace for trace in _items_at_epoch([*system.traces, *system._extra_traces], epoch) if runs_in(trace, mode)]
 
 
 class Wiring:

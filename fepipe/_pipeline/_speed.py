@@ -80,18 +80,19 @@ def op_times(passes: Sequence[Pass]) -> list[OpTime]:
         if isinstance(inner, SamplePass)
     ]
     ops = {node.part: node.op for plan in plans for node in walk([*plan.on_samples, *plan.on_batches])}
-    total = sum(stopwatch.seconds.values())
+    seconds, visits = stopwatch.totals()
+    total = sum(seconds.values())
     return [
         OpTime(
             "batching" if part == JOINING else part.name.partition("(")[0],
             ops[part].inputs if part in ops else [],
             ops[part].outputs if part in ops else [],
-            1000 * stopwatch.seconds[part] / stopwatch.visits[part],
-            stopwatch.visits[part],
-            stopwatch.seconds[part] / total,
+            1000 * seconds[part] / visits[part],
+            visits[part],
+            seconds[part] / total,
         )
-        for part in dict.fromkeys([*(part for part in stopwatch.seconds if part not in (*ops, JOINING)), *ops, JOINING])
-        if stopwatch.visits[part]
+        for part in dict.fromkeys([*(part for part in seconds if part not in (*ops, JOINING)), *ops, JOINING])
+        if visits[part]
     ]
 
 

@@ -1,13 +1,12 @@
 """Watch every primitive that a framework runs eagerly, forward and backward."""
 
-import importlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from fepipe.backends._protocol import Backend, Tensor
-from fepipe.backends._registry import FRAMEWORKS
+from fepipe.backends._registry import adapter
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,9 @@ class Watch:
             self.paused = outer
 
 
-def _adapter(backend: Backend) -> Any:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_primitives")
-
-
 def watching(backend: Backend, watch: Watch) -> AbstractContextManager[None]:
-    return _adapter(backend).watching(watch)
+    return adapter(backend, "primitives").watching(watch)
 
 
 def identifier(backend: Backend) -> Callable[[Tensor], Hashable]:
-    return _adapter(backend).identity
+    return adapter(backend, "primitives").identity

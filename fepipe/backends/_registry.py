@@ -78,3 +78,8 @@ def backend_of_model(model: Any) -> Backend:
     if name is None or not get_backend(name).is_model(model):
         raise ConfigError(f"Expected a torch.nn.Module or a keras.Model, but got {type(model).__name__}.")
     return get_backend(name)
+
+
+def adapter(backend: Backend, part: str) -> Any:
+    """Import a part of a backend that only debugging tools need, such as "primitives"."""
+    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_{part}")

@@ -2,8 +2,10 @@
 
 from fepipe.debug._capsules import replay
 from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._profile import Profile
 
 __all__ = [
     "NaNReport",
+    "Profile",
     "replay",
 ]

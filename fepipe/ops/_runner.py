@@ -1,69 +1,21 @@
 """Resolve a list of ops into nodes once, and run the nodes. Pipelines and Networks both run their ops here."""
 
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from fepipe._core import seeds
 from fepipe._core.blame import add_context, did_you_mean, quoted
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import Declaration, require_initialised, runs_in, runs_on, title, to_list
 from fepipe.errors import ConfigError, MissingKeyError, OutputError
+from fepipe.ops._observing import Observer, Part, Stopwatch  # noqa: F401
 from fepipe.ops._op import Op, State
 from fepipe.schedule import _items_at_epoch, _items_ever
 
 # Keys that start with this carry fepipe's own notes on a sample, and are never shown.
 HIDDEN = "\0"
-
-
-@dataclass(frozen=True)
-class Part:
-    """A stretch of work that an observer can watch.
-
-    Attributes:
-        kind: "numpyop", "tensorop", "forward", "backward", "update", "data", "transfer", "graph" or "trace".
-    """
-
-    kind: str
-    name: str
-
-
-class Observer(Protocol):
-    """The one observation point. Parts nest: a wrapped op runs inside its wrapper's part."""
-
-    def watch(self, part: Part, node: "Node | None" = None, store: Any = None) -> AbstractContextManager[Any]: ...
-
-
-class Stopwatch:
-    """An observer that adds up each part's own time, without that of the parts inside it."""
-
-    def __init__(self, settle: Callable[[], None] | None = None) -> None:
-        self.seconds: defaultdict[Part, float] = defaultdict(float)
-        self.visits: Counter[Part] = Counter()
-        self._settle = settle
-        self._inner = 0.0
-
-    @contextmanager
-    def watch(self, part: Part, node: "Node | None" = None, store: Any = None) -> Iterator[None]:
-        outer, self._inner, start = self._inner, 0.0, time.perf_counter()
-        try:
-            yield
-        finally:
-            if self._settle is not None:
-                self._settle()
-            elapsed = time.perf_counter() - start
-            self.seconds[part] += elapsed - self._inner
-            self.visits[part] += len(store) if part.kind == "numpyop" and store is not None else 1
-            self._inner = outer + elapsed
-
-    def add(self, other: "Stopwatch") -> None:
-        for part, seconds in other.seconds.items():
-            self.seconds[part] += seconds
-        self.visits.update(other.visits)
 
 
 class Node:

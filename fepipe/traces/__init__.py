@@ -17,6 +17,7 @@ from fepipe.traces._csv_logger import CSVLogger
 from fepipe.traces._monitor_result import MonitorResult
 from fepipe.traces._nan import NaNTrace
 from fepipe.traces._pictures import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
+from fepipe.traces._profile import ProfileTrace
 from fepipe.traces._ranking import AUCScore
 from fepipe.traces._restore import RestoreWizard
 from fepipe.traces._saving import BestModelSaver, ModelSaver
@@ -45,6 +46,7 @@ __all__ = [
     "NaNTrace",
     "PerDSTrace",
     "Precision",
+    "ProfileTrace",
     "Recall",
     "ReduceLROnPlateau",
     "RestoreWizard",

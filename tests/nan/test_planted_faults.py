@@ -193,19 +193,18 @@ class TestForward:
         assert report.cause.startswith("One bad sample: 'x' reaches 1e+21")
 
     def test_in_a_gan_whose_generator_was_already_updated(self, backend):
-        maker, judge = (
-            fe.build(lambda: mlp(backend, sizes), "adam", model_name=name)
-            for name, sizes in (("g", (4, 4)), ("d", (4, 1)))
-        )  # noqa: B023
+        maker, judge = fe.build(lambda: [mlp(backend, (4, 4)), mlp(backend, (4, 1))], ["adam", "adam"])
+
+        def judge_loss(real, fooled, k):
+            return (real - 1) ** 2 / k + fooled**2  # here: gan
+
         ops = [
             ModelOp(maker, "x", "fake"),
             ModelOp(judge, "fake", "fooled"),
             LambdaOp(lambda fooled: (fooled - 1) ** 2, "fooled", "g_loss"),
             UpdateOp(maker, "g_loss"),
             ModelOp(judge, "x", "real"),
-            LambdaOp(
-                lambda real, fooled, k: (real - 1) ** 2 / k + fooled**2, ("real", "fooled", "k"), "d_loss"
-            ),  # here: gan
+            LambdaOp(judge_loss, ("real", "fooled", "k"), "d_loss"),
             UpdateOp(judge, "d_loss"),
         ]
         pipeline = fe.Pipeline(data_with("k", [33], 0), batch_size=8, seed=0)

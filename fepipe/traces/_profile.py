@@ -1,0 +1,137 @@
+"""The Trace that says where the time goes."""
+
+import time
+from contextlib import ExitStack
+
+from fepipe._core import checks
+from fepipe._core.files import PathLike
+from fepipe._core.keys import MODES
+from fepipe._core.table import format_table
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace
+from fepipe.backends._registry import adapter
+from fepipe.debug._profile import Profile, TimedStep, make_profile
+from fepipe.ops._observing import Stopwatch, this_lane
+from fepipe.ops.numpyop._base import kind_of
+from fepipe.schedule import _items_at_epoch
+
+_MOST_KERNELS = 15
+
+
+class ProfileTrace(Trace):
+    """Time a window of steps, part by part, and name the bottleneck. After the window it costs nothing.
+
+    Args:
+        start: the first step of the window. A run that ends before it is profiled on the steps that it had.
+        steps: the length of the window.
+        mode: the mode to profile. By default, the first that runs.
+        look_inside: run TensorFlow eagerly within the window, and NumpyOps unfused, so that each op has its own figure.
+        kernels: also take the framework profiler's table of kernels, which slows the window down.
+        timeline: a JSON file to write for Perfetto.
+        verbose: print the profile when the window ends.
+
+    Attributes:
+        profile: the Profile, once the window or the run has ended.
+    """
+
+    # It comes last, so that a step ends when it is told.
+    _rank = 5
+
+    def __init__(
+        self,
+        start: int = 3,
+        steps: int = 20,
+        *,
+        mode: str | None = None,
+        look_inside: bool = False,
+        kernels: bool = False,
+        timeline: PathLike | None = None,
+        verbose: bool = True,
+    ) -> None:
+        super().__init__(mode=checks.one_of("mode", mode, (None, *MODES[:3])))
+        self.start = checks.whole_number("start", start)
+        self.steps = checks.whole_number("steps", steps)
+        self.look_inside, self.kernels, self.timeline, self.verbose = look_inside, kernels, timeline, verbose
+        self.profile: Profile | None = None
+
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        self._watching, self._window = cleanup.enter_context(ExitStack()), cleanup.enter_context(ExitStack())
+        backend = self.system.network._backend
+        self._clock, self._pipeline_clock = Stopwatch(backend and backend.synchronize), Stopwatch()
+        self._steps: list[TimedStep] = []
+        self._kernel_rows: list[tuple[str, int, float]] = []
+        self._mode: str | None = None
+        self._count, self._active = 0, False
+        # `test` after `fit` leaves the training profile in place, unless it was asked for by name.
+        self._done = self.system.mode == "test" and self.profile is not None and not self.mode
+
+    def on_epoch_begin(self, data: Data) -> None:
+        system = self.system
+        self._mode = self._mode or system.mode
+        if self._done or system.mode != self._mode:
+            return
+        self._active = True
+        self._watching.enter_context(system._observe(self._clock))
+        self._watching.callback(setattr, system, "_pipeline_stopwatch", None)
+        system._pipeline_stopwatch = self._pipeline_clock
+        if self.look_inside:
+            system._eager_requests.add(self)
+            self._watching.callback(system._eager_requests.discard, self)
+            self._watching.callback(setattr, system.pipeline, "_fuser", system.pipeline._fuser)
+            system.pipeline._fuser = None
+        self._open_window_if_due()
+        self._mark = time.perf_counter()
+
+    def _open_window_if_due(self) -> None:
+        if self.kernels and self._count + 1 == self.start and (backend := self.system.network._backend):
+            self._window.close()
+            self._window.enter_context(adapter(backend, "kernels").kernel_times(self._kernel_rows))
+
+    def _lap(self, samples: int) -> TimedStep:
+        spans, self._clock.spans = self._clock.spans, []
+        return TimedStep(
+            [span for span in spans if span.start >= self._mark], [(self._mark, time.perf_counter())], samples
+        )
+
+    def on_batch_end(self, data: Data) -> None:
+        if not self._active:
+            return
+        self._count += 1
+        self._steps = [*self._steps, self._lap(self.system.batch_size)][-self.steps :]
+        if self._count < self.start - self.steps:
+            self._pipeline_clock.spans.clear()
+        if self._count >= self.start + self.steps - 1:
+            self._finish()
+        self._open_window_if_due()
+        self._mark = time.perf_counter()
+
+    def on_epoch_end(self, data: Data) -> None:
+        if self._active and self._steps:
+            rest = self._lap(0)
+            self._steps[-1].spans += rest.spans
+            self._steps[-1].periods += rest.periods
+        self._active = False
+        self._watching.close()
+
+    def on_end(self, data: Data) -> None:
+        if not self._done and self._steps:
+            self._finish()
+
+    def _finish(self) -> None:
+        self._done, self._active = True, False
+        self._watching.close()
+        self._window.close()
+        in_window = self._count - self.start + 1
+        steps = self._steps[-in_window:] if in_window > 0 else self._steps[1:] or self._steps
+        pipeline = self.system.pipeline
+        fuses = any(kind_of(op).fuses for op in _items_at_epoch(pipeline.ops, self.system.epoch_idx))
+        fused = fuses and pipeline._fuser is not None and not self.look_inside
+        self.profile = make_profile(steps, self._pipeline_clock.spans, this_lane(), fused)
+        if self._kernel_rows:
+            slowest = sorted(self._kernel_rows, key=lambda row: -row[2])[:_MOST_KERNELS]
+            rows = [(name, calls, f"{1000 * seconds / len(steps):.3f}") for name, calls, seconds in slowest]
+            self.profile.kernels = format_table(["kernel", "calls", "ms/step"], rows, (1, 2))
+        if self.timeline is not None:
+            self.profile.save_timeline(self.timeline)
+        if self.verbose:
+            print(self.profile, flush=True)
