@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from fepipe._cli._quiet import quieten_tensorflow
 from fepipe._cli._reporting import report
 
-_COMMANDS = ("demo", "train", "test", "run", "scan", "replay", "env")
+_COMMANDS = ("demo", "train", "test", "run", "scan", "replay", "diagnostics", "env")
 _INTERRUPTED = 130
 
 

@@ -3,30 +3,17 @@
 import importlib
 import importlib.util
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 from fepipe._cli._options import add_device
-from fepipe._estimator._data import Data
 from fepipe._estimator._estimator import Estimator
-from fepipe._estimator._trace import Trace
 from fepipe._network._build import build
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
-from fepipe.backends import set_lr
 from fepipe.backends._determinism import enable_deterministic
 from fepipe.errors import MissingFrameworkError
 from fepipe.schedule import cosine_decay
 
 _BACKENDS = ("torch", "tensorflow")
-
-
-class _FallingRate(Trace):
-    def __init__(self, model: Any) -> None:
-        super().__init__(mode="train")
-        self.model = model
-
-    def on_epoch_begin(self, data: Data) -> None:
-        set_lr(self.model, cosine_decay(self.system.epoch_idx, self.system.total_epochs, 3e-3, 1e-4))
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -40,7 +27,7 @@ def execute(args: Namespace) -> None:
     from fepipe.datasets import digits
     from fepipe.ops.numpyop import Minmax, Resize, Rotate
     from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
-    from fepipe.traces import Accuracy
+    from fepipe.traces import Accuracy, LRScheduler
 
     backend = args.backend or _installed_backend()
     enable_deterministic(args.seed)
@@ -51,7 +38,7 @@ def execute(args: Namespace) -> None:
     model = build(architectures.LeNet, "adam")
     network = Network([ModelOp(model, "x", "y_pred"), CrossEntropy(("y_pred", "y"), "ce"), UpdateOp(model, "ce")])
     pipeline = Pipeline(train, held_out, batch_size=32, ops=ops)
-    traces = [Accuracy("y", "y_pred"), _FallingRate(model)]
+    traces = [Accuracy("y", "y_pred"), LRScheduler(model, lambda epoch: cosine_decay(epoch, args.epochs, 3e-3, 1e-4))]
     estimator = Estimator(pipeline, network, args.epochs, traces=traces, log_steps=0)
     estimator.fit()
     *_, accuracy = estimator.system.summary.history["eval"]["accuracy"].values()
