@@ -4,7 +4,6 @@ import enum
 import hashlib
 import pickle
 import re
-import sys
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.files import is_library_file
-from fepipe._core.seeds import reachable_from
+from fepipe._core.seeds import reachable_from, users_classes
 
 _PLAIN = (str, bytes, int, float, complex, type(None), PurePath, enum.Enum, np.dtype, range, re.Pattern)
 _DEEPEST = 12
@@ -22,12 +21,12 @@ _DEEPEST = 12
 def digest(value: Any) -> str:
     """Cover data by content, the user's code by its instructions and what they refer to, and libraries by name."""
     hasher = hashlib.blake2b(digest_size=16)
-    for piece in _pieces(value, (), ()):
+    for piece in _pieces(value, ()):
         hasher.update(piece.encode(errors="surrogatepass") + b"\0" if isinstance(piece, str) else piece)
     return hasher.hexdigest()
 
 
-def _pieces(value: Any, outer: tuple[int, ...], names: tuple[str, ...]) -> Iterator[Any]:
+def _pieces(value: Any, outer: tuple[int, ...]) -> Iterator[Any]:
     if isinstance(value, _PLAIN):
         yield repr(value)
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -37,20 +36,12 @@ def _pieces(value: Any, outer: tuple[int, ...], names: tuple[str, ...]) -> Itera
         yield repr(sorted(map(digest, value)))
     elif id(value) not in outer and len(outer) < _DEEPEST:
         yield type(value).__qualname__
-        names = _names_in(value.__code__) if isinstance(value, types.FunctionType) else names
-        for part in _parts(value, names):
-            yield from _pieces(part, (*outer, id(value)), names)
+        for part in _parts(value):
+            yield from _pieces(part, (*outer, id(value)))
         yield "."
 
 
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
-    )
-    return (*code.co_names, *inner)
-
-
-def _parts(value: Any, names: tuple[str, ...]) -> list[Any]:
+def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [part for entry in value.items() for part in entry]
     if isinstance(value, list | tuple | np.ndarray):
@@ -58,18 +49,13 @@ def _parts(value: Any, names: tuple[str, ...]) -> list[Any]:
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, types.ModuleType):
-        is_users = not is_library_file(getattr(value, "__file__", None))
-        return [value.__name__, *(vars(value)[name] for name in names if is_users and name in vars(value))]
+        return [value.__name__]
     if isinstance(value, types.FunctionType):
         if is_library_file(value.__code__.co_filename) and not value.__closure__:
             return [value.__module__, value.__qualname__]
-        return [
-            value.__code__,
-            *reachable_from(value),
-            *(value.__globals__.get(n) for n in names[len(value.__code__.co_names) :]),
-        ]
+        return [value.__code__, *reachable_from(value)]
     if isinstance(value, type):
-        bases = [base for base in value.__mro__ if not _is_library_class(base)]
+        bases = users_classes(value)
         hidden = ("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
         return [value.__qualname__, *({k: v for k, v in vars(base).items() if k not in hidden} for base in bases)]
     if isinstance(value, staticmethod | classmethod | property):
@@ -84,7 +70,3 @@ def _parts(value: Any, names: tuple[str, ...]) -> list[Any]:
         return [type(value), pickle.dumps(value)]
     except Exception:  # A lock or a handle, which has no content to speak of.
         return [type(value)]
-
-
-def _is_library_class(cls: type) -> bool:
-    return cls.__module__ != "__main__" and is_library_file(getattr(sys.modules.get(cls.__module__), "__file__", None))

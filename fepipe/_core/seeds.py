@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.draws import stream_of
+from fepipe._core.files import is_library_file
 
 _deterministic_seed: int | None = None
 _loose_streams = random.Random()
@@ -29,6 +30,7 @@ class SampleRef:
         position: the visit's number within the epoch, from 0, counted before any filter.
         index: the sample's place in its dataset.
         path: the file that the sample names, if it names one.
+        other_paths: any further files that it names, such as a mask.
     """
 
     mode: str
@@ -38,10 +40,11 @@ class SampleRef:
     position: int
     index: int
     path: str | None = field(default=None, compare=False)
+    other_paths: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         dataset = f"{self.mode} data" + (f" {self.ds_id!r}" if self.ds_id else "")
-        file = f", file {self.path}" if self.path else ""
+        file = f", file{'s' * bool(self.other_paths)} {', '.join([self.path, *self.other_paths])}" if self.path else ""
         return f"sample {self.index} of the {dataset} (epoch {self.epoch}, position {self.position}{file})"
 
 
@@ -117,11 +120,29 @@ def _access(value: Any) -> _Access | None:
     return _TORCH if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator") else None
 
 
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    """List the globals and attributes that code names, also in the functions and comprehensions inside it."""
+    inner = (
+        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
+    )
+    return (*code.co_names, *inner)
+
+
+def users_classes(cls: type) -> list[type]:
+    """List those of a class and its bases that are not from a library."""
+    files = ((base, getattr(sys.modules.get(base.__module__), "__file__", None)) for base in cls.__mro__)
+    return [base for base, file in files if base.__module__ == "__main__" or not is_library_file(file)]
+
+
 def reachable_from(value: Any) -> list[Any]:
     """List what an object's code can name directly: attributes, closed-over variables, globals and defaults."""
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        used = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+        names = _names_in(value.__code__)
+        used = [value.__globals__[name] for name in names if name in value.__globals__]
+        for module in (*cells, *used):
+            if isinstance(module, types.ModuleType) and not is_library_file(vars(module).get("__file__")):
+                used += [vars(module)[name] for name in names if name in vars(module)]
         return [*cells, *used, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return [value.__self__, getattr(value, "__func__", None)]
@@ -132,7 +153,8 @@ def reachable_from(value: Any) -> list[Any]:
     if isinstance(value, type | types.ModuleType):
         return []
     methods = [getattr(type(value), name, None) for name in ("forward", "forward_batch", "__getitem__", "__call__")]
-    return [*getattr(value, "__dict__", {}).values(), *methods]
+    shared = [part for base in users_classes(type(value)) for _, part in sorted(vars(base).items())]
+    return [*getattr(value, "__dict__", {}).values(), *methods, *shared]
 
 
 def private_generators(owner: Any, depth: int = 5) -> Generators:
@@ -170,7 +192,8 @@ def generators_kept(private: Iterable[tuple[Any, _Access]] = ()) -> Iterator[Non
 def seed_generators(stream: int, private: Generators) -> None:
     """Seed the generators for one call of a user's code. Use it inside `generators_kept`."""
     _visit.active, _visit.seeded = True, (stream, private)
-    for generator, access in _global_generators() + private:
+    # The global ones come last, since their number depends on whether this process has imported torch.
+    for generator, access in private + _global_generators():
         # A step of a full-period congruential generator, so that no two of them run in step.
         stream = (stream * 6364136223846793005 + 1442695040888963407) % 2**64
         access.seed(generator, stream)

@@ -9,11 +9,12 @@ from fepipe._core import seeds
 from fepipe._core.blame import add_context
 from fepipe._core.draws import substreams
 from fepipe._core.keys import title
+from fepipe._core.values import map_leaves
 from fepipe._pipeline._plan import Plan, is_hidden
 from fepipe.errors import OutputError
 from fepipe.ops._runner import Observer, keys_after, run_ops, walk
 from fepipe.ops.numpyop._base import run_alone, snapshot
-from fepipe.ops.numpyop._collate import as_array, collate
+from fepipe.ops.numpyop._collate import MISSING, as_array, collate
 from fepipe.ops.numpyop._rows import FilteredData, Rows
 
 
@@ -21,15 +22,24 @@ def make_batch(
     plan: Plan, columns: Mapping[str, Any], count: int, stacked: bool, name_sample: Callable[[int], str]
 ) -> dict[str, Any]:
     """Stack the columns, or without `stacked` take their one sample as it is."""
+    # Which keys a batch has must not depend on the other samples that happened to be made with it.
+    columns = {
+        key: column
+        for key, column in columns.items()
+        if not (isinstance(column, list) and column[0] is MISSING and all(value is MISSING for value in column))
+    }
     if not stacked:
-        return {key: _plain(column[0]) for key, column in columns.items()}
+        # A list holds the very arrays of the dataset or the Cache.
+        firsts = {key: map_leaves(snapshot, c[0]) if isinstance(c, list) else c[0] for key, c in columns.items()}
+        return {key: _plain(value) for key, value in firsts.items()}
     if plan.batch.collate_fn is None:
         return {
             key: column if isinstance(column, np.ndarray) else collate(key, column, plan.batch.pad_value, name_sample)
             for key, column in columns.items()
         }
+    samples = [{key: snapshot(c[n]) for key, c in columns.items() if c[n] is not MISSING} for n in range(count)]
     try:
-        batch = plan.batch.collate_fn([{key: snapshot(columns[key][n]) for key in columns} for n in range(count)])
+        batch = plan.batch.collate_fn(samples)
     except Exception as error:
         add_context(error, f"Raised in the collate_fn of {title(plan.batch)}.")
         raise

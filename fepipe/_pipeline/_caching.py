@@ -3,18 +3,20 @@
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fepipe._core import store
-from fepipe._core.blame import warn
+from fepipe._core.blame import add_context, warn
 from fepipe._core.digest import digest
 from fepipe._core.keys import title
 from fepipe._core.machine import free_memory
 from fepipe._core.values import leaves, looks_like_path
 from fepipe._pipeline._plan import Plan
+from fepipe._pipeline._sources import ROW
 from fepipe._pipeline._work import Task, positions_of
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import keys_needed, walk
@@ -33,16 +35,22 @@ class Shelf:
     def __init__(self, used: int, budget: int | None, free: int) -> None:
         self.used = used
         self.budget = used + int(free * _SHARE_OF_FREE_SPACE) if budget is None else budget
-        self.is_full = False
+        self.is_full = self.has_warned = False
         self.aliases: dict[str, str] = {}
 
+    def __contains__(self, name: str) -> bool:
+        raise NotImplementedError
+
     def get(self, name: str, version: str) -> Sample | None:
-        """Return the sample, or None after discarding any other version of it."""
+        """Return a sample whose name is there, or None after discarding another version of it."""
         raise NotImplementedError
 
     def put(self, name: str, version: str, sample: Sample) -> bool:
         """Keep the sample, or tell that there is no room."""
         raise NotImplementedError
+
+    def _release(self, size: int) -> None:
+        self.used, self.is_full = self.used - size, False
 
 
 class MemoryShelf(Shelf):
@@ -50,9 +58,12 @@ class MemoryShelf(Shelf):
         super().__init__(0, budget, free_memory())
         self._samples: dict[str, tuple[str, Sample, int]] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._samples
+
     def get(self, name: str, version: str) -> Sample | None:
-        if name in self._samples and self._samples[name][0] != version:
-            self.used -= self._samples.pop(name)[2]
+        if self._samples[name][0] != version:
+            self._release(self._samples.pop(name)[2])
         return self._samples[name][1] if name in self._samples else None
 
     def put(self, name: str, version: str, sample: Sample) -> bool:
@@ -75,18 +86,24 @@ class DiskShelf(Shelf):
             sum(path.stat().st_size for path in folder.glob("*.sample")), budget, shutil.disk_usage(folder).free
         )
 
+    def __contains__(self, name: str) -> bool:
+        return (self._folder / f"{name}.sample").exists()
+
     def get(self, name: str, version: str) -> Sample | None:
         path = self._folder / f"{name}.sample"
         try:
             entry = store.load(path, "sample")
         except CheckpointError:
             entry = {}
-        if entry.get("version") != version and path.exists():
-            self.used -= path.stat().st_size
-            path.unlink(missing_ok=True)
+        if entry.get("version") != version:
+            with suppress(OSError):  # Another run may share the folder.
+                self._release(path.stat().st_size)
+                path.unlink()
         return entry["sample"] if entry.get("version") == version else None
 
     def put(self, name: str, version: str, sample: Sample) -> bool:
+        if name in self:
+            return True
         content = store.to_bytes({"version": version, "sample": sample}, "sample")
         if self.used + len(content) > self.budget:
             return False
@@ -130,27 +147,31 @@ class CacheView:
         if self._ops_change_themselves:
             self._shelf.aliases[self._digest_ops()] = self._recipe
 
-    def _identify(self, sample: Sample) -> tuple[str, str]:
-        values = [sample[key] for key in self._read]
-        files = [value for value in leaves(values) if looks_like_path(value)]
+    def _version(self, sample: Sample) -> str:
+        files = [value for value in leaves(sample) if looks_like_path(value)]
         for node in walk(self._nodes):
             if hasattr(node.op, "_files") and all(key in sample for key in node.op.inputs):
                 files += node.op._files([sample[key] for key in node.op.inputs])
-        stamps = [_stamp(file) for file in dict.fromkeys(files)]
-        return digest([self._group, values]), f"{self._recipe}{stamps}"
+        return f"{self._recipe}{[_stamp(file) for file in dict.fromkeys(files)]}"
 
-    def look_up(self, task: Task) -> dict[int, list[tuple[str, str]]]:
-        """Move the samples that are kept from `task.rows` to `task.ready`. Return the others' names by position."""
-        rows, hits, misses, found = task.rows, [], [], []
-        names: dict[int, list[tuple[str, str]]] = {}
-        for number, position in enumerate(positions_of(rows).tolist()):
-            identity = self._identify({key: rows.columns[key][number] for key in self._read})
-            if (kept := self._shelf.get(*identity)) is None:
-                misses.append(number)
-                names.setdefault(position, []).append(identity)
-            else:
+    def look_up(self, task: Task) -> dict[int, tuple[str, str]]:
+        """Move the samples that are kept from `task.rows` to `task.ready`. Name, by row, the others that may be."""
+        rows, shelf, hits, misses, found = task.rows, self._shelf, [], [], []
+        rows.columns[ROW] = np.arange(len(rows))
+        names: dict[int, tuple[str, str]] = {}
+        for number in range(len(rows)):
+            sample = {key: rows.columns[key][number] for key in self._read}
+            name = digest([self._group, *sample.values()])
+            is_there = name in shelf
+            version = self._version(sample) if is_there or not shelf.is_full else ""
+            if is_there and (kept := shelf.get(name, version)) is not None:
                 hits.append(number)
                 found.append(kept)
+                continue
+            misses.append(number)
+            if not shelf.is_full:
+                names[number] = name, version
+        task.keeps = bool(names)
         if hits:
             task.ready = rows.take(np.array(hits), [key for key in rows.columns if key not in self._touched])
             task.ready.columns |= {key: [sample[key] for sample in found] for key in found[0]}
@@ -159,20 +180,28 @@ class CacheView:
             task.rows = rows.take(np.array(misses, np.intp))
         return names
 
-    def keep(self, fresh: Sequence[Rows], names: dict[int, list[tuple[str, str]]]) -> None:
-        if fresh and self._ops_change_themselves is None:
+    def keep(self, task: Task, fresh: Sequence[Rows], names: dict[int, tuple[str, str]]) -> None:
+        if len(task.rows) and self._ops_change_themselves is None:
             self._ops_change_themselves = self._digest_ops() != self._at_start
         for rows in fresh:
-            for number, position in enumerate(positions_of(rows).tolist()):
-                if len(names[position]) > 1:  # An item that is a whole batch: its samples cannot be told apart.
-                    continue
-                sample = {key: column[number] for key, column in rows.columns.items() if key in self._touched}
-                if not self._shelf.put(*names[position][0], sample) and not self._shelf.is_full:
-                    self._shelf.is_full = True
-                    warn(
-                        f"{title(self._plan.cache)} is full at {self._shelf.used / 2**20:,.0f} MiB, so the other "
-                        "samples are made anew in each epoch. Raise max_bytes, or give it a directory."
-                    )
+            for number, row in enumerate(positions_of(rows, ROW).tolist()):
+                if row in names and not self._shelf.is_full:
+                    self._put(*names[row], {k: c[number] for k, c in rows.columns.items() if k in self._touched})
+
+    def _put(self, name: str, version: str, sample: Sample) -> None:
+        shelf = self._shelf
+        try:
+            shelf.is_full = not shelf.put(name, version, sample)
+        except CheckpointError as error:
+            add_context(error, f"Raised in {title(self._plan.cache)}. Without a directory, it keeps any value.")
+            raise
+        if shelf.is_full and not shelf.has_warned:
+            shelf.has_warned = True
+            remedy = "Raise max_bytes" + ", or give it a directory" * (self._plan.cache.directory is None)
+            warn(
+                f"{title(self._plan.cache)} is full at {shelf.used / 2**20:,.1f} MiB, so the other samples are "
+                f"made anew in each epoch. {remedy}."
+            )
 
 
 def _stamp(file: Any) -> tuple[int, ...] | None:

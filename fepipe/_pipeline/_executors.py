@@ -33,8 +33,9 @@ class Pending:
 
 @dataclass
 class Record:
-    """What earlier tasks of one mode and dataset have shown."""
+    """What earlier tasks of one mode and dataset have shown. `subject` is the dataset and the ops that they ran."""
 
+    subject: tuple[int, ...] = ()
     seconds: float = 0.0
     seconds_a_visit: float = 0.0
     bytes_a_visit: float = 0.0
@@ -50,12 +51,19 @@ class Executors:
         self._buffers = BufferPool()
         self.allocate: Allocator = self._buffers.allocate if reuse_buffers else np.empty
         self.helpers = min(usable_cores(), _MOST_HELPERS)
-        self.records: dict[Hashable, Record] = {}
+        self._records: dict[Hashable, Record] = {}
         self._threads: ThreadPoolExecutor | None = None
         self._pool: WorkerPool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executors, self._arguments
+
+    def record(self, name: Hashable, job: Job) -> Record:
+        """Return what is known of a job. What held for one op says nothing of the next that a Scheduler brings."""
+        subject = (id(job.dataset), *(id(node.op) for node in job.recipe.nodes))
+        if name not in self._records or self._records[name].subject != subject:
+            self._records[name] = Record(subject)
+        return self._records[name]
 
     def threads(self) -> ThreadPoolExecutor:
         self._threads = self._threads or ThreadPoolExecutor(self.helpers, "fepipe")
@@ -72,7 +80,7 @@ class Executors:
         if self._pool is not None:
             self._pool.close()
         if self._threads is not None:
-            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._threads.shutdown(wait=False)  # A pass that is still open needs the tasks that it has under way.
         self._threads = None
         self._buffers.clear()
 
@@ -81,10 +89,15 @@ class Dispatcher:
     """Runs one pass's tasks. With `num_process=None` it starts in the calling thread and moves on what it measures."""
 
     def __init__(
-        self, executors: Executors, num_process: int | None, name: Hashable, job: Job, name_visit: Callable[[int], str]
+        self,
+        executors: Executors,
+        num_process: int | None,
+        name: Hashable,
+        job: Job,
+        name_visit: Callable[[int], object],
     ) -> None:
         self._executors, self._name, self._job, self._name_visit = executors, name, job, name_visit
-        self._record = executors.records.setdefault(name, Record())
+        self._record = executors.record(name, job)
         self._chooses = num_process is None
         self._pool = executors.pool(num_process or executors.helpers) if num_process else None
         self._shared: SharedJob | None = None

@@ -25,7 +25,7 @@ class Reader:
     def __init__(self, dataset: Any, order: Order, job: Job, cache: CacheView | None) -> None:
         self.dataset, self.order, self.cache = dataset, order, cache
         self._columnar = sources.is_columnar(dataset)
-        self._file_key = sources.file_key(dataset) if self._columnar else None
+        self._file_keys = sources.file_keys(dataset) if self._columnar else []
         self._keys = job.recipe.keys_after(dataset._keys()) if self._columnar else []
         self._loaded_keys = job.recipe.keys_to_load(dataset._keys()) if self._columnar else []
         # A Cache must see each sample's own values to know that they have not changed.
@@ -33,10 +33,10 @@ class Reader:
         self._loader = job if reads_here and not self._columnar else None
         self.job = replace(job, dataset=None) if reads_here else job
 
-    def file(self, position: int) -> str:
-        if self._file_key is None:
-            return ""
-        return str(sources.gather(self.dataset, self._file_key, self.order.indices(np.array([position])))[0])
+    def ref(self, position: int, file: str = "") -> SampleRef:
+        if self._file_keys and not file:
+            file = sources.gather_files(self.dataset, self._file_keys, self.order.indices(np.array([position])))[0]
+        return self.order.refs([position], [file])[0]
 
     def visit(self, ref: SampleRef) -> Rows:
         """Load one visit's sample as it comes from the dataset."""
@@ -56,8 +56,8 @@ class Reader:
         early = Chunk(keys=self._keys)
         if self._columnar:
             task.rows.columns |= {key: sources.gather(self.dataset, key, indices) for key in self._loaded_keys}
-            if self._file_key is not None:
-                task.rows.columns[FILE] = sources.gather(self.dataset, self._file_key, indices)
+            if self._file_keys:
+                task.rows.columns[FILE] = sources.gather_files(self.dataset, self._file_keys, indices)
         else:
             laps = (positions // self.order.length).tolist()
             streams = {lap: self.order.lap_stream(lap) for lap in set(laps)}
@@ -77,7 +77,7 @@ class Reader:
         if chunk.stopwatch is not None and early.stopwatch is not None:
             chunk.stopwatch.add(early.stopwatch)
         if self.cache is not None:
-            self.cache.keep(chunk.fresh, reading.cache_names)
+            self.cache.keep(reading.task, chunk.fresh, reading.cache_names)
         chunk.fresh = []
         return chunk
 

@@ -18,6 +18,7 @@ from fepipe._pipeline._sources import as_sample
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe.errors import DataError
 from fepipe.ops._runner import Stopwatch
+from fepipe.ops.numpyop._base import snapshot
 from fepipe.ops.numpyop._collate import as_array
 
 _END = object()
@@ -28,7 +29,7 @@ def _to_numpy(value: Any) -> Any:
         raise DataError("A RaggedTensor cannot go into a batch. Use padded_batch, or call .to_tensor() on it.")
     if isinstance(value, str | int | float) or (array := as_array(value)) is None:
         if not hasattr(value, "numpy"):
-            return value
+            return value.tolist() if isinstance(value, np.ndarray) else value
         return map_leaves(lambda text: text.decode(errors="surrogateescape"), np.asarray(value.numpy()).tolist())
     return array if array.flags.writeable else array.copy()
 
@@ -55,16 +56,22 @@ class LoaderPass:
 
     def steps(self) -> int | None:
         with suppress(TypeError):
-            return int(min(len(self._loader), self._most_steps or math.inf))
+            if not self._request.steps:
+                return int(min(len(self._loader), self._most_steps or math.inf))
         return self._most_steps
 
     def _items(self) -> Iterator[Any]:
         if not isinstance(self._loader, Iterator):
-            yield from self._loader
+            # With a number of steps, go round again for as long as a round gives anything.
+            while (first := next(items := iter(self._loader), _END)) is not _END:
+                yield first
+                yield from items
+                if not self._request.steps:
+                    return
         elif self._request.peek:
-            yield from list(self._peeked)
+            yield from map_leaves(snapshot, list(self._peeked))
             for item in self._loader:
-                self._peeked.append(item)
+                self._peeked.append(map_leaves(snapshot, item))
                 yield item
         else:
             while self._peeked:
@@ -75,10 +82,11 @@ class LoaderPass:
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
         items, position, keep = self._items(), 0, self._request.keep
+        private = seeds.private_generators(self._loader, depth=2)
         for number in itertools.islice(itertools.count(), self._most_steps):
             # A DataLoader shuffles and seeds its workers from the global generators, so this makes it repeat.
-            with seeds.generators_kept():
-                seeds.seed_generators(self.order.stream("batch", number), [])
+            with seeds.generators_kept(private):
+                seeds.seed_generators(self.order.stream("batch", number), private)
                 item = next(items, _END)
             if item is _END:
                 break

@@ -23,6 +23,7 @@ from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Chunk, Drop, Job
 from fepipe.errors import DataError
 from fepipe.ops._runner import Observer, Stopwatch
+from fepipe.ops.numpyop._collate import MISSING
 from fepipe.ops.numpyop._rows import FilteredData, join
 
 Deliveries = Generator[Delivery, None, None]
@@ -84,7 +85,7 @@ class _Buffer:
         if len(cuts) == 1:
             return cuts[0]
         keys = dict.fromkeys(key for cut in cuts for key in cut)
-        return {key: join([cut.get(key, [None] * len(cut[POSITION])) for cut in cuts]) for key in keys}
+        return {key: join([cut.get(key, [MISSING] * len(cut[POSITION])) for cut in cuts]) for key in keys}
 
 
 class SamplePass:
@@ -94,7 +95,7 @@ class SamplePass:
         self,
         plan: Plan,
         reader: Reader,
-        dispatch: Callable[[Job, Callable[[int], str]], Dispatcher],
+        dispatch: Callable[[Job, Callable[[int], SampleRef]], Dispatcher],
         skips: SkipList,
         visits: int,
         request: Request,
@@ -116,16 +117,13 @@ class SamplePass:
         batches = self._visits / self._size
         return int(min(batches // 1 if self.plan.batch.drop_last else math.ceil(batches), self._most_steps))
 
-    def _name_visit(self, position: int) -> str:
-        return str(self.order.refs([position], [self.reader.file(position)])[0])
-
     def sample_of(self, drop: Drop) -> SampleRef:
-        return self.order.refs([drop.position], [drop.file or self.reader.file(drop.position)])[0]
+        return self.reader.ref(drop.position, drop.file)
 
     def chunks(self) -> Iterator[Chunk]:
         """Make every sample once, without batching or replacing any."""
         size = 1 if self._grouped else self.plan.batch_size or 16
-        with closing(Feed(self.reader, self._dispatch(self.reader.job, self._name_visit), 0, size)) as feed:
+        with closing(Feed(self.reader, self._dispatch(self.reader.job, self.reader.ref), 0, size)) as feed:
             while feed.received < self.order.length:
                 chunk = feed.next_chunk(self.order.length, size, None)
                 for drop in chunk.drops:
@@ -135,7 +133,7 @@ class SamplePass:
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
         progress = _Progress(0, self._visits) if cursor is None else _Progress(*cursor)
-        feed = Feed(self.reader, self._dispatch(self.reader.job, self._name_visit), progress.position, self._size)
+        feed = Feed(self.reader, self._dispatch(self.reader.job, self.reader.ref), progress.position, self._size)
         try:
             yield from self._deliver(feed, progress)
             if not progress.steps:
@@ -207,6 +205,7 @@ class SamplePass:
         """Account for the drops that delivery has passed, so that every executor meets them at the same batch."""
         while drops and drops[0].position < before:
             drop = drops.popleft()
+            progress.position = max(progress.position, drop.position + 1)
             progress.end += drop.replacement and not self._grouped
             if drop.error is not None:
                 sample = self.sample_of(drop)
@@ -223,7 +222,7 @@ class SamplePass:
         data = f"The {self.order.mode} data{f' {self.order.ds_id!r}' if self.order.ds_id else ''} gives no batch"
         if self._skips.failures:
             return DataError(f"{data}: its samples fail.{listing(self._skips.failures)}")
-        if progress and self.plan.batch.drop_last:
+        if progress and not progress.batches and self.plan.batch.drop_last:
             return DataError(f"{data}: drop_last=True, and fewer than {self._size} samples are left. Lower batch_size.")
         return DataError(f"{data}: the ops filter out every sample. Look at each RemoveIf and FilteredData.")
 

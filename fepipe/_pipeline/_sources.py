@@ -14,13 +14,16 @@ from fepipe.datasets._base import ColumnDataset, Dataset
 from fepipe.errors import ConfigError, DataError
 from fepipe.ops._runner import HIDDEN
 from fepipe.ops.numpyop._base import snapshot
-from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._collate import as_array, is_sparse
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.schedule import Scheduler, _items_ever
 
 POSITION = HIDDEN + "position"
-FILE = HIDDEN + "file"
+# A sample's place in its task, which tells apart those of an item that is a whole batch.
+ROW = HIDDEN + "row"
+# Every file that a sample names, joined by a character that no path can hold.
+FILE, BETWEEN_FILES = HIDDEN + "file", "\0"
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:
@@ -53,6 +56,15 @@ def _checked(argument: str, source: Any) -> Any:
             if _checked(argument, value) is not value:
                 raise ConfigError(f"Wrap a DataFrame in NumpyDataset(frame) to schedule it in {argument}.")
         return source
+    if isinstance(source, type):
+        raise ConfigError(f"{argument} was given the class {source.__name__}. Call it: {source.__name__}(...).")
+    if is_sparse(source):
+        raise ConfigError(
+            f"{argument} is sparse ({type(source).__name__}), and batches are dense. Pass NumpyDataset({{'x': "
+            "matrix.toarray()}), or a dataset whose __getitem__ makes one row dense."
+        )
+    if isinstance(source, tuple) and source and all(getattr(part, "ndim", 0) for part in source):
+        raise ConfigError(f"{argument} is a tuple of arrays. Name them, as in NumpyDataset({{'x': x, 'y': y}}).")
     if _is_a(source, "", "IterableDataset"):
         raise ConfigError(
             f"{argument} is an IterableDataset, whose samples have no index. Wrap it in "
@@ -119,11 +131,16 @@ def peeking(dataset: Any) -> AbstractContextManager[None]:
     return dataset._peeking() if isinstance(dataset, Dataset) else nullcontext()
 
 
-def file_key(dataset: ColumnDataset) -> str | None:
-    """Return the key that holds file paths, if one does."""
+def file_keys(dataset: ColumnDataset) -> list[str]:
+    """Return the keys that hold file paths."""
     first = np.zeros(1, np.intp)
     columns = ((key, dataset._gather(key, first)) for key in dataset._keys())
-    return next((key for key, column in columns if isinstance(column, list) and looks_like_path(column[0])), None)
+    return [key for key, column in columns if isinstance(column, list) and looks_like_path(column[0])]
+
+
+def gather_files(dataset: ColumnDataset, keys: Sequence[str], indices: np.ndarray) -> Column:
+    columns = [gather(dataset, key, indices) for key in keys]
+    return columns[0] if len(keys) == 1 else [BETWEEN_FILES.join(map(str, row)) for row in zip(*columns, strict=True)]
 
 
 def gather(dataset: ColumnDataset, key: str, indices: np.ndarray) -> Column:
@@ -135,6 +152,8 @@ def as_sample(item: Any, keys: Sequence[str] | None, owner: Any) -> dict[str, An
     """Return a dataset's item, or a loader's batch, as a new dict."""
     if isinstance(item, Mapping):
         return dict(item)
+    if item is None or (isinstance(item, list) and not item):
+        raise DataError(f"{type(owner).__name__} gave {item!r} in place of a sample. Is a `return` missing?")
     values = item if isinstance(item, tuple | list) else (item,)
     if keys is None or len(keys) != len(values):
         given = "" if keys is None else f", but keys={tuple(keys)} names {len(keys)}"
@@ -156,7 +175,7 @@ def load(dataset: Any, index: int, stream: int, keys: Sequence[str] | None) -> t
         for key, value in sample.items():
             is_tensor = type(value).__module__.startswith(("torch", "tensorflow"))
             sample[key] = snapshot(array if is_tensor and (array := as_array(value)) is not None else value)
-        sample[FILE] = next((str(value) for value in sample.values() if looks_like_path(value)), "")
+        sample[FILE] = BETWEEN_FILES.join([str(value) for value in sample.values() if looks_like_path(value)])
     return samples, is_batch
 
 

@@ -3,6 +3,7 @@
 The files have no name, so nothing is left behind by any kind of exit, and they do not count against /dev/shm.
 """
 
+import importlib
 import io
 import mmap
 import os
@@ -26,6 +27,13 @@ _SMALLEST_SEPARATE_BYTES = 4096
 _sent_classes: dict[int, type] = {}
 
 
+def _global_generator(module: str) -> Any:
+    return importlib.import_module(module).shuffle.__self__
+
+
+_GLOBAL_GENERATORS = {id(_global_generator(module)): module for module in ("random", "numpy.random")}
+
+
 def nameless_file() -> io.FileIO:
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("fepipe"), "r+")
@@ -39,6 +47,11 @@ def _known_class(token: int) -> type:
 def _remember(value: Any, classes: dict[int, type]) -> Any:
     _sent_classes.update(classes)
     return value
+
+
+def _code_from_file(make: Callable[..., types.CodeType], arguments: Sequence[Any], file: str) -> types.CodeType:
+    """Give code back its file name, which cloudpickle may leave out, so that stacks and warnings show it."""
+    return make(*arguments).replace(co_filename=file)
 
 
 def _remap(path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> np.ndarray:
@@ -74,6 +87,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return _mapped_file(value) or NotImplemented
+        if id(value) in _GLOBAL_GENERATORS:  # `from random import choice` must not bring a copy of one along.
+            return _global_generator, (_GLOBAL_GENERATORS[id(value)],)
+        if isinstance(value, types.CodeType):
+            return _code_from_file, (*self.dispatch_table[types.CodeType](value), value.co_filename)
         if id(value) in self._tokens:  # Sent back by value, a class would overwrite the parent's own.
             return _known_class, (self._tokens[id(value)],)
         if isinstance(value, type | types.FunctionType | types.ModuleType):

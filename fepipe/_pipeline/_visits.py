@@ -8,6 +8,7 @@ import numpy as np
 
 from fepipe._core.draws import permutation, stream_of, substreams
 from fepipe._core.seeds import SampleRef
+from fepipe._pipeline._sources import BETWEEN_FILES
 
 
 @dataclass
@@ -50,9 +51,12 @@ class Order:
 
     def refs(self, positions: Sequence[int] | np.ndarray, files: Sequence[Any] | None = None) -> list[SampleRef]:
         at = np.asarray(positions, np.int64)
-        paths = [None] * len(at) if files is None else [str(file) or None for file in files]
-        visits = zip(at.tolist(), self.indices(at).tolist(), paths, strict=True)
-        return [SampleRef(self.mode, self.ds_id, self.fit, self.epoch, *visit) for visit in visits]
+        refs = []
+        for row, (position, index) in enumerate(zip(at.tolist(), self.indices(at).tolist(), strict=True)):
+            path, *others = ("" if files is None else str(files[row] or "")).split(BETWEEN_FILES)
+            visit = self.mode, self.ds_id, self.fit, self.epoch, position, index
+            refs.append(SampleRef(*visit, path or None, tuple(others)))
+        return refs
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import bdb
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,11 @@ from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of, substreams, tally
 from fepipe._pipeline import _sources as sources
 from fepipe._pipeline._plan import Recipe, Stage, is_hidden
-from fepipe._pipeline._sources import FILE, POSITION
-from fepipe.errors import ConfigError, MissingKeyError
+from fepipe._pipeline._sources import FILE, POSITION, ROW
+from fepipe.errors import ConfigError, FepipeWarning, MissingKeyError
 from fepipe.ops._runner import Node, Observer, Part, Stopwatch, run_ops, walk
 from fepipe.ops.numpyop._base import is_pure
+from fepipe.ops.numpyop._collate import MISSING
 from fepipe.ops.numpyop._rows import Allocator, Column, Rows, join
 from fepipe.ops.numpyop._stack import Fuser, Stack
 
@@ -28,7 +30,7 @@ _DATASET_STREAM = stream_of("dataset")
 LOADING = Part("numpyop", "dataset")
 JOINING = Part("numpyop", "fused pass and batching")
 # These mean that the definition or the machine is at fault, not one sample.
-_NEVER_SKIPPED = (ConfigError, MissingKeyError, MemoryError, bdb.BdbQuit)
+_NEVER_SKIPPED = (ConfigError, MissingKeyError, MemoryError, FepipeWarning, bdb.BdbQuit)
 
 
 @dataclass
@@ -60,12 +62,14 @@ class Task:
     Attributes:
         items: for each position, the dataset's index and the stream of the pass over it.
         ready: samples that a Cache had, which join the others after the cached stages.
+        keeps: return the samples as they reach the Cache, which has room for them.
         careful: take every stage one sample at a time, to find the sample that kills a worker.
     """
 
     rows: Rows
     items: dict[int, tuple[int, int]] = field(default_factory=dict)
     ready: Rows | None = None
+    keeps: bool = False
     timed: bool = False
     careful: bool = False
 
@@ -110,8 +114,8 @@ class Chunk:
     stopwatch: Stopwatch | None = None
 
 
-def positions_of(rows: Rows) -> np.ndarray:
-    column = rows.columns[POSITION]
+def positions_of(rows: Rows, key: str = POSITION) -> np.ndarray:
+    column = rows.columns[key]
     return column.array() if isinstance(column, Stack) else np.asarray(column, np.int64)
 
 
@@ -231,11 +235,11 @@ class Work:
                 self._drop(Drop(position, error=error))
                 continue
             self._chunk.grouped |= grouped
-            keys = job.recipe.keys_to_load(loaded[0])
+            keys = job.recipe.keys_to_load(ChainMap(*loaded[::-1]) if grouped else loaded[0])
             if samples and (size > _PIECE_BYTES or samples[0].keys() != {*keys, POSITION}):
                 yield _rows_of(samples, streams)
                 samples, streams, size = [], [], 0
-            samples += [{POSITION: position} | {key: sample.get(key) for key in keys} for sample in loaded]
+            samples += [{POSITION: position} | {key: sample.get(key, MISSING) for key in keys} for sample in loaded]
             streams += substreams(stream, np.arange(len(loaded))).tolist() if grouped else [stream]
             size += sum(_size(value) for sample in loaded for value in sample.values())
         if samples:
@@ -294,8 +298,11 @@ class Work:
 
     def _meet_cache(self, pieces: Iterator[Rows]) -> Iterator[Rows]:
         """Hand the new samples to the Cache, and put those that it had among them."""
-        self._chunk.fresh = list(pieces)
-        yield merged([rows for rows in (*self._chunk.fresh, self._task.ready) if rows])
+        if self._task.keeps:
+            self._chunk.fresh = list(pieces)
+            pieces = iter(self._chunk.fresh)
+        for piece in [merged([*pieces, self._task.ready], ROW)] if self._task.ready else pieces:
+            yield Rows({key: column for key, column in piece.columns.items() if key != ROW}, piece.streams)
 
     def _finish(self, piece: Rows) -> Rows:
         """Let go of what the batch will not need, large images behind small crops included."""
@@ -320,12 +327,12 @@ def _rows_of(samples: Sequence[dict[str, Any]], streams: Sequence[int]) -> Rows:
 
 
 def _joined(pieces: Sequence[Rows], joiner: Callable[[list[Column]], Any]) -> dict[str, Any]:
-    """Join pieces key by key. A key that some pieces lack is None there."""
+    """Join pieces key by key. A key that some pieces lack is MISSING there."""
     keys = dict.fromkeys(key for piece in pieces for key in piece.columns)
-    return {key: joiner([piece.columns.get(key, [None] * len(piece)) for piece in pieces]) for key in keys}
+    return {key: joiner([piece.columns.get(key, [MISSING] * len(piece)) for piece in pieces]) for key in keys}
 
 
-def merged(pieces: Sequence[Rows]) -> Rows:
+def merged(pieces: Sequence[Rows], by: str = POSITION) -> Rows:
     """Put pieces together in the order of their positions, without copying any array."""
     if not pieces:
         return Rows({POSITION: []}, np.empty(0, np.uint64))
@@ -333,4 +340,4 @@ def merged(pieces: Sequence[Rows]) -> Rows:
         return replace(pieces[0], columns=dict(pieces[0].columns))
     columns = _joined(pieces, lambda columns: [item for column in columns for item in column])
     rows = Rows(columns, np.concatenate([piece.streams for piece in pieces]))
-    return rows.take(np.argsort(positions_of(rows), kind="stable"))
+    return rows.take(np.argsort(positions_of(rows, by), kind="stable"))

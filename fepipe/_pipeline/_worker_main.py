@@ -37,10 +37,11 @@ def _sendable(error: Exception) -> Exception:
     """Return the error with its traceback as text, or a stand-in if it would not survive the journey."""
     stack = "".join(traceback.format_tb(error.__traceback__))
     try:
-        first, *buffers = transport.encode(error)
+        first, *buffers = transport.encode(error, returning=True)
         pickle.loads(first, buffers=buffers)
     except Exception:
-        error = WorkerError("".join(traceback.format_exception_only(error)).strip())
+        original, error = error, WorkerError("".join(traceback.format_exception_only(error)).strip())
+        error.fepipe_op = getattr(original, "fepipe_op", "dataset")  # type: ignore[attr-defined]
     error.fepipe_stack = stack  # type: ignore[attr-defined]
     return error
 

@@ -16,6 +16,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from fepipe._core.blame import warn
@@ -63,7 +64,7 @@ class SharedJob:
     slot: int
     job: Job
     file: io.FileIO
-    name_visit: Callable[[int], str] = str
+    name_visit: Callable[[int], object] = str
 
 
 @dataclass(eq=False)
@@ -118,7 +119,8 @@ class Worker:
         if self.process.poll() is None:
             self.process.send_signal(signal.SIGUSR1)
             time.sleep(0.5)
-        return os.pread(self._stack.fileno(), 4000, 0).decode(errors="replace").partition("\nExtension modules")[0]
+        stack = os.pread(self._stack.fileno(), 4000, 0).decode(errors="replace").partition("\nExtension modules")[0]
+        return stack.partition(f'  File "{os.path.dirname(__file__)}')[0]
 
     def ending(self) -> str:
         code = self.process.wait()
@@ -131,12 +133,18 @@ class Worker:
         self.process.wait()
         for file in self._files:
             file.close()
+        self.loaded.clear()
 
 
-def _close_all(workers: list[Worker], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child, such as a DataLoader's, must leave them alone.
-        while workers:
-            workers.pop().close()
+def _close_all(workers: list[Worker], jobs: dict[Hashable, SharedJob], files: list[io.FileIO], owner: int) -> None:
+    if os.getpid() != owner:  # A forked child, such as a DataLoader's, must leave them alone.
+        return
+    files += [ticket.file for worker in workers for ticket in worker.queue] + [job.file for job in jobs.values()]
+    jobs.clear()
+    while workers:
+        workers.pop().close()
+    while files:
+        files.pop().close()
 
 
 class WorkerPool:
@@ -153,23 +161,20 @@ class WorkerPool:
         self._spare_files: list[io.FileIO] = []
         self._deaths_in_a_row = 0
         self._warned: dict[Any, Any] = {}
-        weakref.finalize(self, _close_all, self._workers, os.getpid())
+        # Nothing in here may lead back to the pool, or it would outlive its Pipeline.
+        self._close = partial(_close_all, self._workers, self._jobs, self._spare_files, os.getpid())
+        weakref.finalize(self, self._close)
 
     def close(self) -> None:
-        tickets = [ticket for worker in self._workers for ticket in worker.queue]
-        _close_all(self._workers, os.getpid())
-        for file in (
-            *self._spare_files,
-            *(ticket.file for ticket in tickets),
-            *(job.file for job in self._jobs.values()),
-        ):
-            file.close()
-        self._spare_files, self._jobs, self._deaths_in_a_row = [], {}, 0
+        self._close()
+        self._deaths_in_a_row = 0
 
-    def share(self, name: Hashable, job: Job, name_visit: Callable[[int], str]) -> SharedJob:
+    def share(self, name: Hashable, job: Job, name_visit: Callable[[int], object]) -> SharedJob:
         """Start the workers and have them load the job, unless they hold an equal one. This does not wait."""
         parts, shared = encode_job(job), self._jobs.get(name)
         if shared is None or not transport.holds(shared.file.fileno(), parts):
+            if shared is not None:
+                shared.file.close()
             shared = SharedJob(shared.slot if shared else len(self._jobs), job, transport.nameless_file())
             transport.write(shared.file.fileno(), parts)
             self._jobs[name] = shared
@@ -204,6 +209,8 @@ class WorkerPool:
 
     def abandon(self, ticket: Ticket) -> None:
         ticket.abandoned = True
+        if ticket.answered:
+            self._spare_files.append(ticket.file)
 
     def _file(self) -> io.FileIO:
         return self._spare_files.pop() if self._spare_files else transport.nameless_file()
@@ -286,14 +293,17 @@ class WorkerPool:
     def _replace(self, dead: Worker) -> None:
         """Start another worker, and have it make the dead one's samples again."""
         story = f"{dead} {dead.ending()} {self._whereabouts(dead)}"
-        position, current = dead.beacon()[0], dead.queue[0]
+        (position, place, _), current = dead.beacon(), dead.queue[0]
         self._deaths_in_a_row += 1
         if current.task is not None and position >= 0:
             current.deaths[position] += 1
             current.task = replace(current.task, careful=True)
         if current.task is not None and current.deaths[position] >= _DEATHS_ON_ONE_SAMPLE:
             advice = "This sample kills every worker that takes it. Repair it, or drop it with on_error='skip'."
-            current.drops.append(Drop(position, error=WorkerError(f"{story}. {advice}\n{dead.stack()}".strip())))
+            error = WorkerError(f"{story}. {advice}\n{dead.stack()}".strip())
+            if place >= 0:
+                error.fepipe_op = type(current.shared.job.recipe.nodes[place].op).__name__  # type: ignore[attr-defined]
+            current.drops.append(Drop(position, error=error))
             later_too = not current.shared.job.skip_errors
             current.task = current.task.only(lambda at: at < position if later_too else at != position)
             self._deaths_in_a_row = 0

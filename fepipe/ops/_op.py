@@ -38,7 +38,7 @@ class Op(Declaration):
     def __repr__(self) -> str:
         inner = ", ".join(type(op).__name__ for op in self._children())
         keys = " -> ".join(", ".join(getattr(self, side, ())) or "()" for side in ("inputs", "outputs"))
-        return f"{type(self).__name__}{f'[{inner}]' if inner else ''}({keys})"
+        return f"{type(self).__name__}{f'[{inner}]' if inner else ''}({'' if keys == '() -> ()' else keys})"
 
     def _children(self) -> Sequence["Op"]:
         """Return the ops that this one wraps."""

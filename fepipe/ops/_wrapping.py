@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.keys import title
+from fepipe._core.keys import title, to_list
 from fepipe.errors import ConfigError
 from fepipe.ops._op import Op
 from fepipe.ops._runner import declared_ops
@@ -18,6 +18,8 @@ from fepipe.schedule import Scheduler
 def members(wrapper: Op, ops: Any, base: type[Op]) -> list[Any]:
     """Check the ops to be wrapped: at least one, of the right family, and agreed on where they run."""
     name = type(wrapper).__name__
+    if any(isinstance(op, list | tuple) for op in to_list(ops)):
+        raise ConfigError(f"{name} takes single ops, but was given a list. To run several as one, use Fuse([...]).")
     found = declared_ops(ops, base, name, f"Use the {name} of the other family.")
     if not found:
         raise ConfigError(f"{name} needs at least one op.")
@@ -68,7 +70,7 @@ def thresholds(probs: Sequence[float] | None, count: int) -> np.ndarray:
     """Return the points in (0, 1) at which a uniform draw passes from one op to the next."""
     if probs is None:
         return np.arange(1, count) / count
-    shares = [checks.number("Each of probs", share, 0, 1) for share in probs]
+    shares = [checks.number("Each of probs", share, 0, 1) for share in np.ravel(probs).tolist()]
     if len(shares) != count or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise ConfigError(f"probs must hold one share for each of the {count} ops and sum to 1, but is {probs!r}.")
     return np.cumsum(shares)[:-1] / sum(shares)

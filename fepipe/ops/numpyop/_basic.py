@@ -103,6 +103,6 @@ class Batch(NumpyOp):
         if pad_value is not None and pad_value == pad_value and not isinstance(pad_value, bool):  # NaN may pad too.
             checks.number("pad_value", pad_value)
         self.batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
-        self.drop_last = drop_last
+        self.drop_last = checks.one_of("drop_last", drop_last, (True, False))
         self.pad_value = pad_value
         self.collate_fn = None if collate_fn is None else checks.function("collate_fn", collate_fn)

@@ -5,6 +5,7 @@ from pathlib import Path
 from fepipe._core import checks
 from fepipe._core.files import PathLike
 from fepipe._core.keys import Names
+from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._base import NumpyOp
 
 
@@ -33,4 +34,6 @@ class Cache(NumpyOp):
     ) -> None:
         super().__init__(None, None, mode, ds_id)
         self.directory = None if directory is None else Path(directory).expanduser()
+        if self.directory is not None and self.directory.is_file():
+            raise ConfigError(f"Cache needs a folder, but {self.directory} is a file.")
         self.max_bytes = None if max_bytes is None else int(checks.number("max_bytes", max_bytes, 1, 2**63))

@@ -1,16 +1,26 @@
 """Turn one value for each sample into one value for the batch."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from fepipe._core.blame import quoted, warn
+from fepipe._core.blame import add_context, quoted, warn
 from fepipe._core.values import NUMERIC_KINDS
 from fepipe.errors import DataError, ShapeError
 
 SampleNamer = Callable[[int], str]
+
+
+class Missing(enum.Enum):
+    """Stands in a column for the samples that lack its key."""
+
+    KEY = 0
+
+
+MISSING = Missing.KEY
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -44,8 +54,9 @@ def collate(
 ) -> Any:
     """Stack numbers and arrays, go inside dicts, and leave text and other objects as a list."""
     for number, value in enumerate(values):
-        if value is None:
-            raise DataError(f"{key!r} is None in {name_sample(number)}. Give it a value, or Delete the key.")
+        if value is None or value is MISSING:
+            found = "None" if value is None else "missing"
+            raise DataError(f"{key!r} is {found} in {name_sample(number)}. Give it a value, or Delete the key.")
     if all(isinstance(value, Mapping) for value in values):
         for number, value in enumerate(values):
             if value.keys() != values[0].keys():
@@ -57,7 +68,11 @@ def collate(
             name: collate(f"{key}.{name}", [value[name] for value in values], pad_value, name_sample)
             for name in values[0]
         }
-    arrays = [array for value in values if (array := as_array(value)) is not None]
+    try:
+        arrays = [array for value in values if (array := as_array(value)) is not None]
+    except DataError as error:
+        add_context(error, f"It is {key!r} in {name_sample(list(map(is_sparse, values)).index(True))}.")
+        raise
     if len(arrays) < len(values):
         return [value.tolist() if isinstance(value, np.str_) else value for value in values]
     # An empty Python list has no dtype or rank of its own, so it follows the others.

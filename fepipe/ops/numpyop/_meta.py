@@ -185,10 +185,14 @@ class Fuse(_MetaOp):
         self._adopt(ops)
         inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
         self._kind = kind_of(self.ops[0]) if all(kind_of(op).fuses for op in self.ops) else Kind.OPAQUE
+        self._temporary = [key for op in self.ops for key in op._removed_keys() if key not in (*inputs, *outputs)]
         self._declare(inputs, outputs)
 
     def _removed_keys(self) -> Sequence[str]:
         return self._removed
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        # A temporary key may bear the name of one outside, which is none of this op's business.
+        hidden = {key: rows.columns[key] for key in self._temporary if key in rows.columns}
         run_ops(node.children, rows, state, observer)
+        rows.columns.update(hidden)

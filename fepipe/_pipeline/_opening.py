@@ -1,0 +1,244 @@
+"""Check a Pipeline's definition, and open passes over its data."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fepipe._core import checks, seeds
+from fepipe._core.blame import did_you_mean, quoted
+from fepipe._core.keys import MODES, Names, parse_keys, require_known_ds_ids
+from fepipe._core.seeds import SampleRef
+from fepipe._pipeline import _sources as sources
+from fepipe._pipeline._caching import CacheView, Shelf, new_shelf
+from fepipe._pipeline._executors import Dispatcher, Executors
+from fepipe._pipeline._failures import Failure, SkipList
+from fepipe._pipeline._feed import Reader
+from fepipe._pipeline._other_passes import InterleavedPass, LoaderPass
+from fepipe._pipeline._passes import Pass, SamplePass
+from fepipe._pipeline._plan import Plan
+from fepipe._pipeline._request import Request
+from fepipe._pipeline._visits import Delivery, Order
+from fepipe._pipeline._work import Job
+from fepipe.datasets import ExtendDataset, InterleaveDataset
+from fepipe.errors import ConfigError
+from fepipe.ops._runner import declared_ops
+from fepipe.ops.numpyop._base import NumpyOp
+from fepipe.ops.numpyop._fusion import fuse_always, fuse_when_it_pays
+from fepipe.ops.numpyop._rows import Rows
+from fepipe.schedule import _at_epoch, _items_ever
+
+_FUSERS = {None: fuse_when_it_pays, True: fuse_always, False: None}
+
+
+class PassOpener:
+    """What a Pipeline is made of, and the passes that it opens. Pipeline describes the arguments."""
+
+    def __init__(
+        self,
+        train_data: Any = None,
+        eval_data: Any = None,
+        test_data: Any = None,
+        batch_size: Any = None,
+        ops: Any = None,
+        num_process: int | None = None,
+        *,
+        seed: int | None = None,
+        keys: Names = None,
+        on_error: str = "raise",
+        max_errors: int | None = None,
+        fuse: bool | None = None,
+        reuse_buffers: bool = True,
+        worker_timeout: float | None = 300.0,
+    ) -> None:
+        given = {"train": train_data, "eval": eval_data, "test": test_data}
+        self.data = {
+            mode: named for mode, data in given.items() if (named := sources.named_sources(f"{mode}_data", data))
+        }
+        self.batch_size = batch_size
+        self.ops = declared_ops(
+            ops, NumpyOp, "a Pipeline", "Move it to the Network, or take it from fepipe.ops.numpyop."
+        )
+        self.num_process = None if num_process is None else checks.whole_number("num_process", num_process, 0)
+        self._seed = seeds.deterministic_seed() if seed is None else checks.whole_number("seed", seed, 0)
+        self._chosen_seed = seeds.fresh_seed()
+        self._keys = None if keys is None else parse_keys(keys)
+        self._skips_errors = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        self._max_errors = None if max_errors is None else checks.whole_number("max_errors", max_errors, 0)
+        self._fuser = _FUSERS[checks.one_of("fuse", fuse, _FUSERS)]
+        timeout = None if worker_timeout is None else checks.number("worker_timeout", worker_timeout, 0.01)
+        self._executors = Executors(timeout, reuse_buffers)
+        self._skipped: dict[tuple[str, str, int], Failure] = {}
+        self._shelves: dict[NumpyOp, Shelf] = {}
+        self._peeked: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._validate()
+
+    def _validate(self) -> None:
+        for size in _items_ever([self.batch_size]):
+            checks.whole_number("batch_size", size)
+        every_source = self._every_source()
+        if (
+            every_source
+            and all(map(sources.is_loader, every_source))
+            and (self.ops or self.batch_size or self.num_process)
+        ):
+            raise ConfigError(
+                f"A {type(every_source[0]).__name__} gives ready batches, so ops, batch_size and num_process would "
+                "do nothing. Leave them out, or pass the dataset inside it."
+            )
+        if every_source:
+            require_known_ds_ids(_items_ever(self.ops), [*self._ds_ids(), *self._member_names()])
+        sources.require_equal_labels(
+            {
+                f"{mode}_data" + f"[{name!r}]" * bool(name): s
+                for mode, named in self.data.items()
+                for name, s in named.items()
+            }
+        )
+
+    @property
+    def seed(self) -> int:
+        """The seed behind the order of the data and every draw."""
+        if self._seed is None:
+            self._seed = seeds.deterministic_seed()
+        # The chosen one is not settled on, or a look at the data would disarm a later `enable_deterministic`.
+        return self._chosen_seed if self._seed is None else self._seed
+
+    def get_modes(self, epoch: int | None = None) -> set[str]:
+        """Return the modes that have data in this epoch, or in any."""
+        return {mode for mode in self.data if epoch is None or self.get_ds_ids(epoch, mode)}
+
+    def get_ds_ids(self, epoch: int, mode: str) -> list[str]:
+        """Return the names of the mode's datasets in this epoch. An unnamed one is ""."""
+        return [name for name, source in self.data.get(mode, {}).items() if _at_epoch(source, epoch) is not None]
+
+    def close(self) -> None:
+        """End the workers and threads now. They start again when needed, and end by themselves with the Pipeline."""
+        self._executors.close()
+
+    def _ds_ids(self) -> list[str]:
+        return [name for named in self.data.values() for name in named]
+
+    def _every_source(self) -> list[Any]:
+        return _items_ever([source for named in self.data.values() for source in named.values()])
+
+    def _member_names(self) -> list[str]:
+        return [name for source in self._every_source() for name in sources.member_names(source)]
+
+    def _first_label(self, mode: str, epoch: int, ds_id: str) -> str:
+        """Return the ds_id in SampleRefs of the first dataset that goes by this name, inside an Interleave too."""
+        for name in self._selected(mode, epoch, ""):
+            source = self._source(Request(mode, epoch, name))
+            for number, member in enumerate(source.names if isinstance(source, InterleaveDataset) else ()):
+                if ds_id in ("", name, member):
+                    return sources.member_id(name, member, number)
+            if ds_id in ("", name):
+                return name
+        return self._selected(mode, epoch, ds_id)[0]
+
+    def _selected(self, mode: str, epoch: int, ds_id: str) -> list[str]:
+        names = self.get_ds_ids(checks.whole_number("epoch", epoch), checks.one_of("mode", mode, MODES))
+        if not names:
+            raise ConfigError(
+                f"This Pipeline has no {mode} data{f' in epoch {epoch}' if mode in self.data else ''}. "
+                f"Modes with data: {quoted(self.get_modes(epoch))}."
+            )
+        if ds_id and ds_id not in names:
+            known = [name for name in names if name]
+            raise ConfigError(
+                f"There is no {mode} dataset with ds_id={ds_id!r}. Named ones: {quoted(known)}."
+                f"{did_you_mean(ds_id, known)}"
+            )
+        return [ds_id] if ds_id else names
+
+    def _bare_plan(self, mode: str, epoch: int, ds_id: str) -> Plan:
+        checks.one_of("mode", mode, MODES)
+        known = [name for name in (*self._ds_ids(), *self._member_names()) if name]
+        if ds_id and self.data and ds_id not in known:
+            raise ConfigError(
+                f"There is no ds_id={ds_id!r}. Named datasets: {quoted(known)}.{did_you_mean(ds_id, known)}"
+            )
+        only = list(self.data.get(mode, ()))
+        return Plan(
+            self.ops, 1, mode, checks.whole_number("epoch", epoch), [ds_id or (only[0] if len(only) == 1 else "")]
+        )
+
+    def _source(self, request: Request) -> Any:
+        return _at_epoch(self.data[request.mode][request.ds_id], request.epoch)
+
+    def _open_all(self, request: Request, ds_id: str) -> list[Pass]:
+        return [self._open(replace(request, ds_id=name)) for name in self._selected(request.mode, request.epoch, ds_id)]
+
+    def _open(self, request: Request) -> Pass:
+        source = self._source(request)
+        if sources.is_loader(source):
+            order = Order(self.seed, request.mode, request.ds_id, request.fit, request.epoch, 2**62, False)
+            return LoaderPass(source, order, self._keys, request, self._peeked[id(source)])
+        if not isinstance(source, InterleaveDataset):
+            return self._open_samples(request, source, request.ds_id, [request.ds_id])
+        turns = Counter(source.pattern[step % len(source.pattern)] for step in range(request.steps or 0))
+        passes = [
+            self._open_samples(
+                replace(
+                    request, steps=turns[number] or None, limit=request.limit and request.limit + len(source.pattern)
+                ),
+                member,
+                sources.member_id(request.ds_id, name, number),
+                [request.ds_id, name],
+            )
+            for number, (member, name) in enumerate(zip(source.datasets, source.names, strict=True))
+        ]
+        return InterleavedPass(passes, source.pattern, request.steps, request.limit)
+
+    def _open_samples(self, request: Request, dataset: Any, label: str, ds_ids: Sequence[str]) -> SamplePass:
+        visits = dataset.spoof_length if isinstance(dataset, ExtendDataset) else None
+        dataset = dataset.dataset if isinstance(dataset, ExtendDataset) else dataset
+        length = sources.require_samples(f"{request.mode}_data", dataset)
+        shuffle = request.mode == "train" if request.shuffle is None else request.shuffle
+        order = Order(self.seed, request.mode, label, request.fit, request.epoch, length, shuffle)
+        plan = Plan(self.ops, self.batch_size, request.mode, request.epoch, ds_ids, request.keep)
+        skips_errors = self._skips_errors or request.skip_errors
+        job = Job(plan.recipe, dataset, self._keys, skips_errors, None if request.plain else self._fuser)
+        cache = None
+        if plan.cached_nodes and not request.uncached:
+            cache = CacheView(
+                plan, self._shelves.get(plan.cache) or self._shelves.setdefault(plan.cache, new_shelf(plan.cache))
+            )
+        num_process = 0 if request.plain or request.inline else self.num_process
+        dispatch = partial(Dispatcher, self._executors, num_process, (request.mode, label))
+        most_errors = min(max(length // 4, 10), 1000) if self._max_errors is None else self._max_errors
+        skips = SkipList(most_errors, self._skipped, quiet=request.quiet)
+        return SamplePass(plan, Reader(dataset, order, job, cache), dispatch, skips, visits or length, request)
+
+    @contextmanager
+    def _looking(self, request: Request) -> Iterator[None]:
+        """Put back what is taken from a one-shot source, and leave no worker behind after an error."""
+        with sources.peeking(self._source(request)):
+            try:
+                yield
+            except (Exception, KeyboardInterrupt):
+                self.close()
+                raise
+
+    @contextmanager
+    def _peek(self, request: Request) -> Iterator[Iterator[Delivery]]:
+        request = replace(request, peek=True, inline=request.inline or self.num_process is None)
+        with self._looking(request), closing(self._open(request).deliveries()) as deliveries:
+            yield deliveries
+
+    def _look_through(self, mode: str, epoch: int, ds_id: str) -> Iterator[dict[str, Any]]:
+        with self._peek(Request(mode, epoch, self._selected(mode, epoch, ds_id)[0], shuffle=False)) as deliveries:
+            yield from (delivery.data for delivery in deliveries)
+
+    def _revisit(self, ref: SampleRef) -> tuple[Plan, Rows]:
+        """Load a visit's sample again, with the stream that it had."""
+        for name in self._selected(ref.mode, ref.epoch, ""):
+            request = Request(ref.mode, ref.epoch, name, ref.fit, peek=True, plain=True, uncached=True)
+            opened = self._open(request)
+            for source in getattr(opened, "passes", [opened]):
+                if isinstance(source, SamplePass) and source.order.ds_id == ref.ds_id:
+                    with self._looking(request):
+                        return source.plan, source.reader.visit(ref)
+        raise ConfigError(f"There is no dataset to take {ref} from. A loader's batches bypass the ops.")
