@@ -130,8 +130,13 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
 
 def users_classes(cls: type) -> list[type]:
     """List those of a class and its bases that are not from a library."""
-    files = ((base, getattr(sys.modules.get(base.__module__), "__file__", None)) for base in cls.__mro__)
-    return [base for base, file in files if base.__module__ == "__main__" or not is_library_file(file)]
+    # In a worker, a class that came by value has no module.
+    modules = ((base, sys.modules.get(base.__module__)) for base in cls.__mro__)
+    return [
+        base
+        for base, module in modules
+        if module is None or base.__module__ == "__main__" or not is_library_file(getattr(module, "__file__", None))
+    ]
 
 
 def reachable_from(value: Any) -> list[Any]:
