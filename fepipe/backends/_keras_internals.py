@@ -1,10 +1,14 @@
-"""Every use of a private part of Keras, in one place."""
+"""Every use of a private part of Keras or TensorFlow, in one place."""
 
-from collections.abc import Callable
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
 
 from fepipe._core.seeds import generators_kept
 from fepipe.errors import ConfigError
@@ -32,6 +36,46 @@ def named_layers(model: Any, name_of: Callable[[Any, int], str]) -> dict[str, An
 
     visit("", model)
     return found
+
+
+def stored(variable: Any) -> Any:
+    """Return the tf.Variable itself. Under mixed precision, `value` may be a rounded copy."""
+    return _private(variable, "_value") if isinstance(variable, keras.Variable) else variable
+
+
+def with_mask_of(old: Any, new: Any) -> Any:
+    """Hand on the padding mask that Keras hangs on a tensor."""
+    masking = _private(keras, "src").backend.common.masking
+    if (mask := _private(masking, "get_keras_mask")(old)) is not None:
+        masking.set_keras_mask(new, mask)
+    return new
+
+
+def call_context() -> Callable[[], AbstractContextManager[None]]:
+    """Return a way back into what the running layer inherits from its callers: `training`, and the autocast dtype."""
+    state = _private(_private(keras, "src").backend.common, "global_state")
+    now = {name: copy.copy(state.get_global_attribute(name)) for name in ("current_call_ctx", "autocast_scope")}
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, value in now.items():
+                stack.callback(state.set_global_attribute, name, state.get_global_attribute(name))
+                state.set_global_attribute(name, copy.copy(value))
+            yield
+
+    return again
+
+
+@contextmanager
+def eager_seeds_kept() -> Iterator[None]:
+    """Once seeded, eager `tf.random` takes a new seed from one generator for each call. Lend the block another."""
+    context = eager_context.context()
+    with ExitStack() as stack:
+        if (own := getattr(context, "_rng", None)) is not None:
+            stack.callback(setattr, context, "_rng", own)
+            context._rng = random.Random(repr(own.getstate()))
+        yield
 
 
 def own_weights(layer: Any) -> list[Any]:

@@ -73,6 +73,9 @@ class Backend(Protocol):
     def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
         """Run these layers through their wrappers within the block."""
 
+    def recomputing(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any, tape: Any) -> Any:
+        """Run a layer's `call` and keep only its inputs. The backward pass runs it again, with no side effects."""
+
     # Gradients and updates
 
     def trainable(self, model: Model) -> Callable[[], list[Any]]:

@@ -1,17 +1,21 @@
 """What both adapters do alike."""
 
+import copy
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import LayerWrapper
 from fepipe.errors import CheckpointError, ConfigError
 
 OPTIMIZER_NAMES = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
+# A model that makes weights on its first call has this attribute until then: the seed that they are drawn from.
+LAZY_SEED = "_fepipe_lazy_seed"
 
 
 def parse_device(name: str | None, gpus: int, why_no_gpu: Callable[[], str]) -> int | None:
@@ -25,6 +29,20 @@ def parse_device(name: str | None, gpus: int, why_no_gpu: Callable[[], str]) -> 
         reason = f"there {'is only 1 GPU' if gpus == 1 else f'are only {gpus} GPUs'}" if gpus else why_no_gpu()
         raise ConfigError(f"The device {name!r} is not available: {reason}. Choose 'cpu', or see `fepipe env`.")
     return int(match[2] or 0)
+
+
+def map_within(function: Callable[[Any], Any], value: Any) -> Any:
+    """Like `map_leaves`, but keep the type of a model's own kind of dict, whose entries may be read as attributes."""
+    if isinstance(value, MutableMapping) and type(value) is not dict:
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            mapped[key] = map_within(function, item)
+        return mapped
+    if type(value) is dict:
+        return {key: map_within(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_within(function, item) for item in value)
+    return map_leaves(function, value)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -11,10 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fepipe._core.blame import warn
+from fepipe._core.seeds import generators_kept
 from fepipe.backends import _keras_internals as internals
+from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
-from fepipe.backends._shared import parse_device, replacing_methods, require_same_entries
+from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
 from fepipe.backends._tensorflow_graph import Graph
+from fepipe.backends._tensorflow_recompute import call_recomputing
 from fepipe.backends._tensorflow_tensors import TensorflowTensors
 from fepipe.errors import ConfigError
 
@@ -30,17 +35,13 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def _saved(variables: Sequence[Any]) -> Restore:
-    copies = [tf.identity(_stored(variable)) for variable in variables]
+    copies = [tf.identity(internals.stored(variable)) for variable in variables]
 
     def restore() -> None:
         for variable, value in zip(variables, copies, strict=True):
             variable.assign(value)
 
     return restore
-
-
-def _stored(variable: Any) -> Any:
-    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 class TensorflowBackend:
@@ -118,7 +119,9 @@ class TensorflowBackend:
             yield
 
     def place(self, model: Model, device: Any) -> None:
-        pass  # Its variables were made on the device, within `building`.
+        # Its variables were made on the device, within `building`, or will be on its first call.
+        if not all(layer.built for layer in self.layers(model).values()):
+            object.__setattr__(model, LAZY_SEED, random.getrandbits(32))
 
     def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
         optimizer = keras.optimizers.get(optimizer_fn) if isinstance(optimizer_fn, str) else optimizer_fn()
@@ -149,19 +152,36 @@ class TensorflowBackend:
         return tensor
 
     def begin(self, model: Model) -> None:
-        pass
+        precision = built(model).precision
+        if precision is not None and all(layer.compute_dtype != precision for layer in self.layers(model).values()):
+            warn(
+                f"{model.model_name!r} was built with mixed_precision, but none of its layers computes in {precision}. "
+                "A Keras layer takes its dtype when it is made, so make the layers inside model_fn."
+            )
 
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
     ) -> Any:
-        if self._trials and not getattr(model, "_fepipe_has_run", False):
-            # Variables may be made on the first call, and a trial can only put back those that it has seen.
-            if len(known := model.variables) == 0 or not all(layer.built for layer in self.layers(model).values()):
-                model(*args, **kwargs, training=False)
-                for trial in self._trials:
-                    trial.callback(_saved([new for new in model.variables if not any(new is old for old in known)]))
-            object.__setattr__(model, "_fepipe_has_run", True)
+        if LAZY_SEED in model.__dict__:
+            self._make_lazy_weights(model, args, kwargs)
         return model(*args, **kwargs, training=training)
+
+    def _make_lazy_weights(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Draw them from the model's own seed, so that it makes no difference whether a trial comes first."""
+        known = set(map(id, model.variables))
+
+        def call() -> None:
+            model(*args, **kwargs, training=False)
+
+        with generators_kept(), self.trial([model], False) if tf.executing_eagerly() else nullcontext():
+            random.seed(getattr(model, LAZY_SEED))  # Keras takes each initializer's seed from Python's generator.
+            if tf.executing_eagerly():
+                call()
+            else:  # Tracing makes the variables, and this graph is never run.
+                tf.function(call, autograph=False).get_concrete_function()
+        object.__delattr__(model, LAZY_SEED)
+        for trial in self._trials:
+            trial.callback(_saved([variable for variable in model.variables if id(variable) not in known]))
 
     def penalties(self, model: Model) -> list[Tensor]:
         return model.losses
@@ -171,6 +191,9 @@ class TensorflowBackend:
 
     def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
         return replacing_methods("call", wrappers)
+
+    def recomputing(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any, tape: Any) -> Any:
+        return call_recomputing(layer, call, args, kwargs, tape)
 
     def trainable(self, model: Model) -> Callable[[], list[Any]]:
         return lambda: model.trainable_variables
@@ -189,7 +212,7 @@ class TensorflowBackend:
         return gradient  # A tensor holds no graph of its own: the tape does.
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return tf.identity(tensor)
+        return internals.with_mask_of(tensor, tf.identity(tensor))
 
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
@@ -267,6 +290,7 @@ class TensorflowBackend:
     def trial(self, models: Sequence[Model], weights: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self.set_random_state, self.random_state())
+            stack.enter_context(internals.eager_seeds_kept())
             for model in models:
                 stack.callback(self.snapshot(model, weights))
             self._trials.append(stack)

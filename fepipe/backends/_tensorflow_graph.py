@@ -1,5 +1,6 @@
 """Run a step as a TensorFlow graph, traced as seldom as the data allows."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,13 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
-from fepipe.errors import ConfigError, FepipeError
+from fepipe.errors import ConfigError
 
 _TRACES_BEFORE_WARNING = 5
+_MOST_TRACES = 24
 _MOST_KNOWN_FORMS = 4096
+# How many sizes a trace leaves open.
+_ALL_FIXED, _BATCH_FIXED, _OPEN = range(3)
 
 
 def _form(value: Any) -> Any:
@@ -20,6 +24,15 @@ def _form(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_form, value))
     return value.dtype, value.shape
+
+
+def _not_about_own_code(record: logging.LogRecord) -> bool:
+    """AutoGraph complains of each function that it must leave as it is, and those of fepipe do not need it."""
+    subject = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    return not str(getattr(subject, "__module__", "")).startswith("fepipe.")
+
+
+tf.get_logger().addFilter(_not_about_own_code)
 
 
 class Graph:
@@ -33,13 +46,15 @@ class Graph:
         self._step, self._xla = step, xla
         self._by_form: dict[Any, Any] = {}
         self._by_specs: list[tuple[Any, Any]] = []
-        self._open_sizes, self._autograph = True, False
+        self._openness, self._autograph = _OPEN, False
         self._changes: Counter[str] = Counter()
 
     def __call__(self, inputs: dict[str, Any], counters: Any) -> Any:
         try:
             function = self._by_form[_form(inputs)]
         except (KeyError, AttributeError):
+            function = None  # Tracing in here would chain this exception to the user's.
+        if function is None:
             function = self._find(inputs, counters)
         return function(*leaves(inputs), counters)
 
@@ -53,7 +68,9 @@ class Graph:
                     )
         exact = map_leaves(tf.TensorSpec.from_tensor, inputs)
         function = next((function for specs, function in self._by_specs if _fits(exact, specs)), None)
-        if function is None:
+        if function is None and len(self._by_specs) >= _MOST_TRACES:
+            function = self._flat_step(exact)
+        elif function is None:
             function = self._trace(inputs, exact, counters)
         if len(self._by_form) < _MOST_KNOWN_FORMS:
             self._by_form[_form(inputs)] = function
@@ -64,34 +81,36 @@ class Graph:
         changed = [key for key in earlier if key in exact and not _fits(exact[key], earlier[key])]
         self._changes.update(changed)
         while True:
-            specs = {k: _opened(spec, earlier.get(k)) for k, spec in exact.items()} if self._open_sizes else exact
+            specs = {key: _opened(spec, earlier.get(key), self._openness) for key, spec in exact.items()}
             try:
                 function = self._concrete(specs, counters)
                 break
-            except FepipeError:
-                raise
             except Exception as error:
                 if isinstance(error, tf.errors.OperatorNotAllowedInGraphError) and not self._autograph:
                     self._autograph = True
-                elif self._open_sizes:
-                    self._open_sizes = False
+                elif self._openness > _ALL_FIXED:
+                    self._openness -= 1
                 else:
                     raise
         self._by_specs.append((specs, function))
         if len(self._by_specs) == _TRACES_BEFORE_WARNING:
-            cause = "" if self._open_sizes else " An op needs fixed sizes: use tf.shape(x) rather than x.shape."
+            cause = "" if self._openness == _OPEN else " An op needs fixed sizes: use tf.shape(x) rather than x.shape."
             warn(
                 f"TensorFlow has traced this step {len(self._by_specs)} times, because the shape or dtype of "
-                f"{', '.join(map(repr, self._changes))} keeps changing. Each trace takes time and memory.{cause}"
+                f"{', '.join(map(repr, self._changes))} keeps changing. Each trace takes time and memory, so "
+                f"after {_MOST_TRACES} new shapes will run eagerly.{cause}"
             )
         return function
 
-    def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
+    def _flat_step(self, specs: dict[str, Any]) -> Callable[..., Any]:
         def flat_step(*tensors: Any) -> Any:
             given = iter(tensors)
             return self._step(map_leaves(lambda _: next(given), specs), tensors[-1])
 
-        function = tf.function(flat_step, autograph=self._autograph, jit_compile=self._xla)
+        return flat_step
+
+    def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
+        function = tf.function(self._flat_step(specs), autograph=self._autograph, jit_compile=self._xla)
         return function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters))
 
 
@@ -100,15 +119,14 @@ def _fits(exact: Any, specs: Any) -> bool:
     return len(own) == len(other) and all(one.is_subtype_of(two) for one, two in zip(own, other, strict=True))
 
 
-def _opened(exact: Any, earlier: Any) -> Any:
+def _opened(exact: Any, earlier: Any, openness: int) -> Any:
     def open_one(spec: tf.TensorSpec) -> tf.TensorSpec:
         before = next(previous, spec)
-        shape = (
-            spec.shape
-            if before.shape.rank != spec.shape.rank
-            else spec.shape.most_specific_compatible_shape(before.shape)
-        )
-        return tf.TensorSpec([None, *shape[1:]] if shape.rank else [], spec.dtype)
+        if openness == _ALL_FIXED or not spec.shape.rank:
+            return spec
+        shape = spec.shape.most_specific_compatible_shape(before.shape)
+        rest = (spec.shape if shape.rank is None else shape)[1:]
+        return tf.TensorSpec([None if openness == _OPEN else spec.shape[0], *rest], spec.dtype)
 
     previous = iter(() if earlier is None else leaves(earlier))
     return map_leaves(open_one, exact)

@@ -13,7 +13,8 @@ from torch import nn
 
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
-from fepipe.backends._shared import parse_device, replacing_methods, require_same_entries
+from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._torch_recompute import call_recomputing
 from fepipe.backends._torch_tensors import TorchTensors
 from fepipe.errors import ConfigError
 
@@ -44,6 +45,7 @@ class TorchBackend:
 
     def __init__(self) -> None:
         self._callers: dict[Model, Any] = {}
+        self._trials: list[ExitStack] = []
 
     def describe(self) -> list[str]:
         lines = [f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads"]
@@ -105,9 +107,16 @@ class TorchBackend:
 
     def place(self, model: Model, device: Any) -> None:
         model.to(device)
+        if not all(map(_is_real, itertools.chain(model.parameters(), model.buffers()))):
+            setattr(model, LAZY_SEED, int(torch.randint(2**31, ())))
 
     def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
         weights = list(model.parameters())
+        if not weights:
+            raise ConfigError(
+                f"{type(model).__name__} has no parameters to optimise. Pass optimizer_fn=None, or, if it keeps its "
+                "layers in a plain list, use nn.ModuleList."
+            )
         if isinstance(optimizer_fn, str):
             settings: dict[str, Any] = {"lr": 0.01} if optimizer_fn == "sgd" else {}
             fusable = all(_is_real(w) and w.is_floating_point() and w.is_contiguous() for w in weights)
@@ -154,6 +163,8 @@ class TorchBackend:
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
     ) -> Any:
+        if LAZY_SEED in model.__dict__:
+            self._make_lazy_weights(model, args, kwargs)
         if model.training != training:
             model.train(training)
         caller: Any = self._callers.get(model, model)
@@ -161,6 +172,16 @@ class TorchBackend:
             return caller(*args, **kwargs)
         with torch.autocast((self.device_of(model) or _CPU).type, getattr(torch, precision)):
             return caller(*args, **kwargs)
+
+    def _make_lazy_weights(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Draw them from the model's own seed, so that it makes no difference whether a trial comes first."""
+        with ExitStack() as stack, torch.no_grad():
+            stack.callback(self.set_random_state, self.random_state())
+            torch.manual_seed(getattr(model, LAZY_SEED))
+            model.eval()(*args, **kwargs)
+        delattr(model, LAZY_SEED)
+        for trial in self._trials:
+            trial.callback(self.snapshot(model, True))
 
     def penalties(self, model: Model) -> list[Tensor]:
         return []
@@ -170,6 +191,9 @@ class TorchBackend:
 
     def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
         return replacing_methods("forward", wrappers)
+
+    def recomputing(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any, tape: Any) -> Any:
+        return call_recomputing(layer, call, args, kwargs)
 
     def trainable(self, model: Model) -> Callable[[], list[Any]]:
         weights = list(model.parameters())
@@ -310,6 +334,8 @@ class TorchBackend:
                     stack.callback(setattr, layer, "training", layer.training)
                 for weight in model.parameters():
                     stack.callback(setattr, weight, "grad", weight.grad)
+            self._trials.append(stack)
+            stack.callback(self._trials.pop)
             yield
 
     def _to_numpy(self, value: Any) -> Any:

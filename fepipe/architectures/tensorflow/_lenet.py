@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
-from fepipe._core import checks
 from fepipe.architectures._shapes import image_shape
+from fepipe.architectures.tensorflow._parts import classifier
 
 
 def LeNet(input_shape: Sequence[int] = (28, 28, 1), classes: int = 10) -> keras.Model:
@@ -16,4 +16,4 @@ def LeNet(input_shape: Sequence[int] = (28, 28, 1), classes: int = 10) -> keras.
     x = layers.MaxPool2D()(layers.Conv2D(64, 3, activation="relu", name="conv2")(x))
     x = layers.Flatten()(layers.Conv2D(64, 3, activation="relu", name="conv3")(x))
     x = layers.Dense(64, "relu", name="fc1")(x)
-    return keras.Model(images, layers.Dense(checks.whole_number("classes", classes), "softmax", name="fc2")(x))
+    return keras.Model(images, classifier(x, classes, "fc2"))

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fepipe._core import checks
 from fepipe.architectures._shapes import image_shape
+from fepipe.architectures.torch._parts import as_images, full_precision
 
 
 class LeNet(nn.Module):
@@ -24,7 +25,7 @@ class LeNet(nn.Module):
         self.fc2 = nn.Linear(64, checks.whole_number("classes", classes))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = (x.unsqueeze(1) if x.ndim == 3 else x).to(self.conv1.weight.dtype)
+        x = as_images(x, self.conv1)
         for convolution in (self.conv1, self.conv2):
             x = functional.max_pool2d(convolution(x).relu(), 2)
-        return self.fc2(self.fc1(self.conv3(x).relu().flatten(1)).relu()).softmax(-1)
+        return full_precision(self.fc2(self.fc1(self.conv3(x).relu().flatten(1)).relu())).softmax(-1)

@@ -4,13 +4,15 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.keys import Names, to_list
 from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._built import built
-from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._protocol import LayerWrapper, Model, Tensor
+from fepipe.backends._shared import LAZY_SEED, map_within
 from fepipe.errors import ConfigError, FepipeError, OutputError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
@@ -42,6 +44,8 @@ class ModelOp(TensorOp):
         trainable: False keeps dropout and batch norm in eval mode. It does not freeze weights.
         gradients: False records no gradients, and needs `trainable=False`.
         intermediate_layers: names or numbers of layers, whose outputs follow the model's own.
+        gradient_checkpointing: save memory by running layers again in the backward pass, with the same results. Give
+            names or numbers of layers, or True for the model's blocks: layers that are made of layers.
         channels_last: False keeps torch from trying the channels-last memory layout, which is often faster.
     """
 
@@ -58,6 +62,7 @@ class ModelOp(TensorOp):
         gradients: bool = True,
         intermediate_layers: str | int | Sequence[str | int] | None = None,
         *,
+        gradient_checkpointing: bool | str | int | Sequence[str | int] = False,
         channels_last: bool = True,
     ) -> None:
         input_keys, output_keys = (keys.values() if isinstance(keys, Mapping) else keys for keys in (inputs, outputs))
@@ -75,6 +80,7 @@ class ModelOp(TensorOp):
                 f"outputs needs a key for the model's own output and then one for each of the "
                 f"{len(self.intermediate_layers)} intermediate_layers, but is {self.outputs}."
             )
+        self._recomputed = self._layers_to_recompute(gradient_checkpointing)
         self._output_names = list(outputs) if isinstance(outputs, Mapping) else None
         self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else None)
         self._ways: dict[Any, _Way] = {}
@@ -93,6 +99,38 @@ class ModelOp(TensorOp):
                 f"{did_you_mean(name, layers)} Its layers: {quoted(path for path in found or layers if path)}."
             )
         return found[0], layers[found[0]]
+
+    def _layers_to_recompute(self, choice: Any) -> list[Any]:
+        if choice is False:
+            return []
+        layers_of = self._built.backend.layers
+        names = None if choice is True else to_list(choice)
+        chosen = self._blocks() if names is None else [self._layer(name)[1] for name in names]
+        # The output of a layer inside a recomputed one would be cut off from the gradients.
+        watched = {id(layer): name for name, layer in self.intermediate_layers}
+        free = [block for block in chosen if not any(id(x) in watched for x in list(layers_of(block).values())[1:])]
+        if names is not None and len(free) < len(chosen):
+            raise ConfigError(
+                f"One of the intermediate_layers ({quoted(watched.values())}) is inside a layer that "
+                "gradient_checkpointing names. Name other layers, or use gradient_checkpointing=True."
+            )
+        if names is None and not free:
+            raise ConfigError(
+                f"gradient_checkpointing=True finds no blocks in {self.model.model_name!r}, and running single layers "
+                "again saves little. Group its layers, as with a Sequential for each few, or name the layers."
+            )
+        return free
+
+    def _blocks(self) -> list[Any]:
+        """A block that is much of the model would save little, so its own blocks stand in for it if it has any."""
+        layers_of = self._built.backend.layers
+        whole, *parts = layers_of(self.model).values()
+        inner = {id(part): list(layers_of(part).values())[1:] for part in (whole, *parts)}
+        return [
+            part
+            for part in parts
+            if (own := inner[id(part)]) and (3 * len(own) <= len(parts) or not any(inner[id(x)] for x in own))
+        ]
 
     def _arrangement(self, names: list[str] | None) -> Callable[[Any], tuple[Sequence[Any], Mapping[str, Any]]]:
         """Decide once how the inputs become the model's arguments."""
@@ -126,12 +164,30 @@ class ModelOp(TensorOp):
 
     def forward(self, data: Any, state: State) -> Any:
         training = self.trainable and state["mode"] == "train"
+        if self._recomputed and self.gradients and state.get("req_grad"):
+            with self._built.backend.wrapping(self._recomputing_wrappers(state["tape"])):
+                return self._call_some_way(data, training)
         if self.gradients:
             return self._call_some_way(data, training)
         backend = self._built.backend
         with backend.not_recording(state.get("tape")):
             result = self._call_some_way(data, training)
-        return map_leaves(lambda x: backend.tensors.detach(x) if backend.tensors.is_tensor(x) else x, result)
+        return map_within(lambda x: backend.tensors.detach(x) if backend.tensors.is_tensor(x) else x, result)
+
+    def _recomputing_wrappers(self, tape: Any) -> list[tuple[Any, LayerWrapper]]:
+        """Of layers inside each other the outermost that runs is recomputed. A mere list of layers never runs."""
+        running: list[Any] = []
+
+        def recompute(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if running or hasattr(self.model, LAZY_SEED):
+                return call(*args, **kwargs)
+            running.append(layer)
+            try:
+                return self._built.backend.recomputing(layer, call, args, kwargs, tape)
+            finally:
+                running.pop()
+
+        return [(layer, partial(recompute, layer)) for layer in self._recomputed]
 
     def _call_some_way(self, data: Any, training: bool) -> Any:
         """Find the first way that the model accepts. The choice depends on the inputs' forms alone, never on timing."""
@@ -139,21 +195,36 @@ class ModelOp(TensorOp):
         form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
         if (way := self._ways.get(form)) is not None:
             return self._call(data, way, training)
+        try:
+            result, way = self._try_ways(data, values, training)
+        except Exception as error:
+            if not isinstance(error, FepipeError):
+                error.add_note(f"{self.model.model_name!r} was given {self._described(data)}.")
+            raise
+        if len(self._ways) >= _MOST_WAYS_KEPT:
+            self._ways.clear()
+        self._ways[form] = way
+        return result
+
+    def _described(self, data: Any) -> str:
+        tensors = self._built.backend.tensors
+        given = [
+            f"{key!r} {tuple(x.shape)} {tensors.dtype(x)}" if tensors.is_tensor(x) else f"{key!r}, a {type(x).__name__}"
+            for key, x in zip(self.inputs, data if self.in_list else [data], strict=False)
+        ]
+        return " and ".join(given) or "no inputs"
+
+    def _try_ways(self, data: Any, values: Sequence[Any], training: bool) -> tuple[Any, _Way]:
         backend, ways, errors = self._built.backend, list(self._candidates(values)), []
         restore = backend.before_attempt(self.model) if len(ways) > 1 else None
         for way in ways:
             try:
-                result = self._call(data, way, training)
+                return self._call(data, way, training), way
             except Exception as error:
                 if restore is None or isinstance(error, FepipeError | MemoryError) or "out of memory" in str(error):
                     raise
                 errors += [error] if way.layout is None else []
                 restore()
-                continue
-            if len(self._ways) >= _MOST_WAYS_KEPT:
-                self._ways.clear()
-            self._ways[form] = way
-            return result
         raise errors[0]
 
     def _candidates(self, values: Sequence[Any]) -> Iterator[_Way]:
@@ -197,16 +268,16 @@ class ModelOp(TensorOp):
             result = self._with_layers(lambda: backend.forward(self.model, args, kwargs, training, precision))
         else:
             result = self._picked(backend.forward(self.model, args, kwargs, training, precision), self.outputs)
-        return result if precision is None and way.layout is None else map_leaves(finish, result)
+        return result if precision is None and way.layout is None else map_within(finish, result)
 
     def _with_layers(self, run: Callable[[], Any]) -> list[Any]:
         backend, seen = self._built.backend, dict[str, Any]()
 
         def keeper(name: str) -> Callable[..., Any]:
-            def keep(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            def keep(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
                 seen[name] = call(*args, **kwargs)
                 # The model goes on with a copy, which an in-place activation is free to overwrite.
-                return map_leaves(lambda x: backend.copy(x) if backend.tensors.is_tensor(x) else x, seen[name])
+                return map_within(lambda x: backend.copy(x) if backend.tensors.is_tensor(x) else x, seen[name])
 
             return keep
 

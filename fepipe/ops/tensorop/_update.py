@@ -10,7 +10,8 @@ from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.errors import ConfigError, DisconnectedLossError
+from fepipe.backends._shared import LAZY_SEED
+from fepipe.errors import ConfigError, DisconnectedLossError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import StepState, TensorOp
 
@@ -58,6 +59,8 @@ class UpdateOp(TensorOp):
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> None:
+        if not isinstance(loss_name, str):
+            raise ConfigError(f"loss_name must be one key, but is {loss_name!r}. Add losses up in a LambdaOp first.")
         super().__init__([loss_name, *([] if gradients is None else [gradients])], None, mode, ds_id)
         self._built = built(model, "UpdateOp")
         if model.optimizer is None:
@@ -91,6 +94,9 @@ class UpdateOp(TensorOp):
     def _begin(self) -> None:
         backend = self._built.backend
         self._trainable = backend.trainable(self.model)
+        # A step that makes variables while it is traced is traced twice.
+        if not (self._built.in_trial or self.model.current_optimizer is None or hasattr(self.model, LAZY_SEED)):
+            backend.prepare_update(self.model.current_optimizer, self.model)
 
     def forward(self, data: list[Any], state: State) -> None:
         if not isinstance(state, StepState):
@@ -103,7 +109,9 @@ class UpdateOp(TensorOp):
                 f"{self.model.model_name!r} has no trainable weight for {self.loss_name!r} to train."
             )
         loss = backend.tensors.reduce("mean", data[0], None, False) if len(data[0].shape) else data[0]
-        gradients = self._ready(data[1], weights) if self.gradients else self._differentiate(loss, weights, state)
+        gradients = (
+            self._ready(data[1], weights, state.trial) if self.gradients else self._differentiate(loss, weights, state)
+        )
         if any(gradient is None for gradient in gradients):
             weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
@@ -118,12 +126,18 @@ class UpdateOp(TensorOp):
             "on the way, and check that the UpdateOp names the right model."
         )
 
-    def _ready(self, gradients: Any, weights: Sequence[Any]) -> list[Any]:
+    def _ready(self, gradients: Any, weights: Sequence[Any], trial: bool) -> list[Any]:
         if not isinstance(gradients, list | tuple) or len(gradients) != len(weights):
             raise ConfigError(
                 f"{self.gradients!r} must be a list of {len(weights)} gradients, one for each trainable weight of "
                 f"{self.model.model_name!r}, as GradientOp(model=...) gives."
             )
+        for place, (gradient, weight) in enumerate(zip(gradients, weights, strict=True) if trial else ()):
+            if gradient is not None and (shape := tuple(getattr(gradient, "shape", ()))) != tuple(weight.shape):
+                raise ShapeError(
+                    f"Gradient {place} of {self.gradients!r} has the shape {shape}, but trainable weight {place} of "
+                    f"{self.model.model_name!r} has {tuple(weight.shape)}. Keep the order of the weights."
+                )
         return [None if gradient is None else self._built.backend.detach_gradient(gradient) for gradient in gradients]
 
     def _differentiate(self, loss: Tensor, weights: Sequence[Any], state: StepState) -> list[Any]:

@@ -1,0 +1,45 @@
+"""Gradient checkpointing of one layer, on PyTorch."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fepipe.backends._shared import map_within
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    # The last copy is no leaf, so the layer may write to it.
+    return value.detach().requires_grad_(value.requires_grad).clone()
+
+
+def call_recomputing(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """torch repeats the random state and autocast itself. Inputs, buffers, modes and weights are repeated here."""
+    if not torch.is_grad_enabled():
+        return call(*args, **kwargs)
+    first_call, inputs = [(args, kwargs)], map_within(_copied, (args, kwargs))
+    modes = [(part, part.training) for part in layer.modules()]
+    buffers = [(part, name, buffer.clone()) for part, _ in modes for name, buffer in part.named_buffers(recurse=False)]
+    weights = list(layer.parameters())
+
+    def run(*saved_weights: Any) -> Any:
+        if first_call:
+            given, named = first_call.pop()
+            return call(*given, **named)
+        settings = [(part, "training", mode) for part, mode in modes]
+        settings += [(part, name, buffer.clone()) for part, name, buffer in buffers]
+        settings += [(weight, "data", saved.data) for weight, saved in zip(weights, saved_weights, strict=False)]
+        with ExitStack() as stack:
+            for owner, name, value in settings:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            given, named = map_within(_copied, inputs)
+            return call(*given, **named)
+
+    # As arguments, weights are saved like any tensor: as copies, if an update comes before the backward pass.
+    # The inputs tell torch whose random state to keep, when the layer has no weights.
+    return checkpoint(run, *weights, *(x for x in inputs[0] if isinstance(x, torch.Tensor)), use_reentrant=False)
