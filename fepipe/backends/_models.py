@@ -45,7 +45,7 @@ class ModelAdapter(Protocol):
 
 
 def adapter_of(backend: Backend) -> ModelAdapter:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_models")  # type: ignore[return-value]
+    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_models")
 
 
 def get_lr(model: Model) -> float:

@@ -341,7 +341,8 @@ class ClassificationReport(_ClassMetric):
     def _results(self, tally: Tally) -> dict[str, Any]:
         if not (rows := self._rows(tally)):
             return {}
-        support, results, lines = [row["support"] for row in rows.values()], {}, list(rows.items())
+        support, lines = [row["support"] for row in rows.values()], list(rows.items())
+        results: dict[str, Any] = {}
         for kind, weights in (("macro", None), ("weighted", support)):
             means = {name: float(np.average([row[name] for row in rows.values()], None, weights)) for name in _RATIOS}
             results |= {f"{self.output_name}_{kind}_{name}": mean for name, mean in means.items()}

@@ -116,7 +116,8 @@ class CSVLogger(Trace):
     def on_begin(self, data: Data) -> None:
         make_folder(self.filename.parent)
         self._table, self._unseen = _Table(self.filename), Unseen(self, self.monitor_names)
-        adds = self.system.resumed or self.system.mode == "test"
+        # A call of `fit` is finished from the start when a later call is the one to be resumed.
+        adds = self.system.resumed or self.system.mode == "test" or self.system._loop.is_finished
         if adds:
             self._table.open()
         self._table.rewrite(self._table.columns, None if adds else 0)

@@ -171,7 +171,7 @@ class TensorBoard(Trace):
         self._latest, self._unseen = {}, Unseen(self, self.write_images)
         if self.system.mode == "train":
             self.run_dir = None
-            if not self.system.resumed:
+            if not (self.system.resumed or self.system._loop.is_finished):
                 self._append(events.graph(self._nodes()) if self.write_graph else b"")
 
     def on_batch_end(self, data: Data) -> None:
