@@ -1,11 +1,13 @@
 """Train on PyTorch or TensorFlow from one definition, and learn which sample, op and line went wrong."""
 
 import importlib
+import os
 from typing import Any
 
 from fepipe._core.seeds import SampleRef
 from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._summary import Summary
+from fepipe._estimator._trace import EXTRA_TRACES as _EXTRA_TRACES
 from fepipe._network._build import build
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
@@ -19,3 +21,12 @@ def __getattr__(name: str) -> Any:
     if name in ("architectures", "debug", "display", "traces"):
         return importlib.import_module(f"fepipe.{name}")
     raise AttributeError(f"module 'fepipe' has no attribute {name!r}")
+
+
+def _diagnostic_traces() -> list[Any]:
+    if not (os.environ.get("DUMP_DIAGNOSTICS") or os.environ.get("INF_CHECK")):
+        return []
+    return importlib.import_module("fepipe.traces._diagnostics").switched_on()
+
+
+_EXTRA_TRACES.append(_diagnostic_traces)

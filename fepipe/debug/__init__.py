@@ -1,11 +1,55 @@
 """Tools that find what is wrong with a run. Those that take a model work in any training loop."""
 
+from fepipe.debug._allocations import allocations
 from fepipe.debug._capsules import replay
+from fepipe.debug._checked import checked, synchronous_kernels
+from fepipe.debug._diagnostics._health import DiagnosticsSummary
+from fepipe.debug._diagnostics._hooks import maybe_register_inf_check_hooks, register_inf_check_hooks
+from fepipe.debug._diagnostics._model import (
+    ModelDiagnostic,
+    attach_diagnostics,
+    load_diagnostics,
+    maybe_attach_diagnostics,
+)
+from fepipe.debug._diagnostics._statistics import TensorDiagnostic, TensorDiagnosticOptions
+from fepipe.debug._gradient_check import GradientCheck, check_gradients
+from fepipe.debug._leaks import LeakFinder
+from fepipe.debug._memory import memory_usage
+from fepipe.debug._model_profiler import ModelProfiler
+from fepipe.debug._nan_detector import NaNDetector, NaNFinding
 from fepipe.debug._nan_report import NaNReport
 from fepipe.debug._profile import Profile
+from fepipe.debug._stepper import debug_model
+from fepipe.debug._summaries import graph, summarize
+from fepipe.debug._timer import Timer
+from fepipe.debug._trace_level import trace_level
 
 __all__ = [
+    "DiagnosticsSummary",
+    "GradientCheck",
+    "LeakFinder",
+    "ModelDiagnostic",
+    "ModelProfiler",
+    "NaNDetector",
+    "NaNFinding",
     "NaNReport",
     "Profile",
+    "TensorDiagnostic",
+    "TensorDiagnosticOptions",
+    "Timer",
+    "allocations",
+    "attach_diagnostics",
+    "check_gradients",
+    "checked",
+    "debug_model",
+    "graph",
+    "load_diagnostics",
+    "maybe_attach_diagnostics",
+    "maybe_register_inf_check_hooks",
+    "memory_usage",
+    "register_inf_check_hooks",
     "replay",
+    "summarize",
+    "synchronous_kernels",
+    "trace_level",
 ]

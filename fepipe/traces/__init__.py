@@ -14,6 +14,8 @@ from fepipe.traces._classification import (
     Recall,
 )
 from fepipe.traces._csv_logger import CSVLogger
+from fepipe.traces._diagnostics import DiagnosticsTrace
+from fepipe.traces._memory import MemoryTrace
 from fepipe.traces._monitor_result import MonitorResult
 from fepipe.traces._nan import NaNTrace
 from fepipe.traces._pictures import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
@@ -34,6 +36,7 @@ __all__ = [
     "ClassificationReport",
     "ConfusionMatrix",
     "Data",
+    "DiagnosticsTrace",
     "Dice",
     "EarlyStopping",
     "F1Score",
@@ -41,6 +44,7 @@ __all__ = [
     "ImageSaver",
     "ImageViewer",
     "LRScheduler",
+    "MemoryTrace",
     "ModelSaver",
     "MonitorResult",
     "NaNTrace",

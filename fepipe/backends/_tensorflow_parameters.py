@@ -1,0 +1,90 @@
+"""TensorFlow's `ParameterAdapter`.
+
+A variable has no gradient hook. Its whole gradient, with every use and penalty added up, exists only as the result of
+`GradientTape.gradient`, so that method is wrapped while anything listens.
+"""
+
+import functools
+import threading
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import tensorflow as tf
+
+from fepipe.backends import _keras_internals as internals
+from fepipe.backends._parameters import Listener
+from fepipe.backends._protocol import Model
+from fepipe.backends._tensorflow import BACKEND
+from fepipe.backends._tensorflow_models import _NOT_WEIGHTS
+from fepipe.errors import CheckpointError
+
+_listeners: dict[object, tuple[Model, Listener]] = {}
+_plain_gradient = tf.GradientTape.gradient
+_thread = threading.local()
+
+
+def _names(model: Model) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for path, layer in BACKEND.layers(model).items():
+        for place, weight in enumerate(internals.own_weights(layer)):
+            name = f"{path}.{weight.name}".removeprefix(".")
+            names.setdefault(id(internals.stored(weight)), f"{name}_{place}" if name in names.values() else name)
+    return names
+
+
+@functools.wraps(_plain_gradient)
+def _reporting_gradient(self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    # A custom gradient may use a tape of its own, whose result is only a part of the outer one's.
+    nested, _thread.busy = getattr(_thread, "busy", False), True
+    try:
+        gradients = _plain_gradient(self, target, sources, *args, **kwargs)
+    finally:
+        _thread.busy = nested
+    if not nested and tf.executing_eagerly():
+        pairs = list(zip(map(internals.stored, tf.nest.flatten(sources)), tf.nest.flatten(gradients), strict=True))
+        for model, listener in list(_listeners.values()):
+            names = _names(model)
+            for weight, gradient in reversed(pairs):
+                if gradient is not None and id(weight) in names:
+                    listener(names[id(weight)], *map(BACKEND.tensors.to_numpy, (weight, BACKEND.dense(gradient))))
+    return gradients
+
+
+@contextmanager
+def listening(model: Model, listener: Listener) -> Iterator[None]:
+    _listeners[key := object()] = model, listener
+    tf.GradientTape.gradient = _reporting_gradient
+    try:
+        yield
+    finally:
+        del _listeners[key]
+        if not _listeners:
+            tf.GradientTape.gradient = _plain_gradient
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+
+    def read(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset) and not _NOT_WEIGHTS.search(name):
+            if entry.external or entry.is_virtual:
+                raise ValueError(f"{name} points to another file")
+            array = np.asarray(entry)
+            if entry.attrs.get("dtype") == "bfloat16":
+                array = array.view(tf.bfloat16.as_numpy_dtype).astype(np.float32)
+            arrays[".".join(word for word in name.split("/") if word not in ("layers", "vars"))] = array
+
+    try:
+        with ExitStack() as stack:
+            source: Any = path
+            if not h5py.is_hdf5(path):
+                source = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5"))
+            stack.enter_context(h5py.File(source, "r")).visititems(read)
+    except Exception as error:
+        raise CheckpointError(f"{path} is damaged, or is not a file of Keras weights: {error}.") from error
+    return arrays

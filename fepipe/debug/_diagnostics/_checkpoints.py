@@ -1,0 +1,98 @@
+"""Compare the weights in two files. No code in them is run."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from fepipe._core import store
+from fepipe._core.files import PathLike
+from fepipe.backends._parameters import parameters_of
+from fepipe.debug._diagnostics._reports import grouped
+from fepipe.errors import CheckpointError
+
+_HDF5 = b"\x89HDF"
+_ZIP = b"PK"
+_PICKLE = b"\x80"
+
+
+def _from_safetensors(path: Path) -> dict[str, np.ndarray]:
+    from safetensors import safe_open
+
+    with safe_open(path, "np") as tensors:
+        is_ours = "fepipe_manifest" in (tensors.metadata() or {})
+    if not is_ours:
+        return parameters_of("torch").read_arrays(path)
+    models = store.load(path, "checkpoint")["network"]["models"]
+    return {
+        (f"{model['name']}." if len(models) > 1 else "") + name.removesuffix(" (buffer)"): value
+        for model in models
+        for name, value in model["weights"].items()
+    }
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":
+        return _from_safetensors(path)
+    if start.startswith(_ZIP):
+        with zipfile.ZipFile(path) as archive:
+            is_keras = "model.weights.h5" in archive.namelist()
+        return parameters_of("tensorflow" if is_keras else "torch").read_arrays(path)
+    if start.startswith((_HDF5, _PICKLE)):
+        return parameters_of("tensorflow" if start.startswith(_HDF5) else "torch").read_arrays(path)
+    raise CheckpointError(f"{path} is not a torch, Keras or fepipe checkpoint.")
+
+
+def _read_weights(file: PathLike) -> dict[str, np.ndarray]:
+    from safetensors import SafetensorError
+
+    try:
+        arrays = _arrays(Path(file).expanduser())
+    except (OSError, zipfile.BadZipFile, SafetensorError) as error:
+        raise CheckpointError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+    weights = {
+        name: array
+        for name, array in arrays.items()
+        if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size
+    }
+    if not weights:
+        raise CheckpointError(f"{file} holds no floating-point weights. Save the model's own state in it.")
+    return weights
+
+
+def _rms(array: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(array, dtype=np.float64))))
+
+
+def _direction(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64) / (_rms(array) or 1.0)
+
+
+def compare_epochs(checkpoint1: PathLike, checkpoint2: PathLike, summarize: bool = False) -> list[str]:
+    """Show how far each weight has turned between two torch, Keras or fepipe checkpoints."""
+    first, second = _read_weights(checkpoint1), _read_weights(checkpoint2)
+    if first.keys().isdisjoint(second):
+        raise CheckpointError(
+            f"{checkpoint1} and {checkpoint2} have no weight in common: one begins with {next(iter(first))!r}, the "
+            f"other with {next(iter(second))!r}. Compare two files of one model, in one format."
+        )
+    rows, differences = [], {}
+    for name in first | second:
+        old, new = first.get(name), second.get(name)
+        if old is None or new is None:
+            rows.append(f"For {name}, missing from {checkpoint1 if old is None else checkpoint2}")
+        elif old.shape != new.shape:
+            rows.append(f"For {name}, shape={old.shape}->{new.shape}")
+        elif old.size == 1:
+            rows.append(f"For {name}, value={old.item():.4g}->{new.item():.4g}")
+        else:
+            with np.errstate(all="ignore"):
+                differences[name] = _rms(_direction(new) - _direction(old))
+                rows.append(f"For {name}, rms, diff: {_rms(old):.4g} {differences[name]:.4g}")
+    if summarize:
+        members = grouped(dict.fromkeys(differences, 1.0))
+        rows += ["", "# Aggregated diffs by module group"]
+        rows += [f"{key} {total / members[key]:.4g}" for key, total in grouped(differences).items()]
+    return rows

@@ -1,0 +1,176 @@
+"""Judge from the statistics which layers look sick."""
+
+import html
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.table import format_table
+from fepipe.debug._diagnostics._statistics import TensorDiagnostic
+
+_LIMITS = {"tanh": (-1, 1), "softsign": (-1, 1), "sigmoid": (0, 1), "hardsigmoid": (0, 1)}
+_NEAR_A_LIMIT = 0.025
+_MOST = 0.6
+_LARGE_OUTPUT, _LARGE_GRADIENT = 1e4, 1e2
+_SMALL_BESIDE_OTHERS, _SMALL_BESIDE_WEIGHT, _NO_EFFECT = 1e-4, 1e-3, 1e-8
+_ADVICE = {
+    "exploding": "lower the learning rate, scale the inputs, or clip the gradients",
+    "dead": "lower the learning rate, check the biases, or use a leaky activation",
+    "saturated": "scale down its inputs or the weights before it, or add normalisation",
+    "starved": "look for dead or saturated layers after it, or add normalisation or skip connections",
+}
+
+
+@dataclass(frozen=True)
+class LayerFinding:
+    """One layer that looks sick.
+
+    Attributes:
+        problem: "exploding", "dead", "saturated" or "starved".
+        severity: from 0 to 1, among findings of the same problem.
+    """
+
+    layer: str
+    problem: str
+    severity: float
+    evidence: str
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self.problem]
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    """A layer's output and the gradient for it, over all calls. `None` stands for what was not seen or does not apply.
+
+    Attributes:
+        dead: the share of its units that were never positive and passed nothing on.
+        saturated: the share of a bounded activation's values that lay at a limit.
+    """
+
+    layer: str
+    type: str
+    output_rms: float
+    gradient_rms: float | None
+    dead: float | None
+    saturated: float | None
+
+
+@dataclass(frozen=True)
+class DiagnosticsSummary:
+    """`findings` has the worst first, and `layers` is in the order that they ran."""
+
+    findings: list[LayerFinding]
+    layers: list[LayerStatistics]
+
+    def __str__(self) -> str:
+        if not self.layers:
+            return "No layer has run while the diagnostics were attached."
+        if not self.findings:
+            unseen = all(row.gradient_rms is None for row in self.layers)
+            return "No layer looks dead, saturated, exploding or starved." + " No gradient was seen." * unseen
+        rows = [(each.layer, each.problem, each.evidence) for each in self.findings]
+        advice = {each.problem: f"If {each.problem}: {each.advice}." for each in self.findings}
+        return "\n".join([format_table(("layer", "looks", "evidence"), rows), *advice.values()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+def _activation_of(layer: Any) -> str:
+    """A Keras layer may hold its activation, where any other is named after it."""
+    return getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__).lower().replace("_", "")
+
+
+class LayerWatch:
+    """What is kept about one output of a layer, beyond the dump's statistics."""
+
+    def __init__(self, layer: Any, output: TensorDiagnostic, has_weights: bool, channels_first: bool) -> None:
+        self.output, self.type = output, type(layer).__name__
+        self.gradient: TensorDiagnostic | None = None
+        self._limits = _LIMITS.get(_activation_of(layer))
+        # Pooling, dropout and containers would only repeat what the layer before them shows.
+        self._has_units = has_weights or "relu" in _activation_of(layer)
+        self._channels_first = channels_first
+        self._at_a_limit = self._elements = 0
+
+    def see(self, array: np.ndarray) -> None:
+        if self._limits is not None:
+            low, high = self._limits
+            margin = (high - low) * _NEAR_A_LIMIT
+            self._at_a_limit += int(np.count_nonzero((array < low + margin) | (array > high - margin)))
+            self._elements += array.size
+
+    def _dead_share(self) -> float | None:
+        output = self.output.statistics(eigs=False)
+        if not self._has_units or len(output) < 2:
+            return None
+        is_sequence = len(output) == 3 and not re.search("Conv|BatchNorm|InstanceNorm|GroupNorm", self.type)
+        axis = 1 if self._channels_first and not is_sequence else len(output) - 1
+        silent = output[axis]["abs"] == 0
+        # A ReLU that is a function has no output to look at, but it stops the gradient of the units that it silences.
+        gradient = self.gradient.statistics(eigs=False).get(axis) if self.gradient else None
+        if gradient is not None and gradient["abs"].shape == silent.shape:
+            silent |= (output[axis]["max"] < 0) & (gradient["abs"] == 0) & (gradient["abs"].any() or _all_off(output))
+        return float(silent.mean())
+
+    def statistics(self, name: str) -> LayerStatistics:
+        saturated = self._at_a_limit / self._elements if self._elements else None
+        gradient = self.gradient._rms() if self.gradient else None
+        return LayerStatistics(name, self.type, self.output._rms(), gradient, self._dead_share(), saturated)
+
+
+def _all_off(output: Mapping[int, Mapping[str, np.ndarray]]) -> bool:
+    return bool((output[0]["max"] < 0).all())
+
+
+def _orders_beyond(ratio: float) -> float:
+    """Turn how many times a threshold is passed into a severity."""
+    return 1 - 1 / (1 + math.log10(ratio)) if math.isfinite(ratio) else 1.0
+
+
+def _too_large(layer: str, what: str, rms: float, limit: float) -> Iterator[LayerFinding]:
+    if not rms <= limit:
+        evidence = f"{what} has RMS {rms:.3g}" if math.isfinite(rms) else f"{what} holds NaN or infinity"
+        yield LayerFinding(layer, "exploding", _orders_beyond(rms / limit), evidence)
+
+
+def _of_outputs(row: LayerStatistics) -> Iterator[LayerFinding]:
+    yield from _too_large(row.layer, "its output", row.output_rms, _LARGE_OUTPUT)
+    if row.dead is not None and row.dead > _MOST:
+        yield LayerFinding(row.layer, "dead", row.dead, f"{row.dead:.0%} of its units were never active")
+    if row.saturated is not None and row.saturated > _MOST:
+        yield LayerFinding(row.layer, "saturated", row.saturated, f"{row.saturated:.0%} of its values lie at a limit")
+
+
+def _of_weights(weights: Mapping[str, tuple[TensorDiagnostic, TensorDiagnostic]]) -> Iterator[LayerFinding]:
+    sizes = {name: (value._rms(), gradient._rms()) for name, (value, gradient) in weights.items()}
+    best = max((gradient for _, gradient in sizes.values() if math.isfinite(gradient)), default=0.0)
+    for name, (value, gradient) in sizes.items():
+        layer, _, own = name.rpartition(".")
+        layer = layer or name
+        yield from _too_large(layer, f"the gradient of its {own}", gradient, _LARGE_GRADIENT)
+        least = max(min(best * _SMALL_BESIDE_OTHERS, value * _SMALL_BESIDE_WEIGHT), value * _NO_EFFECT)
+        # A bias ahead of a normalisation rightly gets no gradient, so vectors are left out.
+        if gradient < least and len(weights[name][0]._axes) > 1:
+            evidence = f"the gradient of its {own} has RMS {gradient:.3g}; the model's largest is {best:.3g}"
+            yield LayerFinding(layer, "starved", _orders_beyond(least / gradient) if gradient else 1.0, evidence)
+
+
+def summarise(
+    layers: Mapping[str, LayerWatch],
+    containers: set[str],
+    weights: Mapping[str, tuple[TensorDiagnostic, TensorDiagnostic]],
+) -> DiagnosticsSummary:
+    """Rank causes ahead of their effects: a dead or saturated layer starves those before it."""
+    rows = [watch.statistics(name) for name, watch in layers.items()]
+    found = [finding for row in rows if row.layer not in containers for finding in _of_outputs(row)]
+    worst: dict[tuple[str, str], LayerFinding] = {}
+    for finding in sorted([*found, *_of_weights(weights)], key=lambda f: (list(_ADVICE).index(f.problem), -f.severity)):
+        worst.setdefault((finding.layer, finding.problem), finding)
+    return DiagnosticsSummary(list(worst.values()), rows)

@@ -1,0 +1,129 @@
+"""The statistics of a whole model, in any training loop."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fepipe._core import checks, store
+from fepipe._core.blame import warn
+from fepipe._core.files import PathLike
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._registry import backend_of_model
+from fepipe.debug._diagnostics._format import write_text
+from fepipe.debug._diagnostics._health import DiagnosticsSummary, LayerWatch, summarise
+from fepipe.debug._diagnostics._hooks import Hooks
+from fepipe.debug._diagnostics._statistics import TensorDiagnostic, TensorDiagnosticOptions, Vectors, options_from
+from fepipe.debug._taps import Tap
+
+Statistics = dict[str, dict[int, Vectors]]
+Target = PathLike | IO[str] | None
+_KIND = "file of diagnostics"
+
+
+class ModelDiagnostic(Hooks):
+    """Collects statistics of every output, gradient and parameter, until `remove` or the end of a `with` block.
+
+    Attributes:
+        diagnostics: each tensor's TensorDiagnostic, by its name in the dump.
+    """
+
+    def __init__(self, model: Model | Sequence[Model], opts: TensorDiagnosticOptions | None = None) -> None:
+        super().__init__(model)
+        self.opts = options_from(opts)
+        self.diagnostics: dict[str, TensorDiagnostic] = {}
+        self._layers: dict[str, LayerWatch] = {}
+        self._containers: set[str] = set()
+        self._weights: dict[str, tuple[TensorDiagnostic, TensorDiagnostic]] = {}
+        # By the model's id: what its loss is multiplied by under float16.
+        self._loss_scales: dict[int, float] = {}
+        self._first_step: int | None = None
+
+    def _add(self, name: str, array: np.ndarray, class_name: str | None = None) -> TensorDiagnostic:
+        if name not in self.diagnostics:
+            self.diagnostics[name] = TensorDiagnostic(self.opts, name)
+        self.diagnostics[name].accumulate(array, class_name)
+        return self.diagnostics[name]
+
+    def _unscaled(self, model: Model, gradient: np.ndarray) -> np.ndarray:
+        return gradient / np.float64(self._loss_scales[id(model)]) if id(model) in self._loss_scales else gradient
+
+    def _on_layer(self, model: Model, name: str, kind: str, tap: Tap, tensor: Tensor) -> None:
+        array = self._backend.tensors.to_numpy(self._backend.dense(tensor))
+        if not array.size:
+            return
+        place = "" if self._gives_one_tuple.get(id(tap.layer)) else tap.place
+        array = self._unscaled(model, array) if kind == "grad" else array
+        diagnostic = self._add(f"{name}.{kind}{place}", array, type(tap.layer).__name__)
+        if kind == "grad":
+            self._layers[name + place].gradient = diagnostic
+            return
+        if name + place not in self._layers:
+            is_container = len(self._backend.layers(tap.layer)) > 1
+            has_weights = not is_container and bool(self._backend.weights(tap.layer))
+            channels_first = self._backend.name == "torch" or getattr(tap.layer, "data_format", "") == "channels_first"
+            self._layers[name + place] = LayerWatch(tap.layer, diagnostic, has_weights, channels_first)
+            self._containers |= {name + place} if is_container else set()
+        self._layers[name + place].see(array)
+
+    def _on_parameter(self, model: Model, name: str, value: np.ndarray, gradient: np.ndarray) -> None:
+        if value.size:
+            gradient = self._unscaled(model, gradient)
+            self._weights[name] = self._add(f"{name}.param_value", value), self._add(f"{name}.param_grad", gradient)
+
+    def statistics(self) -> Statistics:
+        """Return `{tensor name: {axis: {statistic: vector}}}`."""
+        return {name: self.diagnostics[name].statistics() for name in sorted(self.diagnostics)}
+
+    def summary(self) -> DiagnosticsSummary:
+        """Rank the layers that look exploding, dead, saturated or starved of gradient."""
+        return summarise(self._layers, self._containers, self._weights)
+
+    def should_stop(self, step: int, stop_after_steps: int = 5) -> bool:
+        """Tell whether this many steps have run, counting from the first `step` given since the last dump."""
+        checks.whole_number("stop_after_steps", stop_after_steps)
+        self._first_step = step if self._first_step is None else self._first_step
+        return step + 1 >= self._first_step + stop_after_steps
+
+    def _dump(self, output_file: Target) -> None:
+        if not self.diagnostics:
+            warn("The dump is empty, since the model has not run while the diagnostics were attached.")
+        self._first_step = None
+        write_text("".join(self.diagnostics[name]._text() for name in sorted(self.diagnostics)), output_file)
+
+    def print_diagnostics(self, output_file: Target = None) -> Statistics:
+        """Write the dump to a path, an open file or the standard output, and return the statistics."""
+        self._dump(output_file)
+        return self.statistics()
+
+    print = print_diagnostics
+
+    def save(self, path: PathLike, output_file: Target = None) -> Path:
+        """Write the dump, and store the statistics at `path` for `load_diagnostics`."""
+        store.save(path, self.print_diagnostics(output_file), _KIND)
+        return Path(path)
+
+
+def load_diagnostics(path: PathLike) -> Statistics:
+    """Read the statistics that `ModelDiagnostic.save` stored."""
+    return store.load(Path(path).expanduser(), _KIND)
+
+
+def attach_diagnostics(model: Model, opts: TensorDiagnosticOptions | None = None) -> ModelDiagnostic:
+    """Start collecting statistics from a torch or Keras model. Its results do not change."""
+    return ModelDiagnostic(model, opts)._attach()
+
+
+def maybe_attach_diagnostics(model: Model, max_eig_dim: int = 512, ddp_unwrap: bool = True) -> ModelDiagnostic | None:
+    """Do so if the environment variable DUMP_DIAGNOSTICS is not empty.
+
+    Args:
+        ddp_unwrap: look at `model.module`, where that is a model, as in DistributedDataParallel.
+    """
+    opts = TensorDiagnosticOptions(max_eig_dim)
+    if not os.environ.get("DUMP_DIAGNOSTICS"):
+        return None
+    unwrap = ddp_unwrap and backend_of_model(model).is_model(getattr(model, "module", None))
+    return attach_diagnostics(model.module if unwrap else model, opts)

@@ -1,0 +1,140 @@
+"""Tensor statistics and the check for non-finite values, as Traces."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe._core.files import PathLike
+from fepipe._core.keys import Names
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace
+from fepipe.backends._built import built
+from fepipe.backends._conversion import to_number
+from fepipe.backends._models import path_argument
+from fepipe.backends._protocol import Model
+from fepipe.debug._diagnostics._health import DiagnosticsSummary
+from fepipe.debug._diagnostics._hooks import Hooks, InfCheck
+from fepipe.debug._diagnostics._model import ModelDiagnostic
+from fepipe.debug._diagnostics._statistics import TensorDiagnosticOptions
+from fepipe.debug._taps import backend_of_models
+from fepipe.errors import ConfigError
+
+
+class _HookingTrace(Trace):
+    """Has its hooks on for single steps, which run eagerly."""
+
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        self._this_step = cleanup.enter_context(ExitStack())
+
+    def _hook_this_step(self, hooks: Hooks) -> None:
+        self._this_step.enter_context(hooks._attach())
+        self.system._eager_requests.add(self)
+        self._this_step.callback(self.system._eager_requests.discard, self)
+
+    def on_batch_end(self, data: Data) -> None:
+        self._this_step.close()
+
+    def on_end(self, data: Data) -> None:
+        self._this_step.close()
+
+
+class DiagnosticsTrace(_HookingTrace):
+    """Collect statistics of every output, gradient and parameter for a few steps, and say which layers look sick.
+
+    Args:
+        model: one model or a list. By default, all of the Network's.
+        steps: how many steps to collect. A shorter run is reported at its end.
+        start: how many steps to let pass first.
+        output_file: where to write the dump, or "-" to print it. By default only the summary is printed.
+        stop: end the run once the steps are collected.
+        max_eig_dim: the longest axis that gets eigenvalues.
+        mode: of these, the first that runs is collected.
+
+    Attributes:
+        diagnostics: the ModelDiagnostic of the latest run that it collected from, or None.
+        summary: its DiagnosticsSummary, once the steps are collected.
+    """
+
+    def __init__(
+        self,
+        model: Model | Sequence[Model] | None = None,
+        *,
+        steps: int = 5,
+        start: int = 0,
+        output_file: PathLike | None = None,
+        stop: bool = False,
+        max_eig_dim: int = 512,
+        mode: Names = "train",
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(mode=mode, ds_id=ds_id)
+        self._models = None if model is None else backend_of_models(model)[1]
+        self.steps, self.start = checks.whole_number("steps", steps), checks.whole_number("start", start, 0)
+        self.output_file = output_file if output_file in (None, "-") else path_argument("output_file", output_file)
+        self.stop = stop
+        self._options = TensorDiagnosticOptions(max_eig_dim)
+        self.diagnostics: ModelDiagnostic | None = None
+        self.summary: DiagnosticsSummary | None = None
+
+    def on_begin(self, data: Data) -> None:
+        if not (models := self._models or self.system.network.models):
+            raise ConfigError("Tensor diagnostics need a model, and the Network has none. Add a ModelOp.")
+        self._collector: ModelDiagnostic | None = ModelDiagnostic(models, self._options)
+        self._steps_begun, self._watched_mode = 0, ""
+
+    def on_batch_begin(self, data: Data) -> None:
+        self._watched_mode = self._watched_mode or self.system.mode
+        if self._collector is None or self.system.mode != self._watched_mode:
+            return
+        self._steps_begun += 1
+        if self._steps_begun > self.start:
+            self._collector._loss_scales = {
+                id(model): float(to_number(built(model).scaling[0]))
+                for model in self.system.network.models
+                if built(model).scaling
+            }
+            self._hook_this_step(self._collector)
+
+    def on_batch_end(self, data: Data) -> None:
+        super().on_batch_end(data)
+        if self._collector is not None and self._steps_begun == self.start + self.steps:
+            self._report(self._collector)
+            if self.stop:
+                self.system.stop_training = True
+
+    def on_end(self, data: Data) -> None:
+        super().on_end(data)
+        if self._collector is not None and self._steps_begun > self.start:
+            self._report(self._collector)
+        elif self._collector is not None and self.system._failure is None:
+            warn(f"DiagnosticsTrace collected nothing: start is {self.start}, and it saw {self._steps_begun} steps.")
+
+    def _report(self, collected: ModelDiagnostic) -> None:
+        self._collector, self.diagnostics, self.summary = None, collected, collected.summary()
+        if self.output_file is not None:
+            collected._dump(None if self.output_file == "-" else self.output_file)
+        print(
+            f"Diagnostics of {self._watched_mode} steps {self.start + 1} to {self._steps_begun}:\n{self.summary}",
+            # A printed dump is usually sent to a file, and the summary should still be seen.
+            file=sys.stderr if self.output_file == "-" else sys.stdout,
+        )
+
+
+class _InfCheckTrace(_HookingTrace):
+    def on_batch_begin(self, data: Data) -> None:
+        system = self.system
+        if system.network.models:
+            check = InfCheck(system.network.models)
+            check._heading = f"INF_CHECK: {system.mode} batch {system.batch_idx} of epoch {system.epoch_idx}"
+            self._hook_this_step(check)
+
+
+def switched_on() -> list[Trace]:
+    """Return the Traces that the environment asks for."""
+    traces: list[Trace] = [_InfCheckTrace()] if os.environ.get("INF_CHECK") else []
+    if os.environ.get("DUMP_DIAGNOSTICS"):
+        traces.append(DiagnosticsTrace(output_file="-", stop=True, mode=None))
+    return traces
