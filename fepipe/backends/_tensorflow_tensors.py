@@ -33,7 +33,7 @@ def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
 
 def _spoiled(tensor: Tensor, wrong: Tensor) -> Tensor:
     """XLA drops every check, so there NaN has to stand in for the error."""
-    return tf.where(wrong, tf.constant(math.nan, tensor.dtype), tensor) if tensor.dtype.is_floating else tensor
+    return tensor * tf.cast(tf.where(wrong, math.nan, 1.0), tensor.dtype) if tensor.dtype.is_floating else tensor
 
 
 def _required(tape: Any) -> Any:
