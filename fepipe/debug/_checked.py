@@ -1,0 +1,130 @@
+"""Two switches that act after every primitive: raise where a value stops being finite, and wait for the GPU."""
+
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from fepipe._core.blame import warn
+from fepipe._core.keys import to_list
+from fepipe.backends._on_import import within_each_framework
+from fepipe.backends._primitives import Call, Watch, watching
+from fepipe.backends._protocol import Backend
+from fepipe.backends._registry import get_backend
+from fepipe.backends._taps import taps_of
+from fepipe.debug._looks import tensor_facts
+from fepipe.debug._sites import users_line
+from fepipe.errors import ConfigError, NonFiniteError
+
+_UNINITIALISED = frozenset({"empty", "resize", "resize_as", "set"})
+# Given an infinity as a plain number, these can make a NaN of it, as in 0 * -inf. Others only store the number.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow"})
+# Their gradient formulas divide by zero or take its log, and may then mask that element out.
+_SELF_MENDING = frozenset({"norm", "std", "std_mean", "pow", "xlogy", "dist", "euclidean_dist", "logsumexp", "atan2"})
+
+
+class _Checker(Watch):
+    def __init__(self, backend: Backend, ignore: Sequence[str]) -> None:
+        self._backend, self._ignore = backend, ignore
+        self._held: tuple[Call, NonFiniteError] | None = None
+        self._warned = False
+
+    def site(self) -> str | None:
+        return users_line()
+
+    def on_call(self, call: Call) -> None:
+        if not self._backend.tensors.has_value(None):
+            self._warn_of_graph()
+            return
+        if self._held is not None and (not call.backward or call.name != self._held[0].name):
+            self.raise_held()
+        outputs = [tensor_facts(tensor) for _, tensor in call.outputs]
+        bad = next((facts for facts in outputs if facts.nan), None) or next((f for f in outputs if f.inf), None)
+        if (bad is None and self._held is None) or call.name in _UNINITIALISED or call.name in self._ignore:
+            return
+        inputs = [tensor_facts(tensor) for _, tensor in call.inputs]
+        if bad is None:
+            if outputs and any(facts.nan or facts.inf for facts in inputs):
+                self._held = None
+            return
+        if bad.nan:
+            given = any(facts.nan for facts in inputs) or (call.constant and call.name not in _ARITHMETIC)
+        else:
+            given = any(facts.nan or facts.inf for facts in inputs) or call.constant
+        if given:
+            return
+        lines = [f"{'The gradient of ' * call.backward}{call.name} made {'NaN' if bad.nan else 'an infinity'}"]
+        if source := call.site or users_line():
+            file, _, number = source.rpartition(":")
+            lines = [f"{lines[0]} at {source}", f"    {linecache.getline(file, int(number)).strip()}"]
+        lines += [*(f"  input   {facts}" for facts in inputs), f"  output  {bad}"]
+        lines.append(f"If that is meant, pass ignore={call.name!r} to checked().")
+        self._held = self._held or (call, NonFiniteError("\n".join(line for line in lines if line.strip())))
+        if not (call.backward and call.name in _SELF_MENDING):
+            self.raise_held()
+
+    def raise_held(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            raise held[1]
+
+    def _warn_of_graph(self) -> None:
+        if not self._warned and not taps_of(self._backend).only_shapes():
+            self._warned = True
+            warn("checked() cannot see into a graph that is being traced. Run it eagerly, as with fit(eager=True).")
+
+
+class _Waiter(Watch):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def on_call(self, call: Call) -> None:
+        if self._backend.tensors.has_value(None):
+            self._backend.synchronize()
+
+
+@contextmanager
+def _watching_frameworks(watch_for: Callable[[Backend], Watch | None]) -> Iterator[None]:
+    def enter(name: str) -> ExitStack:
+        backend = get_backend(name)
+        with ExitStack() as stack:
+            if (watch := watch_for(backend)) is not None:
+                stack.enter_context(taps_of(backend).eagerly())
+                stack.enter_context(watching(backend, watch))
+            return stack.pop_all()
+
+    with within_each_framework(enter):
+        yield
+
+
+@contextmanager
+def checked(*, ignore: str | Sequence[str] = ()) -> Iterator[None]:
+    """Raise NonFiniteError at the first primitive, forward or backward, that makes a NaN or an infinity.
+
+    A value that is only handed on does not count: an infinity written as one, as in a mask, uninitialised memory, or a
+    NaN that was in the data.
+
+    Args:
+        ignore: primitives that may make such values, named as in the error, such as "log" for `log(mask)`.
+    """
+    names, checkers = to_list(ignore), []
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"ignore takes the names of primitives, such as 'log', but is {ignore!r}.")
+
+    def checker_for(backend: Backend) -> Watch:
+        checkers.append(checker := _Checker(backend, names))
+        return checker
+
+    with _watching_frameworks(checker_for):
+        yield
+    for checker in checkers:
+        checker.raise_held()
+
+
+@contextmanager
+def synchronous_kernels() -> Iterator[None]:
+    """Wait for the GPU after each primitive, so that a kernel's error is raised at the line that launched it.
+
+    Unlike CUDA_LAUNCH_BLOCKING=1, it can be turned on after the GPU is in use. With no GPU it does nothing.
+    """
+    with _watching_frameworks(lambda backend: _Waiter(backend) if backend.gpu_count() else None):
+        yield
