@@ -8,6 +8,7 @@ from fepipe._core.seeds import SampleRef
 from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._trace import EXTRA_TRACES as _EXTRA_TRACES
+from fepipe._estimator._trace import Trace as _Trace
 from fepipe._network._build import build
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
@@ -30,3 +31,17 @@ def _diagnostic_traces() -> list[Any]:
 
 
 _EXTRA_TRACES.append(_diagnostic_traces)
+
+
+class _OutOfMemoryAdvice(_Trace):
+    """It stands here so that `debug` is imported only when a run has failed."""
+
+    def on_end(self, data: Any) -> None:
+        if self.system._failure is not None:
+            self._on_failure(self.system._failure)
+
+    def _on_failure(self, error: BaseException) -> None:
+        importlib.import_module("fepipe.debug._out_of_memory").explain(error)
+
+
+_EXTRA_TRACES.append(lambda: [_OutOfMemoryAdvice()])

@@ -1,0 +1,51 @@
+"""What each framework can tell about memory."""
+
+import importlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fepipe.backends._protocol import Backend, Tensor
+from fepipe.backends._registry import FRAMEWORKS
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """One GPU's figures, in bytes. None stands for what the framework does not tell.
+
+    Attributes:
+        allocated: held by live tensors.
+        reserved: taken from the driver, which includes the allocator's spare blocks.
+        peak: the most that has been allocated at once.
+    """
+
+    name: str
+    allocated: int
+    reserved: int | None
+    peak: int | None
+
+
+@dataclass(frozen=True)
+class Block:
+    """The memory behind a tensor, which its views share. The address is its own for as long as `owner` lives."""
+
+    address: Hashable
+    size: int
+    owner: Any
+
+
+class MemoryAdapter(Protocol):
+    def devices(self) -> list[DeviceMemory]: ...
+    def block(self, tensor: Tensor) -> Block | None:
+        """Return None for a tensor that has no plain buffer: a symbolic, sparse or ragged one."""
+
+    def graph_behind(self, value: Any, seen: set[Any]) -> tuple[int, list[Tensor]]:
+        """Count the recorded operations that a value keeps alive, less those `seen`, and list what they have saved."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool: ...
+    def bytes_refused(self, error: BaseException) -> int | None:
+        """Return the size of the allocation that failed, if it was one on the CPU and the error tells."""
+
+
+def memory_of(backend: Backend) -> MemoryAdapter:
+    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_memory")

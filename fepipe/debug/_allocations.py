@@ -1,0 +1,113 @@
+"""The memory that each op allocates."""
+
+import tracemalloc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core.values import leaves
+from fepipe.backends._primitives import Call, Watch, watching
+from fepipe.backends._protocol import Backend
+from fepipe.debug._listing import Listed, Listing, in_units
+from fepipe.debug._memory import Ledger, block_of
+from fepipe.debug._walkthrough import Walkthrough
+from fepipe.errors import ConfigError
+from fepipe.ops._runner import Node, Part
+
+
+@dataclass
+class OpMemory:
+    """One op's figures, in bytes.
+
+    Attributes:
+        place: "Pipeline", where they are for one sample, or "Network", where they are for one batch.
+        allocated: for a NumpyOp, the most that it held at once. For a TensorOp, the sum of the float tensors that it
+            made, whether or not they were freed again; an UpdateOp's are those of the backward pass.
+        outputs: what is behind its outputs.
+    """
+
+    place: str
+    name: str
+    allocated: int = 0
+    outputs: int = 0
+
+
+@dataclass(repr=False)
+class Allocations(Listed):
+    """What `allocations` found. `ops` holds an OpMemory for each op, in the order in which they ran."""
+
+    ops: list[OpMemory]
+
+    def _listings(self) -> list[Listing]:
+        kinds = {"Pipeline": ("one sample", "most at once"), "Network": ("one batch", "allocated in all")}
+        return [
+            Listing(f"{place}, for {unit}", ["op", figure, "outputs"], rows, [1, 2])
+            for place, (unit, figure) in kinds.items()
+            if (rows := [[o.name, in_units(o.allocated), in_units(o.outputs)] for o in self.ops if o.place == place])
+        ]
+
+
+class _Meter(Watch):
+    """An observer that charges the outermost running op, from primitives or else from Python's allocator."""
+
+    def __init__(self, place: str, backend: Backend | None, weights: list[Any]) -> None:
+        self.ops: list[OpMemory] = []
+        self._place, self._backend, self._ledger = place, backend, Ledger()
+        self._running: OpMemory | None = None
+        self._weights = [block_of(weight) for weight in weights]
+        self._ledger.claim(weights)
+        self._ledger.claim(block.owner for block in self._weights if block and hasattr(block.owner, "shape"))
+
+    @contextmanager
+    def watch(self, part: Part, node: Node | None = None, store: Any = None) -> Iterator[None]:
+        if node is None or self._running is not None:
+            yield
+            return
+        self._running = op = OpMemory(self._place, part.name)
+        with self._traced(op) if self._backend is None else watching(self._backend, self):
+            yield
+        self._running = None
+        if not getattr(store, "dropped", False):
+            values = store if isinstance(store, Mapping) else store.row()
+            op.outputs = Ledger().claim(leaves([values[key] for key in node.op.outputs if key in values]))
+        self.ops.append(op)
+
+    @staticmethod
+    @contextmanager
+    def _traced(op: OpMemory) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+                stack.callback(tracemalloc.stop)
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            yield
+            op.allocated = tracemalloc.get_traced_memory()[1] - before
+
+    def on_call(self, call: Call) -> None:
+        given = {identity for identity, _ in call.inputs}
+        self._ledger.claim(tensor for _, tensor in call.inputs)
+        if self._running is not None:
+            self._running.allocated += self._ledger.claim(x for identity, x in call.outputs if identity not in given)
+
+
+def allocations(subject: Any, data: Any = None, *, mode: str = "train", epoch: int = 1, ds_id: str = "") -> Allocations:
+    """Return the memory that each op allocates, in a trial that changes nothing. Print the result.
+
+    Args:
+        subject: an Estimator, a Pipeline or a Network.
+        data: for a Network, a batch or a Pipeline. For a Pipeline, a sample to use in place of its own data.
+    """
+    walkthrough = Walkthrough(subject, data, mode, epoch, ds_id)
+    if walkthrough.batch is None and walkthrough.sample is None:
+        raise ConfigError("allocations needs data to run the ops on. Pass a batch or a sample as its second argument.")
+    walkthrough.through_pipeline(on_samples := _Meter("Pipeline", None, []))
+    if (step := walkthrough.step()) is None:
+        if walkthrough.network is not None:
+            raise ConfigError("The Network reads keys that only a run provides. Pass it with a batch that has them.")
+        return Allocations(on_samples.ops)
+    step.look(walkthrough.batch or {}, epoch)  # A first step may make weights, and try several layouts.
+    weights = [w for model in step.models for w in step.backend.weights(model).values()] if step.backend else []
+    step.look(walkthrough.batch or {}, epoch, on_batches := _Meter("Network", step.backend, weights))
+    return Allocations(on_samples.ops + on_batches.ops)

@@ -1,0 +1,116 @@
+"""Follow tensors through one forward pass, to learn which layer feeds which."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fepipe.backends._primitives import Call, Watch, identifier, watching
+from fepipe.backends._protocol import Backend, Model, Tensor
+from fepipe.debug._listing import Form, form_of, tensors_in
+
+_MOST_NAMES = 4
+
+
+@dataclass(eq=False)
+class Turn:
+    """One call of a "layer" or "function", or the model's "data". `groups` names the layers that it ran inside."""
+
+    kind: str
+    name: str
+    sources: list["Turn"]
+    outputs: list[Form]
+    groups: Sequence[str] = ()
+
+
+class LayerFlow(Watch):
+    """Layers are seen through their hooks, and the code between them through the primitives that it runs.
+
+    Attributes:
+        calls: each call of a layer, with its inputs and outputs.
+    """
+
+    def __init__(self, backend: Backend, model: Model, depth: float) -> None:
+        self.calls: list[tuple[str, list[Form], list[Form]]] = []
+        self._backend, self._identity = backend, identifier(backend)
+        layers = backend.layers(model).items()
+        self._layers = {name: layer for name, layer in layers if name.count(".") < depth or not name}
+        self._turns: list[Turn] = []
+        self._running: list[str] = []
+        self._whole_inputs: list[Turn] = []
+        # A tensor's maker, by the very object and, for views, by its memory. Keeping the tensor keeps both valid.
+        self._makers: dict[Hashable, tuple[Turn, Tensor]] = {}
+
+    def follow(self, run: Callable[[Any, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = tensors_in((args, kwargs))
+        for number, tensor in enumerate(given, 1):
+            turn = self._add("data", "input" + f" {number}" * (len(given) > 1), [], [tensor])
+            self._whole_inputs += [turn] * ("float" not in turn.outputs[0].dtype)
+        hooks = [(layer, partial(self._around, name)) for name, layer in self._layers.items()]
+        with self._backend.wrapping(hooks), watching(self._backend, self):
+            results = tensors_in(run(args, kwargs))
+        for number, tensor in enumerate(results, 1):
+            name = "output" + f" {number}" * (len(results) > 1)
+            self._turns.append(Turn("data", name, self._sources([tensor]), [form_of(tensor)]))
+        self._makers, self._layers = {}, {}
+
+    def _sources(self, tensors: Iterable[Tensor], identities: Iterable[Hashable] | None = None) -> list[Turn]:
+        pairs = zip(tensors, map(self._identity, tensors) if identities is None else identities, strict=True)
+        found = (self._makers.get(("object", id(tensor))) or self._makers.get(identity) for tensor, identity in pairs)
+        return list(dict.fromkeys(maker[0] for maker in found if maker))
+
+    def _add(self, kind: str, name: str, sources: list[Turn], outputs: list[Tensor]) -> Turn:
+        turn = Turn(kind, name, sources, [form_of(tensor) for tensor in outputs], self._running[1:])
+        self._turns.append(turn)
+        for tensor in outputs:
+            self._makers["object", id(tensor)] = self._makers[self._identity(tensor)] = turn, tensor
+        return turn
+
+    def on_call(self, call: Call) -> None:
+        sources = self._sources([tensor for _, tensor in call.inputs], [identity for identity, _ in call.inputs])
+        if call.name == "cast" and not call.inputs:  # Only floats are watched, so this is where integers come in.
+            sources = self._whole_inputs
+        if sources and call.outputs:
+            name = call.name.removesuffix("_with_indices")
+            self._add("function", name, sources, [tensor for _, tensor in call.outputs])
+
+    def _around(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        sources, first_turn, first_call = self._sources(given), len(self._turns), len(self.calls)
+        if not sources and any("float" not in form_of(tensor).dtype for tensor in given):
+            sources = self._whole_inputs
+        self._running.append(name)
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            self._running.pop()
+        made, inner = tensors_in(result), [entry[0] for entry in self.calls[first_call:]]
+        is_loop_over_cell = len(inner) > 1 and len(set(inner)) == 1 and inner[0].endswith("cell")
+        if not inner or is_loop_over_cell:
+            inside = set(self._turns[first_turn:])
+            del self._turns[first_turn:]
+            turn = self._add("layer", name, sources, made)
+            self._makers |= {key: (turn, kept) for key, (maker, kept) in self._makers.items() if maker in inside}
+        self.calls.append((name, [form_of(tensor) for tensor in given], [form_of(tensor) for tensor in made]))
+        return result
+
+    def turns(self) -> list[Turn]:
+        """List the turns in order. A chain of functions becomes one, and functions that feed nothing are left out."""
+        needed: set[Turn] = set()
+        for turn in reversed(self._turns):
+            if turn.kind != "function" or turn in needed:
+                needed.update([turn, *turn.sources])
+        readers = Counter(source for turn in needed for source in turn.sources)
+        merged: dict[Turn, Turn] = {}
+        for turn in filter(needed.__contains__, self._turns):
+            first = turn.sources[0] if len(turn.sources) == 1 else None
+            if first and first.kind == turn.kind == "function" and readers[first] == 1 and first.groups == turn.groups:
+                chain = merged[turn] = merged[first]
+                names = [*chain.name.split(", "), turn.name]
+                chain.name = ", ".join(names if len(names) <= _MOST_NAMES else [*names[:2], "...", names[-1]])
+                chain.outputs = turn.outputs
+            else:
+                sources = list(dict.fromkeys(merged[source] for source in turn.sources))
+                merged[turn] = Turn(turn.kind, turn.name, sources, turn.outputs, turn.groups)
+        return list(dict.fromkeys(merged.values()))

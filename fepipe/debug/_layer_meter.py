@@ -1,0 +1,144 @@
+"""Charge time and new memory to the layer that is running, forward and backward."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fepipe.backends._backward import after_backward
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._registry import backend_of_model
+from fepipe.backends._shared import map_within
+from fepipe.backends._taps import taps_of
+from fepipe.debug._listing import Form, form_of, tensors_in
+from fepipe.debug._memory import Ledger
+from fepipe.debug._model_summary import depth_of
+
+Account = tuple[str, str]
+
+
+@dataclass
+class Pass:
+    """One forward pass: each layer's calls, first outputs and bytes of new outputs."""
+
+    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    outputs: dict[str, list[Form]] = field(default_factory=dict)
+    sizes: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    differentiated: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+
+class LayerMeter:
+    """One clock runs for one account at a time, so no moment is charged twice, and the meter's own work to none.
+
+    Attributes:
+        seconds: by layer and direction. Once a second pass begins, the first is left out.
+        passes: how many forward passes `seconds` covers.
+        backward_passes: how many of them were differentiated.
+        latest: the pass that is under way, or else the last.
+        failed_in: the innermost layer that the last exception left.
+        was_traced: a layer went into a graph, whose runs cannot be seen.
+    """
+
+    def __init__(self, model: Model, depth: float = float("inf")) -> None:
+        self._model, self._depth, self._backend = model, depth, backend_of_model(model)
+        self._taps = taps_of(self._backend)
+        self.seconds: defaultdict[Account, float] = defaultdict(float)
+        self.passes = self.backward_passes = 0
+        self.latest = self._largest = Pass()
+        self.failed_in: str | None = None
+        self.was_traced = False
+        self._account: Account | None = None
+        self._since, self._ledger = 0.0, Ledger()
+        self._active = self._in_backward = self._is_warm = False
+        self._running: list[str] = []
+
+    @property
+    def largest(self) -> Pass:
+        return max(self.latest, self._largest, key=lambda each: each.size)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        layers = [entry for entry in self._backend.layers(self._model).items() if depth_of(entry[0]) <= self._depth]
+        self._active, self._in_backward, self._account = True, False, None
+        try:
+            with self._taps.eagerly(), self._backend.wrapping([(x, partial(self._around, n)) for n, x in layers]):
+                yield
+        finally:
+            self._active = False
+
+    def _switch(self, account: Account | None) -> None:
+        self._backend.synchronize()
+        now = time.perf_counter()
+        if self._account is not None:
+            self.seconds[self._account] += now - self._since
+        self._account, self._since = account, now
+
+    def _begin_pass(self) -> None:
+        self._largest, self.latest, self._ledger = self.largest, Pass(), Ledger()
+        if self.passes == 1 and not self._is_warm:
+            self.seconds.clear()
+            self._is_warm, self.passes, self.backward_passes = True, 0, 0
+        self.passes += 1
+
+    def _around(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._backend.tensors.has_value(None):
+            self.was_traced |= not self._taps.only_shapes()
+            return call(*args, **kwargs)
+        if self._in_backward:  # It runs again for gradient checkpointing.
+            return call(*args, **kwargs)
+        self._switch(None)
+        caller = self._running[-1] if self._running else None
+        if caller is None and (not name or not self.passes):
+            self._begin_pass()
+        given = tensors_in((args, kwargs))
+        self._ledger.claim(given)
+        for tensor in given if caller is not None else ():
+            # The result is dropped, so this only tells where a hook needs no new tensor.
+            self._tapped(caller or "", tensor)
+        self._running.append(name)
+        self.failed_in = None
+        self._switch((name, "forward"))
+        try:
+            result = call(*args, **kwargs)
+            self._switch(None)
+        except BaseException:
+            self.failed_in, self._account = name if self.failed_in is None else self.failed_in, None
+            raise
+        finally:
+            self._running.pop()
+        made = tensors_in(result)
+        self.latest.calls[name] += 1
+        self.latest.outputs.setdefault(name, [form_of(tensor) for tensor in made])
+        self.latest.sizes[name] += self._ledger.claim(made)
+        tapped = {id(tensor): self._tapped(name, tensor) for tensor in made}
+        if any(tapped[id(tensor)] is not tensor for tensor in made):
+            result = map_within(lambda value: tapped.get(id(value), value), result)
+            self._ledger.claim(tapped.values())
+        self._switch(None if caller is None else (caller, "forward"))
+        return result
+
+    def _tapped(self, name: str, tensor: Tensor) -> Tensor:
+        if "float" not in self._backend.tensors.dtype(tensor):
+            return tensor
+        return self._taps.tapped(tensor, partial(self._on_gradient, name, self.latest))
+
+    def _on_gradient(self, name: str, forward: Pass, gradient: Tensor) -> None:
+        if not self._active:
+            return
+        if not self._in_backward:
+            self._in_backward = True
+            after_backward(self._backend, self._on_backward_end)
+        self.backward_passes += not forward.differentiated
+        forward.differentiated = True
+        self._switch((name, "backward"))
+
+    def _on_backward_end(self) -> None:
+        self._switch(None)
+        self._in_backward = False

@@ -1,0 +1,130 @@
+"""Notice memory that grows from step to step, and name its holder."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe.debug._holders import Holder, census, grown
+from fepipe.debug._listing import in_units
+from fepipe.debug._memory import MemoryUsage, memory_usage
+
+_STRETCHES = 4
+# Allocators creep for a while in healthy runs, so growth that nothing explains must be this many times larger.
+_UNEXPLAINED = 8
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Steady growth.
+
+    Attributes:
+        place: "process", or a device's name.
+        step: when it was confirmed.
+        holders: what grew along with it, the likeliest first. It is empty if none was found.
+    """
+
+    place: str
+    step: int
+    bytes_per_step: float
+    holders: list[Holder]
+
+    def __str__(self) -> str:
+        whose = "The process's memory" if self.place == "process" else f"The memory of {self.place}"
+        lines = [f"{whose} grows steadily, by {in_units(self.bytes_per_step)} a step (seen up to step {self.step})."]
+        for place, holder in enumerate(self.holders):
+            what = f"{in_units(holder.added)}" if holder.unit == "bytes" else f"{holder.added:,} {holder.unit}"
+            weight = f", about {in_units(holder.size)}" * (holder.unit == "items" and not holder.keeps_graphs)
+            lead = "Also growing" if place else "The likely holder"
+            lines.append(f"{lead}: {holder.name}, a {holder.kind} that has just gained {what}{weight}.")
+            if holder.keeps_graphs:
+                lines.append(
+                    "It keeps the graphs of past steps alive. Keep a number instead, as from "
+                    "fepipe.backends.to_number(loss), or a detached tensor, and keep no tape."
+                )
+        if not self.holders:
+            lines.append(
+                "No variable or attribute was found to grow with it. Look at native libraries, at caches, and at "
+                "functions that are compiled again for each new shape."
+            )
+        elif not self.holders[0].keeps_graphs:
+            lines.append("Keep a running total or the last few values instead, or write them to disk.")
+        return "\n".join(lines)
+
+
+def _steady_rise(sizes: Sequence[int], least: float) -> tuple[int, int] | None:
+    """Return the rise and length of the shortest recent span in each quarter of which memory rose.
+
+    Each point is the lower of two readings, so that a passing spike is no rise.
+    """
+    stride = 2
+    while _STRETCHES * stride + 2 <= len(sizes):
+        ends = range(len(sizes) - _STRETCHES * stride, len(sizes) + 1, stride)
+        points = [min(sizes[end - 2 : end]) for end in ends]
+        rise = points[-1] - points[0]
+        if rise >= least and all(b - a >= rise / _STRETCHES / 3 for a, b in itertools.pairwise(points)):
+            return rise, _STRETCHES * stride
+        stride += (stride + 1) // 2
+    return None
+
+
+class LeakFinder:
+    """Watch the memory of any loop: call `step()` once in each turn. It warns of steady growth and names the holder.
+
+    Args:
+        every: read the memory once in this many steps. A verdict takes at least 14 readings.
+        min_growth_mib: a smaller rise is passed over.
+
+    Attributes:
+        usage: the latest reading, or None.
+        leaks: a Leak for each warning. One holder is warned of once.
+    """
+
+    def __init__(self, every: int = 10, min_growth_mib: float = 32) -> None:
+        self.every = checks.whole_number("every", every)
+        self._least = checks.number("min_growth_mib", min_growth_mib, 0.001) * 2**20
+        self.usage: MemoryUsage | None = None
+        self.leaks: list[Leak] = []
+        self._steps = 0
+        self._sizes: defaultdict[str, list[int]] = defaultdict(list)
+        self._bar = self._least
+        self._suspicion: tuple[str, int, int, Any] | None = None
+
+    def step(self) -> None:
+        self._step([], 0)
+
+    def _step(self, roots: Any, set_aside: int) -> None:
+        """`roots` are named objects to search first, and `set_aside` is memory that is meant to grow."""
+        self._steps += 1
+        if self._steps % self.every:
+            return
+        self.usage = memory_usage()
+        self._sizes["process"].append(self.usage.allocated - set_aside)
+        for device in self.usage.devices:
+            self._sizes[device.name].append(device.allocated)
+        if self._suspicion is not None:
+            self._judge(roots, *self._suspicion)
+            return
+        for place, sizes in self._sizes.items():
+            if found := _steady_rise(sizes, self._bar):
+                self._suspicion = place, *found, (len(sizes), census(roots))
+                return
+
+    def _judge(self, roots: Any, place: str, rise: int, span: int, earlier: Any) -> None:
+        """Wait half as long again, and see whether the growth has gone on and what has grown with it."""
+        sizes, (then, before) = self._sizes[place], earlier
+        if (waited := len(sizes) - then) < span // 2:
+            return
+        self._suspicion, gained = None, min(sizes[-2:]) - min(sizes[then - 2 : then])
+        if gained < rise / 6:
+            return
+        holders = [h for h in grown(roots, before) if h.size >= gained / 5 or (h.keeps_graphs and h.added >= waited)]
+        self._bar = 2 * rise
+        names = [holder.name for holder in holders[:1]]
+        is_known = any(names == [holder.name for holder in leak.holders[:1]] for leak in self.leaks)
+        if not is_known and (holders or rise >= _UNEXPLAINED * self._least):
+            self.leaks.append(Leak(place, self._steps, (rise + gained) / (span + waited) / self.every, holders[:3]))
+            warn(str(self.leaks[-1]))

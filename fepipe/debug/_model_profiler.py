@@ -1,0 +1,142 @@
+"""Time and memory by layer, in any training loop."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe.backends._protocol import Model
+from fepipe.debug._layer_meter import LayerMeter
+from fepipe.debug._listing import Form, Listed, Listing, in_units, listed
+from fepipe.debug._model_summary import ModelSummary, depth_of, name_of_model
+from fepipe.debug._out_of_memory import explain_in_layers
+from fepipe.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """One layer in one pass. Every figure is its own, without the layers inside it, so each column adds up.
+
+    Attributes:
+        name: its dotted name, or the model's own.
+        calls: how often it runs in a pass.
+        forward_seconds: the mean of the passes.
+        activation_bytes: the new memory behind its outputs in the largest pass. A view or in-place result has none.
+    """
+
+    name: str
+    kind: str
+    depth: int
+    calls: int
+    outputs: list[Form]
+    parameters: int
+    forward_seconds: float
+    backward_seconds: float
+    activation_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds
+
+
+class ModelProfiler(Listed):
+    """Measure each layer of a torch or Keras model: `with ModelProfiler(model) as profiler: ...`, and print it.
+
+    Run some steps inside the block. The first pass is left out if there are more. Compiled functions run eagerly there,
+    and an out-of-memory error that leaves the block gains the largest activations.
+
+    Args:
+        depth: how many levels of layers to tell apart; by default all. Those at that level include what is in them.
+    """
+
+    def __init__(self, model: Model, *, depth: int | None = None) -> None:
+        self._model, self._depth = model, None if depth is None else checks.whole_number("depth", depth)
+        self._meter = LayerMeter(model, self._depth or math.inf)
+        self._block: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        if self._block is not None:
+            raise ConfigError("This ModelProfiler is already measuring. Leave its block before entering it again.")
+        block = ExitStack()
+        block.enter_context(self._meter.measuring())
+        self._block = block
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
+        if self._block is not None:
+            self._block.close()
+        self._block = None
+        if error is not None:
+            explain_in_layers(error, self._model, self._meter)
+        elif self._meter.was_traced or not self.passes:
+            seen = "ran in a graph, where its layers cannot be seen" if self._meter.was_traced else "did not run"
+            warn(
+                f"ModelProfiler: {name_of_model(self._model)} {seen}. Call the model inside the block, and not "
+                "through a concrete function; for fit, pass eager=True."
+            )
+
+    @property
+    def passes(self) -> int:
+        """How many forward passes the means are taken over."""
+        return self._meter.passes
+
+    @property
+    def layers(self) -> list[LayerProfile]:
+        """Every layer once, the model itself first."""
+        meter, summary = self._meter, ModelSummary(self._model, None, self._depth)
+        largest = meter.largest
+        return [
+            LayerProfile(
+                layer.name or summary.name,
+                layer.kind,
+                depth_of(layer.name),
+                largest.calls.get(layer.name, 0),
+                largest.outputs.get(layer.name, []),
+                layer.parameters,
+                meter.seconds.get((layer.name, "forward"), 0) / max(meter.passes, 1),
+                meter.seconds.get((layer.name, "backward"), 0) / max(meter.backward_passes, 1),
+                largest.sizes.get(layer.name, 0),
+            )
+            for layer in summary.layers
+        ]
+
+    @property
+    def total(self) -> LayerProfile:
+        """The sums over all layers."""
+        layers = self.layers
+        figures = ("parameters", "forward_seconds", "backward_seconds", "activation_bytes")
+        sums = {figure: sum(getattr(layer, figure) for layer in layers) for figure in figures}
+        return LayerProfile("total", "", 0, layers[0].calls, [], **sums)
+
+    @property
+    def slowest(self) -> LayerProfile:
+        """The layer with the most time of its own, forward and backward."""
+        return max(self.layers, key=lambda layer: layer.seconds)
+
+    def _listings(self) -> list[Listing]:
+        layers, total, slowest = self.layers, self.total, self.slowest
+        rows = [
+            [
+                "  " * layer.depth + layer.name,
+                layer.kind + f" ({layer.calls} calls)" * (layer.calls > 1 and layer is not total),
+                listed(layer.outputs),
+                f"{layer.parameters:,}" if layer.parameters else "",
+                f"{layer.forward_seconds * 1e3:.3f}",
+                f"{layer.backward_seconds * 1e3:.3f}",
+                f"{layer.seconds / (total.seconds or 1):.0%}",
+                in_units(layer.activation_bytes or None),
+            ]
+            for layer in (*layers, total)
+        ]
+        header = ["layer", "type", "output", "parameters", "forward ms", "backward ms", "share", "activations"]
+        title = f"{layers[0].name}, mean of {self.passes} pass{'es' * (self.passes != 1)}"
+        notes = []
+        if total.seconds:
+            largest = max(layers, key=lambda layer: layer.activation_bytes)
+            notes.append(
+                f"Slowest: {slowest.name} ({slowest.kind}), {slowest.seconds / total.seconds:.0%} of the time. "
+                f"Largest activation: {largest.name}, {in_units(largest.activation_bytes)}."
+            )
+        return [Listing(title, header, rows, range(3, 8), notes)]

@@ -1,0 +1,135 @@
+"""Add the largest activations, and what to try, to an out-of-memory error."""
+
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from fepipe._core.machine import free_memory
+from fepipe._core.values import map_leaves
+from fepipe.backends._memory import memory_of
+from fepipe.backends._protocol import Model
+from fepipe.backends._registry import backend_of_model, loaded_backends
+from fepipe.debug._layer_meter import LayerMeter
+from fepipe.debug._listing import in_units, listed
+from fepipe.debug._memory import memory_usage
+from fepipe.debug._model_summary import bytes_of, name_of_model
+from fepipe.ops.tensorop._step import Step
+
+_HEADLINE = "Out of memory."
+# Batch norm cannot train on fewer.
+_TRIAL_SAMPLES = 2
+_MOST_LISTED = 5
+_LEAK_ADVICE = "If earlier steps fitted, something may be growing: {} names what holds the memory."
+
+
+def _needs_advice(error: BaseException) -> bool:
+    lacks = isinstance(error, MemoryError) or any(memory_of(b).is_out_of_memory(error) for b in loaded_backends())
+    return lacks and not any(note.startswith(_HEADLINE) for note in getattr(error, "__notes__", ()))
+
+
+def explain(error: BaseException) -> None:
+    """Add a note to an out-of-memory error of a run or its warm-up. Any other error is left alone."""
+    if not _needs_advice(error):
+        return
+    lines = [_figures()]
+    # The traceback holds the step and its batch, so a run that goes well need not note them.
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    local = next((dict(frame.f_locals) for frame in frames if frame.f_code is Step.__call__.__code__), None)
+    if local is None:
+        lines.append("It was not in the Network's step. fepipe.debug.allocations(pipeline) shows what each op takes.")
+    else:
+        step, batch, epoch, size = (local[name] for name in ("self", "batch", "epoch", "size"))
+        del local
+        lines += map(_weights, step.models)
+        lines += _estimate(error, step, batch, epoch, size)
+        lines += [
+            "What to try:",
+            f"  - a batch_size below {size}, with UpdateOp(merge_grad=N) to keep the same batch for each update",
+            "  - ModelOp(gradient_checkpointing=True), which stores fewer activations and runs layers twice",
+            "  - fepipe.build(mixed_precision=True), which halves them",
+            "  - smaller inputs, or an early stride or pooling, if the first layers are the largest",
+        ]
+    error.add_note("\n".join([*lines, _LEAK_ADVICE.format("MemoryTrace()")]))
+
+
+def explain_in_layers(error: BaseException, model: Model, meter: LayerMeter) -> None:
+    """The same for a loop of the user's, from what was measured up to the error."""
+    if _needs_advice(error):
+        where = [] if meter.failed_in is None else [f"It ran out in {_title(model, meter.failed_in)}."]
+        lines = [
+            _figures(),
+            _weights(model),
+            *where,
+            *_largest("so far in this pass", [(model, meter)], 1, 1),
+            "What to try: a smaller batch with gradient accumulation, gradient checkpointing, mixed precision, and no "
+            "recording of gradients in evaluation.",
+            _LEAK_ADVICE.format("fepipe.debug.LeakFinder"),
+        ]
+        error.add_note("\n".join(lines))
+
+
+def _figures() -> str:
+    usage = memory_usage()
+    on_devices = "".join(
+        f" {device.name} has {in_units(device.allocated)} allocated"
+        + (f" of {in_units(device.reserved)} reserved." if device.reserved else ".")
+        for device in usage.devices
+    )
+    return f"{_HEADLINE} The process holds {in_units(usage.resident)}.{on_devices}"
+
+
+def _weights(model: Model) -> str:
+    size = in_units(bytes_of(backend_of_model(model).weights(model).values()))
+    return f"The weights of {name_of_model(model)} take {size}; gradients take as much again, and Adam twice as much."
+
+
+def _title(model: Model, name: str) -> str:
+    kind = type(backend_of_model(model).layers(model)[name]).__name__
+    return f"{name_of_model(model)}.{name}".rstrip(".") + f" ({kind})"
+
+
+def _estimate(error: BaseException, step: Step, batch: Any, epoch: int, size: int) -> list[str]:
+    """Measure the layers in a trial on a few of the samples, and scale up."""
+    if step.backend is None or not step.models:
+        return []
+    count = min(size, _TRIAL_SAMPLES)
+    refused = memory_of(step.backend).bytes_refused(error) or 0
+    # The system may grant a smaller request that it cannot meet, and then kill the process.
+    if size > count and refused * count / size > free_memory() / 4:
+        return [f"One tensor of {in_units(refused)} was refused, which is too large even for {count} samples."]
+
+    def first(value: Any) -> Any:
+        return value[:count] if isinstance(value, list) or tuple(getattr(value, "shape", ()))[:1] == (size,) else value
+
+    few = {
+        key: first(batch[key]) if isinstance(batch[key], list) else map_leaves(first, batch[key]) for key in step.inputs
+    }
+    if step.backend.gpu_count():
+        traceback.clear_frames(error.__traceback__)  # They hold the activations that filled the device.
+    meters = [(model, LayerMeter(model)) for model in step.models]
+    # Whatever goes wrong in the trial, the user's own error is the one to raise.
+    with suppress(Exception), ExitStack() as stack:
+        for _, meter in meters:
+            stack.enter_context(meter.measuring())
+        step.as_trial().look(few, epoch)
+    failed = [_title(model, meter.failed_in) for model, meter in meters if meter.failed_in is not None]
+    lines = _largest(f"for {size} samples, scaled up from a trial with {count}", meters, count, size)
+    return lines + [f"Even the trial failed, in {title}." for title in failed]
+
+
+def _largest(scope: str, meters: Sequence[tuple[Model, LayerMeter]], count: int, size: int) -> list[str]:
+    found = [
+        (taken * size / count, model, name, meter.latest.outputs[name])
+        for model, meter in meters
+        for name, taken in meter.latest.sizes.items()
+        if taken
+    ]
+    if not found:
+        return []
+    lines = [f"The largest activations {scope}, of {in_units(sum(entry[0] for entry in found))} in all:"]
+    for taken, model, name, forms in sorted(found, key=lambda entry: -entry[0])[:_MOST_LISTED]:
+        scaled = [replace(f, shape=(size, *f.shape[1:])) if f.shape and f.shape[0] == count else f for f in forms]
+        lines.append(f"  {in_units(taken):>10}  {_title(model, name)}: {listed(scaled)}")
+    return lines

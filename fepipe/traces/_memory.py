@@ -1,0 +1,62 @@
+"""The Trace that watches memory."""
+
+from typing import Any
+
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace
+from fepipe._pipeline._caching import MemoryShelf
+from fepipe.debug._leaks import Leak, LeakFinder
+from fepipe.debug._memory import MemoryUsage, memory_usage
+from fepipe.ops._runner import lone_node, walk
+from fepipe.schedule import _items_ever
+
+
+class MemoryTrace(Trace):
+    """Log the memory in use, warn when it grows steadily, and name the likely holder.
+
+    At each logging step it logs "memory(MiB)", and for each GPU its allocated, reserved and peak memory.
+
+    Args:
+        every: read the memory once in this many training steps. A verdict takes at least 14 readings.
+        min_growth_mib: a smaller rise is passed over.
+
+    Attributes:
+        history: the figures at each logging step of the latest `fit`, by step.
+    """
+
+    def __init__(self, every: int = 10, min_growth_mib: float = 32) -> None:
+        super().__init__(mode="train")
+        self._settings = every, min_growth_mib
+        self._finder = LeakFinder(*self._settings)
+        self.history: dict[int, MemoryUsage] = {}
+
+    @property
+    def leaks(self) -> list[Leak]:
+        """One Leak for each warning of the latest `fit`."""
+        return self._finder.leaks
+
+    def on_begin(self, data: Data) -> None:
+        self._finder, self.history = LeakFinder(*self._settings), {}
+        pipeline, network = self.system.pipeline, self.system.network
+        ops = walk(map(lone_node, _items_ever([*pipeline.ops, *network.ops, *network.postprocessing])))
+        parts = [*_items_ever(self.system.traces), *(node.op for node in ops), *pipeline._every_source()]
+        kinds = [type(part).__name__ for part in parts]
+        self._roots: list[tuple[str, Any]] = [(model.model_name, model) for model in network.models]
+        self._roots += [
+            (kind + f"#{kinds[: place + 1].count(kind)}" * (kinds.count(kind) > 1), part)
+            for place, (kind, part) in enumerate(zip(kinds, parts, strict=True))
+            if part is not self
+        ]
+
+    def on_batch_end(self, data: Data) -> None:
+        shelves = self.system.pipeline._shelves.values()
+        self._finder._step(self._roots, sum(shelf.used for shelf in shelves if isinstance(shelf, MemoryShelf)))
+        if self.system.is_logging_step:
+            usage = self.history[self.system.global_step or 0] = memory_usage()
+            figures: dict[str, int | None] = {"memory": usage.resident}
+            for device in usage.devices:
+                name = device.name.lower().replace(":", "")
+                figures |= {f"{name}_{kind}": getattr(device, kind) for kind in ("allocated", "reserved", "peak")}
+            for key, size in figures.items():
+                if size is not None:
+                    data.write_with_log(f"{key}(MiB)", round(size / 2**20, 1))

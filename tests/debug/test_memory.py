@@ -1,0 +1,128 @@
+import importlib
+
+import numpy as np
+import psutil
+import pytest
+from kit import blobs, classifier, mlp, state_of
+
+import fepipe as fe
+from fepipe.datasets import NumpyDataset
+from fepipe.debug import LeakFinder, ModelProfiler, allocations, memory_usage
+from fepipe.errors import FepipeWarning
+from fepipe.ops.numpyop import LambdaOp
+from fepipe.ops.tensorop import TensorOp
+from fepipe.traces import MemoryTrace, Trace
+
+MIB = 2**20
+
+
+def run_of(backend, traces=(), data=None, sizes=(4, 8, 3), steps=None, ops=()):
+    model = fe.build(lambda: mlp(backend, sizes), "sgd", model_name="net")
+    pipeline = fe.Pipeline(data or blobs(), batch_size=8, ops=list(ops), num_process=0, seed=0)
+    return fe.Estimator(pipeline, classifier(model), 1, steps, traces=list(traces), log_steps=None)
+
+
+def test_the_process_figures_agree_with_psutil():
+    before, held = memory_usage(), np.ones(64 * MIB, np.uint8)
+    after = memory_usage()
+    assert after.allocated - before.allocated == pytest.approx(held.nbytes, abs=8 * MIB)
+    assert after.peak >= after.resident == pytest.approx(psutil.Process().memory_info().rss, abs=8 * MIB)
+
+
+def test_allocations_by_op(backend):
+    wasteful = LambdaOp(lambda x: x * np.ones(MIB, "float32")[:4], "x", "x")
+    found = allocations(run_of(backend, sizes=(4, 4096, 3), ops=[wasteful])).ops
+    assert [op.place for op in found] == ["Pipeline", "Network", "Network", "Network"]
+    assert (found[0].allocated, found[0].outputs) == (pytest.approx(4 * MIB, rel=0.05), 16)
+    hidden = 8 * 4096 * 4  # Keras adds the bias in a step of its own.
+    assert found[1].allocated == pytest.approx(hidden * (2 if backend == "torch" else 3), rel=0.01)
+    assert found[1].outputs == 8 * 3 * 4
+
+
+class Keeper(Trace):
+    def __init__(self, keeps=True):
+        super().__init__(inputs=("image", "ce"))
+        self.keeps, self.losses, self.batches = keeps, [], []
+
+    def on_batch_end(self, data):
+        self.losses.append(float(data["ce"]))
+        self.batches += [data["image"]] * self.keeps
+
+
+def with_images():
+    return NumpyDataset({"x": np.ones((8, 4), "f"), "y": np.zeros(8, int), "image": np.ones((8, MIB // 8), "f")})
+
+
+def test_a_trace_that_keeps_batches_is_named(backend):
+    trace = MemoryTrace(every=2)
+    with pytest.warns(FepipeWarning, match=r"likely holder: Keeper\.batches, a list"):
+        run_of(backend, [Keeper(), trace], with_images(), steps=90).fit()
+    (leak,) = trace.leaks
+    assert [holder.name for holder in leak.holders] == ["Keeper.batches"]
+    assert leak.bytes_per_step == pytest.approx(4 * MIB, rel=0.5)
+
+
+def test_a_healthy_run_raises_no_alarm_and_trains_the_same(backend):
+    trace = MemoryTrace(every=2)
+    runs = [run_of(backend, [Keeper(False), *extra], with_images(), steps=100) for extra in ([trace], [])]
+    for run in runs:
+        run.fit()
+    assert (trace.leaks, list(trace.history)) == ([], [1, 100])
+    for watched, plain in zip(*(state_of(run.network.models[0]) for run in runs), strict=True):
+        np.testing.assert_array_equal(watched, plain)
+
+
+@pytest.mark.parametrize("holder", ["losses", "total"])
+def test_losses_that_keep_their_graphs_are_named_in_a_plain_loop(holder):
+    import torch
+
+    model, finder, losses, total = mlp("torch", (4, 2**14, 1)), LeakFinder(every=2), [], 0
+    with pytest.warns(FepipeWarning, match=rf"(?s)likely holder: {holder} \(in test_.*keeps the graphs"):
+        while not finder.leaks and finder._steps < 200:
+            loss = model(torch.ones(64, 4)).mean()
+            if holder == "losses":
+                losses.append(loss)
+            else:
+                total = total + loss
+            finder.step()
+
+
+def too_much(backend):
+    return importlib.import_module(backend).zeros(2**50)
+
+
+def test_an_out_of_memory_error_gains_the_largest_activations(backend):
+    class Greedy(TensorOp):
+        def forward(self, data, state):
+            too_much(backend)
+
+    run = run_of(backend, sizes=(4, 4096, 3))
+    run.network.ops.append(Greedy("p"))
+    with pytest.raises(Exception, match=r"allocate|OOM") as caught:
+        run.fit(warmup=False, eager=True)
+    assert "too large even for 2 samples" in caught.value.__notes__[-1]
+
+    def fail_on_whole_batches(self, data, state):
+        if len(data) > 2:
+            raise MemoryError
+
+    Greedy.forward, before = fail_on_whole_batches, state_of(run.network.models[0])
+    with pytest.raises(MemoryError) as caught:
+        run.fit(warmup=False, eager=True)
+    note = caught.value.__notes__[-1]
+    assert "128.0 KiB  net." in note and "(8, 4096) float32" in note and "batch_size below 8" in note
+    for old, new in zip(before, state_of(run.network.models[0]), strict=True):
+        np.testing.assert_array_equal(old, new)
+
+
+def test_a_plain_loop_gets_the_advice_from_the_profiler_and_other_errors_get_none():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Conv1d(1, 256, 1), torch.nn.Upsample(scale_factor=2**40))
+    with pytest.raises(RuntimeError) as caught, ModelProfiler(model):
+        model(torch.ones(1, 1, 4))
+    assert "ran out in Sequential.1 (Upsample)" in caught.value.__notes__[0]
+    assert "4.0 KiB  Sequential.0 (Conv1d): (1, 256, 4) float32" in caught.value.__notes__[0]
+    with pytest.raises(RuntimeError) as caught, ModelProfiler(model):
+        model(torch.ones(1, 2, 4))
+    assert not hasattr(caught.value, "__notes__")
