@@ -1,6 +1,7 @@
 """Run a step as a TensorFlow graph, traced as seldom as the data allows."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,10 @@ def _form(value: Any) -> Any:
 
 
 def _not_about_own_code(record: logging.LogRecord) -> bool:
-    """AutoGraph complains of each function that it must leave as it is, and those of fepipe do not need it."""
+    """AutoGraph complains of each function that it must leave as it is, which for fepipe's and Python's is fine."""
     subject = record.args[0] if isinstance(record.args, tuple) and record.args else None
-    return not str(getattr(subject, "__module__", "")).startswith("fepipe.")
+    package = str(getattr(subject, "__module__", "")).partition(".")[0]
+    return "AutoGraph" not in str(record.msg) or not (package == "fepipe" or package in sys.stdlib_module_names)
 
 
 tf.get_logger().addFilter(_not_about_own_code)

@@ -252,3 +252,17 @@ def test_xla_gives_the_same_losses():
     data = batches(8, 5)
     network = fe.Network(classifier(built("tensorflow")).ops, compile=True)
     assert_close(fit(network, data, 2)("ce"), train_by_hand("tensorflow", mlp("tensorflow"), data * 2))
+
+
+@pytest.mark.slow
+def test_torch_compile_gives_the_same_losses():
+    data, graphs = batches(8, 5), []
+
+    def compiler(graph, inputs):  # It stands in for Inductor, which needs a C++ compiler and much time.
+        graphs.append(graph)
+        return graph.forward
+
+    with framework("torch").compiler.set_stance(force_backend=compiler):
+        losses = fit(fe.Network(classifier(built("torch")).ops, compile=True), data, 2)("ce")
+    assert_close(losses, train_by_hand("torch", mlp("torch"), data * 2))
+    assert 1 <= len(graphs) <= 2
