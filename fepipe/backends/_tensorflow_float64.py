@@ -26,11 +26,12 @@ def in_float64(backend: Backend, models: Sequence[Model]) -> Iterator[None]:
         for model in models:
             if not model.built:
                 raise ConfigError(f"{type(model).__name__} has not made its weights yet. Call it once first.")
-            layers = list(backend.layers(model).values())
-            # A Sequential runs through a Functional that is not among its layers.
-            for layer in [*layers, *filter(None, (getattr(layer, "_functional", None) for layer in layers))]:
+            for layer in backend.layers(model).values():
                 lend(layer, "_dtype_policy", keras.DTypePolicy("float64"))
-                for declared in internals.declared_inputs(layer):
+                # A model casts to the dtype of its symbolic inputs, and a Sequential to that of its InputLayer too.
+                inner = internals._private(layer, "_layers")
+                input_layers = [each for each in inner if isinstance(each, keras.layers.InputLayer)]
+                for declared in (*internals.declared_inputs(layer), *input_layers):
                     if "float" in declared.dtype:
                         lend(declared, "_dtype", "float64")
             for variable in model.variables:

@@ -84,7 +84,7 @@ class _Function:
         self._inputs = map_leaves(_own_array, inputs)
         self._device = backend.device_of(models[0]) if models else None
         self.arrays = {name: leaf for name, leaf in _named_leaves(self._inputs).items() if _is_float_array(leaf)}
-        self._weights = {}
+        self._weights: dict[str, Any] = {}
         for model in models:
             trainable = set(map(id, backend.trainable(model)()))
             prefix = f"{model.model_name}." if len(models) > 1 else ""
@@ -95,7 +95,8 @@ class _Function:
     def _running(self) -> Iterator[tuple[dict[str, Tensor], dict[str, Tensor], Any]]:
         """Yield the outputs, the sources and the tape. Each run has the same buffers and random draws."""
         backend, tensors = self._backend, self._backend.tensors
-        sources, names = {}, iter(_named_leaves(self._inputs))
+        sources: dict[str, Tensor] = {}
+        names = iter(_named_leaves(self._inputs))
 
         def as_tensor(leaf: Any) -> Any:
             name = next(names)

@@ -135,7 +135,7 @@ def tapping(
                 return call(*args, **kwargs)
             number = next(calls)
             if on_input is not None:
-                given = {**dict(enumerate(args)), **kwargs}
+                given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
                 for place, value in zip(places(given), leaves(given), strict=True):
                     if is_float(value):
                         on_input(Tap(name, layer, place, number, depth), tensors.detach(value))

@@ -272,7 +272,7 @@ def test_check_gradients_of_models_and_ops(backend):
     tensors = get_backend(backend).tensors
     result = check_gradients(chain(backend, lambda x: x + tensors.detach(x)), X, max_elements=2)
     assert not result
-    assert result.analytic == pytest.approx(result.numerical / 2)
+    assert (result.analytic, result.note) == (pytest.approx(result.numerical / 2), "")
     op = CrossEntropy(("p", "y"), "ce", from_logits=True)
     assert check_gradients(op, X, np.arange(6) % 4, backend=backend, max_elements=4)
     result = check_gradients(ModelOp(fe.build(lambda: mlp(backend, (4, 2)), None), "x", "p"), X, max_elements=2)
