@@ -25,4 +25,4 @@ class ParameterAdapter(Protocol):
 
 def parameters_of(backend_name: str) -> ParameterAdapter:
     import_framework(framework := FRAMEWORKS[backend_name])
-    return importlib.import_module(f"fepipe.backends._{framework}_parameters")  # type: ignore[return-value]
+    return importlib.import_module(f"fepipe.backends._{framework}_parameters")

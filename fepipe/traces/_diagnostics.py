@@ -26,6 +26,9 @@ from fepipe.errors import ConfigError
 class _HookingTrace(Trace):
     """Has its hooks on for single steps, which run eagerly."""
 
+    # The hooks come off before any other Trace can run the step again, as NaNTrace does.
+    _rank = -2
+
     def _before_begin(self, cleanup: ExitStack) -> None:
         self._this_step = cleanup.enter_context(ExitStack())
 

@@ -15,7 +15,7 @@ from fepipe import debug
 from fepipe._cli import main
 from fepipe.datasets import NumpyDataset
 from fepipe.errors import ConfigError, FepipeWarning, NonFiniteError
-from fepipe.traces import DiagnosticsTrace
+from fepipe.traces import DiagnosticsTrace, NaNTrace
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 
@@ -209,14 +209,15 @@ def test_the_switch_dumps_and_stops(backend, monkeypatch, capsys):
     assert "Diagnostics of train steps 1 to 5" in printed.err
 
 
-def test_the_switch_logs_non_finite_values(backend, monkeypatch, caplog):
+def test_the_switch_logs_non_finite_values(backend, monkeypatch, caplog, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("INF_CHECK", "1")
     model = fe.build(lambda: mlp(backend), "sgd")
     with pytest.raises(NonFiniteError):
-        fit(model, data=NumpyDataset({"x": X * np.nan, "y": np.arange(32) % 3}))
+        fit(model, [NaNTrace()], NumpyDataset({"x": X * np.nan, "y": np.arange(32) % 3}))
     first = "0" if backend == "torch" else model.layers[0].name
     assert caplog.messages[:2] == ["INF_CHECK: train batch 1 of epoch 1", f"The sum of {first}.output is not finite"]
-    assert f"The sum of {first}.bias.param_grad is not finite" in caplog.messages
+    assert caplog.messages.count(f"The sum of {first}.bias.param_grad is not finite") == 1
 
 
 def test_wrong_settings_are_named():

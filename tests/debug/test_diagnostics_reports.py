@@ -56,9 +56,15 @@ def test_the_dump_is_the_originals_but_for_rounding_noise(which):
     diagnostics.print(text)
     number = r"(?<=[\[ =])-?\d[\d.e+-]*"
     for ours, theirs in zip(text.getvalue().splitlines(), golden(f"dump_{which}").splitlines(), strict=True):
+        if "nan" in theirs:  # The original's stddev cancelled to below zero.
+            assert " stddev " in ours
+            assert "nan" not in ours
+            continue
         assert re.sub(number, "#", ours) == re.sub(number, "#", theirs)
         figures = [list(map(float, re.findall(number, line))) for line in (ours, theirs)]
-        noise = {"rtol": 0.01, "atol": 1e-3} if " eigs " in ours else {"rtol": 0, "atol": 1e-6}
+        # The original finds eigenvalues in float32, so their roots are good to the root of its precision.
+        of_eigs = {"rtol": 0.01, "atol": np.finfo("float32").eps ** 0.5 * figures[1][-3]}
+        noise = of_eigs if " eigs " in ours else {"rtol": 0, "atol": 1e-6}
         np.testing.assert_allclose(*figures, **noise, err_msg=theirs)
 
 
@@ -71,7 +77,9 @@ def test_the_inf_check_names_what_the_original_did(caplog, run, tmp_path):
     ours = [f"WARNING: {message}" for message in caplog.messages]
     theirs = [line for line in golden("inf_check_log").splitlines() if "finite" in line]
     assert sorted(ours) == sorted(theirs)
-    assert [line for line in ours if "param" not in line] == [line for line in theirs if "param" not in line]
+    assert ours[:8] == theirs[:8]
+    forward = [line.replace(".output", ".grad[0]") for line in theirs[:7]]
+    assert [line for line in ours if ".grad" in line] == forward[::-1] * 2
     (tmp_path / "log").write_text("\n".join(ours))  # Nothing stands between the two bad steps here.
     assert run("show_infinite", tmp_path / "log") == golden("show_infinite")
 

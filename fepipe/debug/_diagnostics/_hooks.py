@@ -19,7 +19,7 @@ _attached: list["weakref.ref[Hooks]"] = []
 
 
 class Hooks:
-    """Subclasses hear of each tensor between `_attach` and `remove`. With several models, each name begins with one's."""
+    """Subclasses hear of each tensor, under its name in the dump, between `_attach` and `remove`."""
 
     def __init__(self, models: Model | Sequence[Model]) -> None:
         self._backend, self._models = backend_of_models(models)
