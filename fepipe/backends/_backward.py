@@ -1,4 +1,4 @@
-"""Learn when a backward pass ends. This rests on a private part of each framework: its gradient engine."""
+"""The order and the end of a backward pass. This rests on a private part of each framework: its gradient engine."""
 
 import sys
 import weakref
@@ -6,6 +6,11 @@ from collections.abc import Callable
 from types import FrameType
 
 from fepipe.backends._protocol import Backend
+
+
+def mixes_branches(backend: Backend) -> bool:
+    """Tell whether the backward passes of parallel layers take turns. Otherwise it retraces the forward pass."""
+    return backend.name != "torch"
 
 
 def after_backward(backend: Backend, callback: Callable[[], None]) -> None:

@@ -3,12 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fepipe.backends._backward import after_backward
+from fepipe.backends._backward import after_backward, mixes_branches
+from fepipe.backends._primitives import Call, Watch, watching
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._registry import backend_of_model
 from fepipe.backends._shared import map_within
@@ -34,7 +35,7 @@ class Pass:
         return sum(self.sizes.values())
 
 
-class LayerMeter:
+class LayerMeter(Watch):
     """One clock runs for one account at a time, so no moment is charged twice, and the meter's own work to none.
 
     Attributes:
@@ -58,6 +59,7 @@ class LayerMeter:
         self._since, self._ledger = 0.0, Ledger()
         self._active = self._in_backward = self._is_warm = False
         self._running: list[str] = []
+        self._primitives = ExitStack()
 
     @property
     def largest(self) -> Pass:
@@ -72,6 +74,16 @@ class LayerMeter:
                 yield
         finally:
             self._active = False
+            self._primitives.close()
+
+    def site(self) -> str | None:
+        return self._running[-1] if self._running else None
+
+    def on_call(self, call: Call) -> None:
+        """Where branches mix, the latest gradient does not tell whose primitive has just run."""
+        if call.backward and self._in_backward and call.site is not None:
+            self._account = call.site, "backward"
+            self._switch(self._account)
 
     def _switch(self, account: Account | None) -> None:
         self._backend.synchronize()
@@ -86,6 +98,9 @@ class LayerMeter:
             self.seconds.clear()
             self._is_warm, self.passes, self.backward_passes = True, 0, 0
         self.passes += 1
+        self._primitives.close()
+        if mixes_branches(self._backend):
+            self._primitives.enter_context(watching(self._backend, self))
 
     def _around(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._backend.tensors.has_value(None):
@@ -142,3 +157,4 @@ class LayerMeter:
     def _on_backward_end(self) -> None:
         self._switch(None)
         self._in_backward = False
+        self._primitives.close()

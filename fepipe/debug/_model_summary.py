@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -97,7 +97,7 @@ class ModelSummary(Listed):
             if facts.calls == 1:
                 facts.inputs, facts.outputs = inputs, outputs
         self.layers = [
-            LayerFacts(**vars(facts) | {"parameters": self._held_by(name)}) if depth_of(name) == self._depth else facts
+            replace(facts, parameters=self._held_by(name)) if depth_of(name) == self._depth else facts
             for name, facts in self._facts.items()
             if depth_of(name) <= self._depth
         ]

@@ -46,7 +46,7 @@ class Walkthrough:
             wiring = Wiring(subject.system, subject._monitored(), mode, epoch, ds_id)
             self.traces, self.keep = wiring.traces, wiring.keep
         self.ds_id = ds_id
-        self.network_plan = self.network and NetworkPlan(self.network, mode, epoch, ds_id)
+        self.network_plan = None if self.network is None else NetworkPlan(self.network, mode, epoch, ds_id)
         if self.pipeline is not None:
             with self._pipeline_kept():
                 self._peek(self.pipeline, data if isinstance(data, Mapping) else None)
@@ -58,7 +58,7 @@ class Walkthrough:
     def _peek(self, pipeline: Pipeline, sample: Mapping[str, Any] | None) -> None:
         if sample is not None or not pipeline.data:
             self.pipeline_plan = pipeline._bare_plan(self.mode, self.epoch, self.ds_id)
-            self._rows = sample and Rows.of(require_sample(sample), 0)
+            self._rows = None if sample is None else Rows.of(require_sample(sample), 0)
         else:
             pipeline._selected(self.mode, self.epoch, self.ds_id)
             request = Request(

@@ -97,7 +97,7 @@ def test_an_out_of_memory_error_gains_the_largest_activations(backend):
             too_much(backend)
 
     run = run_of(backend, sizes=(4, 4096, 3))
-    run.network.ops.append(Greedy("p"))
+    run.network.ops.insert(1, Greedy("p"))
     with pytest.raises(Exception, match=r"allocate|OOM") as caught:
         run.fit(warmup=False, eager=True)
     assert "too large even for 2 samples" in caught.value.__notes__[-1]

@@ -45,8 +45,8 @@ def with_slow_layers(backend, wait):
 
         def call(self, x):
             wait(self.seconds[0])
-            slow = tf.custom_gradient(lambda w: (w * 1, lambda gradient: (wait(self.seconds[1]), gradient)[1]))
-            return x * slow(tf.convert_to_tensor(self.scale))
+            slow = tf.custom_gradient(lambda y: (y * 1, lambda gradient: (wait(self.seconds[1]), gradient)[1]))
+            return slow(x * self.scale)
 
     inner = keras.Sequential([Slow(2, 3), keras.layers.Reshape((2, 2))])
     return keras.Sequential([keras.Input((4,)), Slow(0, 7), inner, keras.layers.Flatten()])
@@ -75,6 +75,26 @@ def test_slow_layers_are_named_and_nothing_counts_twice(backend, clock):
     assert [layer.activation_bytes for layer in profiler.layers] == [0, 80, 0, 80, 0, 0]
     assert (profiler.passes, profiler.total.seconds, profiler.total.parameters) == (2, 12, 8)
     assert f"Slowest: {profiler.layers[1].name} (Slow), 58%" in str(profiler)
+
+
+def test_keras_branches_that_take_turns_are_told_apart(clock):
+    import keras
+    from tensorflow.python.framework.op_callbacks import add_op_callback, remove_op_callback
+
+    def slow_cosine(op_type, *args, **kwargs):
+        clock(5 * (op_type == "Cos"))
+
+    x = keras.Input((4,))
+    shared = keras.layers.Dense(4)(x)
+    branches = [keras.layers.Lambda(getattr(keras.ops, name), name=name)(shared) for name in ("exp", "sin", "tanh")]
+    model = keras.Model(x, keras.layers.Add()(branches))
+    add_op_callback(slow_cosine)
+    try:
+        with ModelProfiler(model) as profiler:
+            gradients("tensorflow", model, np.ones((5, 4), "float32"))
+    finally:
+        remove_op_callback(slow_cosine)
+    assert {layer.name: layer.backward_seconds for layer in profiler.layers if layer.seconds} == {"sin": 5}
 
 
 def test_vgg16_with_in_place_relu(backend):
