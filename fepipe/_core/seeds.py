@@ -99,7 +99,16 @@ _LEGACY = _Access(
 _NUMPY = _Access(
     lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state), _seed_generator
 )
-_TORCH = _Access(lambda g: g.get_state(), lambda g, state: g.set_state(state), lambda g, seed: g.manual_seed(seed))
+_TORCH = _Access(
+    lambda g: g.get_state().numpy(),
+    lambda g, state: g.set_state(sys.modules["torch"].tensor(state)),
+    lambda g, seed: g.manual_seed(seed),
+)
+_TF = _Access(lambda g: g.state.numpy(), lambda g, state: g.reset(state), lambda g, seed: g.reset_from_seed(seed))
+_KERAS = _Access(
+    lambda g: g.state.numpy(), lambda g, state: g.state.assign(state), lambda g, seed: g.state.assign([seed >> 33, 0])
+)
+_OF_FRAMEWORKS = {("torch", "Generator"): _TORCH, ("tensorflow", "Generator"): _TF, ("keras", "SeedGenerator"): _KERAS}
 
 Generators = list[tuple[Any, _Access]]
 
@@ -117,7 +126,7 @@ def _access(value: Any) -> _Access | None:
         return _LEGACY
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _PYTHON
-    return _TORCH if (type(value).__module__, type(value).__name__) == ("torch._C", "Generator") else None
+    return _OF_FRAMEWORKS.get((type(value).__module__.partition(".")[0], type(value).__name__))
 
 
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
@@ -209,7 +218,7 @@ def drawn_since_seeding() -> bool:
 
     def states() -> list[bytes]:
         saved = (access.save(generator) for generator, access in _global_generators() + _visit.seeded[1])
-        return [pickle.dumps(state.numpy() if hasattr(state, "numpy") else state) for state in saved]
+        return [pickle.dumps(state) for state in saved]
 
     now = states()
     seed_generators(*_visit.seeded)

@@ -95,7 +95,10 @@ def save(path: PathLike, value: Any, kind: str) -> None:
     arrays, metadata = _contents(value, kind)
     try:
         with replacing(path) as temporary:
+            temporary.touch()
+            permissions = temporary.stat().st_mode
             save_file(arrays, temporary, metadata)
+            temporary.chmod(permissions)  # The library makes its files readable by their owner alone.
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write the {kind} {path}: {error}. Earlier files are untouched.") from error
 

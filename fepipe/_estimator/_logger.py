@@ -20,12 +20,14 @@ def _natural(key: str) -> list[Any]:
 
 
 def format_line(label: str, counters: Mapping[str, int], logs: Mapping[str, Any]) -> str:
-    """Write `key: value;` fields in natural order, with arrays last and on lines of their own."""
+    """Write `key: value;` fields in natural order, with arrays and tables last and on lines of their own."""
     fields, arrays = [f"{key}: {value};" for key, value in counters.items()], []
     for key in sorted(logs, key=_natural):
         value = logs[key]
         if isinstance(value, np.ndarray):
             arrays.append(f"\n{key}:\n{np.array2string(value, separator=',', precision=6)};")
+        elif isinstance(value, str) and "\n" in value:
+            arrays.append(f"\n{key}:\n{value.rstrip()};")
         else:
             fields.append(f"{key}: {value:.7g};" if isinstance(value, float) else f"{key}: {value};")
     return f"fepipe-{label}: {' '.join(fields)}{''.join(arrays)}"

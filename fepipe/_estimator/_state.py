@@ -10,6 +10,7 @@ import numpy as np
 
 from fepipe._core.blame import add_context, warn
 from fepipe._core.keys import Declaration, title
+from fepipe._core.seeds import Generators
 from fepipe._core.values import map_leaves
 from fepipe._estimator._loop import Place
 from fepipe._estimator._system import System
@@ -19,6 +20,7 @@ from fepipe.backends._conversion import to_numpy
 from fepipe.backends._protocol import Backend, Model
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import lone_node, walk
+from fepipe.ops.tensorop._step import own_generators
 from fepipe.schedule import _items_ever
 
 _COUNTERS = ("epoch_idx", "global_step", "batch_idx", "experiment_time", "exp_id")
@@ -62,16 +64,23 @@ def load_model_state(model: Model, state: Mapping[str, Any]) -> None:
         backend.assign(variable, value)
 
 
-def random_state(backend: Backend | None) -> dict[str, Any]:
-    framework = None if backend is None else backend.random_state()
-    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "framework": framework}
+def random_state(backend: Backend | None, private: Generators) -> dict[str, Any]:
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "framework": None if backend is None else backend.random_state(),
+        "private": [[type(generator).__name__, access.save(generator)] for generator, access in private],
+    }
 
 
-def load_random_state(backend: Backend | None, state: Mapping[str, Any]) -> None:
+def load_random_state(backend: Backend | None, private: Generators, state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if backend is not None:
         backend.set_random_state(state["framework"])
+    if [kind for kind, _ in state["private"]] == [type(generator).__name__ for generator, _ in private]:
+        for (generator, access), (_, saved) in zip(private, state["private"], strict=True):
+            access.restore(generator, saved)
 
 
 def ops_in(entries: Iterable[Any]) -> list[Any]:
@@ -114,7 +123,7 @@ def network_state(network: Network) -> dict[str, Any]:
     return {
         "models": [model_state(model) for model in network.models],
         "ops": states_of(ops_in([*network.ops, *network.postprocessing])),
-        "random": random_state(network._backend),
+        "random": random_state(network._backend, own_generators(ops_in(network.ops))),
     }
 
 
@@ -125,7 +134,7 @@ def load_network_state(network: Network, state: Mapping[str, Any], quiet: bool =
     for model, entry in zip(network.models, state["models"], strict=True):
         load_model_state(model, entry)
     load_states(ops_in([*network.ops, *network.postprocessing]), state["ops"], quiet)
-    load_random_state(network._backend, state["random"])
+    load_random_state(network._backend, own_generators(ops_in(network.ops)), state["random"])
 
 
 def storable(value: Any) -> Any:
@@ -158,6 +167,7 @@ def load_progress(system: System, state: Mapping[str, Any]) -> None:
     for name in _COUNTERS:
         setattr(system, name, state["counters"][name])
     system._fit_number, system._loop.place = state["fit"], Place(**state["place"])
+    system.network._select_optimizers(system.epoch_idx)
     system.summary.history.clear()
     system.summary._extend(state["history"])
 

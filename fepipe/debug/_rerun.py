@@ -15,7 +15,7 @@ from fepipe.backends._protocol import Backend, Tensor
 from fepipe.errors import ConfigError
 from fepipe.ops._runner import Observer
 from fepipe.ops.tensorop import UpdateOp
-from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch
+from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch, own_generators
 from fepipe.ops.tensorop._update import Update
 from fepipe.ops.tensorop._updates import Updates, saved_variables
 
@@ -98,7 +98,7 @@ class Rerun:
         """Go back to the moment before the step, for the length of the block."""
         step = self.step
         with looking(self.backend, step.models, step.every_op, weights=True), ExitStack() as undo:
-            load_random_state(self.backend, self.incident.random)
+            load_random_state(self.backend, own_generators(step.every_op), self.incident.random)
             load_states(
                 [op for op in step.every_op if not isinstance(op, UpdateOp)], self.incident.op_states, quiet=True
             )

@@ -22,6 +22,7 @@ from fepipe.debug._nan_search import ruined_update, search, unrepeated
 from fepipe.debug._rerun import Incident, Rerun
 from fepipe.errors import CheckpointError, ConfigError, NonFiniteError
 from fepipe.ops.tensorop import UpdateOp
+from fepipe.ops.tensorop._step import own_generators
 from fepipe.ops.tensorop._updates import GRADIENT_NORM, STAYED_FINITE, WAS_FINITE
 
 _RECENT_STEPS = 50
@@ -81,14 +82,14 @@ class NaNTrace(PerDSTrace):
         """Note what the step will change, beyond what the guard puts back."""
         system, loop = self.system, self.system._loop
         if self._step is not loop.step:
-            self._step = loop.step
+            self._step, self._generators = loop.step, own_generators(loop.step.every_op)
             ops = (op for op in loop.step.every_op if not isinstance(op, UpdateOp))
             self._stateful = [op for op in ops if type(op).state_dict is not Declaration.state_dict]
         batch = system._delivery.data  # type: ignore[union-attr]
         if loop.step.shares_memory:
             batch = map_leaves(lambda value: value.copy() if isinstance(value, np.ndarray) else value, batch)
         op_states = copy.deepcopy(states_of(self._stateful)) if self._stateful else {}
-        self._before = batch, loop.place.cursor, random_state(loop.step.backend), op_states
+        self._before = batch, loop.place.cursor, random_state(loop.step.backend, self._generators), op_states
 
     def on_batch_end(self, data: Data) -> None:
         system, outcome = self.system, self.system._outcome

@@ -83,7 +83,7 @@ class RestoreWizard(Trace):
             return  # An earlier call of `fit` wrote it, and this one goes on from the weights as they are.
         provenance.adopt_seed(system.pipeline, state["provenance"]["seed"])
         if state["fit"] > system._fit_number:  # This call of `fit` was done before; a later one will resume.
-            loop.place = Place(system.total_epochs + 1)
+            loop.place, system.resumed = Place(system.total_epochs + 1), True
             return
         provenance.compare(state["provenance"], provenance.describe(system), self.allow_changed_data)
         try:

@@ -10,11 +10,6 @@ from PIL import Image
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def seed_is_put_back(monkeypatch):
-    monkeypatch.setattr("fepipe._core.seeds._deterministic_seed", None)
-
-
 def example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
 

@@ -9,11 +9,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def seed_is_put_back(monkeypatch):
-    monkeypatch.setattr("fepipe._core.seeds._deterministic_seed", None)
-
-
 def estimator_of(name, **arguments):
     return runpy.run_path(str(EXAMPLES / name))["get_estimator"](**arguments)
 

@@ -40,7 +40,8 @@ def test_an_update_from_earlier_in_the_step_is_taken_back(backend):
     ops = [ModelOp(first, "x", "a"), LambdaOp(lambda a: a**2, "a", "la"), UpdateOp(first, "la")]
     ops += [ModelOp(second, "x", "b"), LambdaOp(lambda b, k: b**2 / k, ("b", "k"), "lb"), UpdateOp(second, "lb")]
     pipeline = fe.Pipeline(data_with("k", [17], 0), batch_size=8, seed=0)
-    assert report_of(fe.Estimator(pipeline, fe.Network(ops), 1, traces=[NaNTrace(), before := Before()])).step > 1
+    before = Before()
+    assert report_of(fe.Estimator(pipeline, fe.Network(ops), 1, traces=[NaNTrace(), before])).step > 1
     np.testing.assert_equal([everything(first), everything(second)], before.state)
 
 

@@ -159,6 +159,28 @@ def test_a_keras_model_that_is_built_on_its_first_call(tmp_path):
     np.testing.assert_equal(run(tmp_path / "a"), run(tmp_path / "b"))
 
 
+def test_a_generator_that_a_tensor_op_holds(backend, tmp_path):
+    def run(folder, traces=(), warmup=True):
+        if backend == "torch":
+            import torch
+
+            own = torch.Generator().manual_seed(4)
+            noise = LambdaOp(lambda x: x + torch.randn(4, generator=own), "x", "x")
+        else:
+            import tensorflow as tf
+
+            own = tf.random.Generator.from_seed(4)
+            noise = LambdaOp(lambda x: x + own.normal([4]), "x", "x")
+        network = fe.Network([noise, *classifier(fe.build(lambda: mlp(backend), "sgd")).ops])
+        traces = [*traces, RestoreWizard(folder, every_steps=1)]
+        fe.Estimator(fe.Pipeline(blobs(), batch_size=8, seed=0), network, 1, traces=traces).fit(warmup=warmup)
+        return state_of(network.models[0])
+
+    with pytest.raises(CrashError):
+        run(tmp_path / "a", [At(3, crash)])
+    np.testing.assert_equal(run(tmp_path / "a"), run(tmp_path / "b", warmup=False))
+
+
 class TestRefusals:
     def test_an_unseeded_split(self, tmp_path):
         def part(seed):

@@ -31,11 +31,6 @@ ZEROS = np.zeros((600, 1), "float32")
 XY = ("x", "y")
 
 
-@pytest.fixture(autouse=True)
-def seed_is_put_back(monkeypatch):
-    monkeypatch.setattr("fepipe._core.seeds._deterministic_seed", None)
-
-
 def add(amount, key="x"):
     return LambdaOp(lambda x: x + amount, key, key)
 

@@ -27,11 +27,6 @@ XY = ("x", "y")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-@pytest.fixture(autouse=True)
-def seed_is_put_back(monkeypatch):
-    monkeypatch.setattr("fepipe._core.seeds._deterministic_seed", None)
-
-
 def test_plain_ops_alone_and_in_a_step(backend):
     volumes = RNG.integers(9, size=(4, 2, 1, 2, 3))
     data = {"x": IMAGES, "p": SCORES, "q": SCORES[::-1].astype(float), "y": LABELS, "v": laid_out(backend, volumes)}

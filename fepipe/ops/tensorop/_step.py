@@ -66,11 +66,17 @@ def backend_of_batch(batch: Mapping[str, Any]) -> Backend | None:
     return next((get_backend(found.name) for leaf in leaves(batch) if (found := framework_tensors(leaf))), None)
 
 
+def own_generators(ops: Sequence[Any]) -> seeds.Generators:
+    """Find the generators that users' ops hold. A model's are among its buffers."""
+    users = (op for op in ops if hasattr(op, "fn") or seeds.users_classes(type(op)))
+    return [generator for op in users for generator in seeds.private_generators(op, depth=3)]
+
+
 @contextmanager
 def looking(backend: Backend | None, models: Sequence[Model], ops: Sequence[Any], weights: bool) -> Iterator[None]:
     """Leave models, ops and random streams as they were. `weights` also guards against ops that write to weights."""
     with ExitStack() as stack:
-        stack.enter_context(seeds.generators_kept(g for op in ops for g in seeds.private_generators(op, depth=2)))
+        stack.enter_context(seeds.generators_kept(own_generators(ops)))
         if backend is not None:
             stack.enter_context(backend.trial(models, weights))
         for model in models:
