@@ -1,47 +1,45 @@
 """Train on PyTorch or TensorFlow from one definition, and learn which sample, op and line went wrong."""
 
 import importlib
-import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fepipe._core.seeds import SampleRef
-from fepipe._estimator._estimator import Estimator
-from fepipe._estimator._summary import Summary
-from fepipe._estimator._trace import EXTRA_TRACES as _EXTRA_TRACES
-from fepipe._estimator._trace import Trace as _Trace
-from fepipe._network._build import build
-from fepipe._network._network import Network
-from fepipe._pipeline._pipeline import Pipeline
-from fepipe.backends._determinism import enable_deterministic
+from fepipe._core import hooks as _hooks
+
+if TYPE_CHECKING:
+    from fepipe._core.seeds import SampleRef
+    from fepipe._estimator._estimator import Estimator
+    from fepipe._estimator._summary import Summary
+    from fepipe._network._build import build
+    from fepipe._network._network import Network
+    from fepipe._pipeline._pipeline import Pipeline
+    from fepipe.backends._determinism import enable_deterministic
 
 __version__ = "0.1.0"
 __all__ = ["Estimator", "Network", "Pipeline", "SampleRef", "Summary", "build", "enable_deterministic"]
 
+# Each part loads on first use, so that a worker or a script that only reads data pays for no more than that.
+_MODULES = {
+    "Estimator": "_estimator._estimator",
+    "Network": "_network._network",
+    "Pipeline": "_pipeline._pipeline",
+    "SampleRef": "_core.seeds",
+    "Summary": "_estimator._summary",
+    "build": "_network._build",
+    "enable_deterministic": "backends._determinism",
+}
+_NAMESPACES = ("architectures", "backends", "datasets", "debug", "display", "errors", "ops", "schedule", "traces")
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("architectures", "debug", "display", "traces"):
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"fepipe.{_MODULES[name]}"), name)
+    if name in _NAMESPACES:
         return importlib.import_module(f"fepipe.{name}")
     raise AttributeError(f"module 'fepipe' has no attribute {name!r}")
 
 
-def _diagnostic_traces() -> list[Any]:
-    if not (os.environ.get("DUMP_DIAGNOSTICS") or os.environ.get("INF_CHECK")):
-        return []
-    return importlib.import_module("fepipe.traces._diagnostics").switched_on()
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_NAMESPACES, "__version__"])
 
 
-_EXTRA_TRACES.append(_diagnostic_traces)
-
-
-class _OutOfMemoryAdvice(_Trace):
-    """It stands here so that `debug` is imported only when a run has failed."""
-
-    def on_end(self, data: Any) -> None:
-        if self.system._failure is not None:
-            self._on_failure(self.system._failure)
-
-    def _on_failure(self, error: BaseException) -> None:
-        importlib.import_module("fepipe.debug._out_of_memory").explain(error)
-
-
-_EXTRA_TRACES.append(lambda: [_OutOfMemoryAdvice()])
+_hooks.EXTRA_TRACES.append(lambda: importlib.import_module("fepipe.traces._automatic").automatic_traces())

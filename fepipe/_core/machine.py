@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+import numpy as np
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -44,3 +46,12 @@ def free_memory(root: Path = _CGROUP) -> int:
     limits.append(_numbers(root / "memory/memory.limit_in_bytes", root / "memory/memory.usage_in_bytes"))
     # Usage counts the page cache, which gives way, so at least a quarter of a limit is taken to be free.
     return min([free, *(max(limit[0] - limit[1], limit[0] // 4) for limit in limits if len(limit) == 2)])
+
+
+def keep_freed_memory() -> None:
+    """Have glibc's allocator keep the activations of one step for the next, instead of paying page faults for them.
+
+    It hands a large block straight back to the system, unless it has already seen a larger one freed, up to 32 MiB.
+    The block here is never touched, so it costs nothing, and other allocators ignore it.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fepipe._core import checks
+from fepipe._core.hooks import EXTRA_TRACES
 from fepipe._core.keys import Names, parse_keys, require_known_ds_ids, to_list
 from fepipe._estimator._loop import Loop
 from fepipe._estimator._predict import predict
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
-from fepipe._estimator._trace import EXTRA_TRACES, declared_traces
+from fepipe._estimator._trace import declared_traces
 from fepipe._estimator._warmup import warm_up, warn_of_unread_keys
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
@@ -90,7 +91,8 @@ class Estimator:
         system._start(summary)
         system._fit_number = system._fits
         if warmup:
-            warm_up(system, self._monitored(), modes, epochs)
+            with system._explaining_failures():
+                warm_up(system, self._monitored(), modes, epochs)
         warn_of_unread_keys(system, self._monitored())
         system._fits += 1
         Loop(system, self._monitored(), ("train", "eval"), epochs, eager).run()

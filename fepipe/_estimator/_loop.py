@@ -8,6 +8,7 @@ from typing import Any
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import runs_in, runs_on, title
+from fepipe._core.machine import keep_freed_memory
 from fepipe._estimator._data import Data
 from fepipe._estimator._divergence import Divergence
 from fepipe._estimator._logger import Logger
@@ -86,6 +87,7 @@ class Loop:
         for trace in traces:
             trace.system = system
         system._loop = self
+        keep_freed_memory()
         begun: list[Trace] = []
         with ExitStack() as cleanup:
             try:
@@ -96,7 +98,7 @@ class Loop:
                     self._notify(handlers([trace], "on_begin"), data, stops=False)
                     begun.append(trace)
                 self._divergence = Divergence(system.network)
-                with suppress(_StopRequestedError):
+                with system._explaining_failures(), suppress(_StopRequestedError):
                     self._epochs()
                 if system.stop_training and "train" in self.modes:
                     self._divergence.check(system)

@@ -83,6 +83,15 @@ class System:
         self._failure: BaseException | None = None
 
     @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for trace in self._extra_traces:
+                trace._on_failure(error)
+            raise
+
+    @contextmanager
     def _observe(self, observer: Observer) -> Iterator[None]:
         """Have an observer watch the loop's parts and the TensorOps."""
 

@@ -40,6 +40,9 @@ class Trace(Declaration):
     def _before_begin(self, cleanup: ExitStack) -> None:
         """Act before any Trace's `on_begin`. `cleanup` is closed after the last `on_end`."""
 
+    def _on_failure(self, error: BaseException) -> None:
+        """Add to the error that is ending the run or its warm-up."""
+
     def _optional_inputs(self) -> Sequence[str]:
         """Return keys that it reads where they exist."""
         return ()
@@ -72,9 +75,6 @@ class PerDSTrace(Trace):
     def on_ds_end(self, data: Data) -> None:
         """After a dataset's last batch. What is written here is still there at the end of the epoch."""
 
-
-# Functions whose Traces join every run. Switches such as INF_CHECK=1 reach the loop through these.
-EXTRA_TRACES: list[Callable[[], list[Trace]]] = []
 
 Handler = tuple[Trace, Callable[[Data], None]]
 

@@ -19,8 +19,8 @@ from fepipe.errors import FepipeError
 from fepipe.ops.numpyop._rows import Allocator
 
 _MOST_HELPERS = 16
-# A task should be long enough to hide its own overhead, and small enough to stay in the processor's cache.
-_TASK_SECONDS, _TASK_BYTES, _TASK_BATCHES = 0.02, 4 * 2**20, 64
+# A task should be long enough to hide its own Python, for which threads take turns, and small enough to bound memory.
+_TASK_SECONDS, _TASK_BYTES, _TASK_BATCHES = 0.02, 24 * 2**20, 256
 # Starting workers takes about a second, and handing a batch over a fraction of a millisecond.
 _SECONDS_WORTH_WORKERS, _BATCH_SECONDS_WORTH_WORKERS = 1.0, 1e-3
 

@@ -73,6 +73,9 @@ class _Buffer:
 
     def pop(self, count: int) -> dict[str, Any]:
         self.count -= count
+        if (stop := self._used + count) < len(self._parts[0][POSITION]):
+            rows, self._used = slice(self._used, stop), stop
+            return {key: column[rows] for key, column in self._parts[0].items()}
         cuts = []
         while count:
             part, start = self._parts[0], self._used
@@ -229,6 +232,8 @@ class SamplePass:
     def _batch(self, columns: dict[str, Any], number: int, observer: Observer | None) -> Delivery | FilteredData:
         positions, files = columns.pop(POSITION), columns.pop(FILE, None)
         stacked = self._grouped or self.plan.batch_size is not None
+        if stacked and not self._runs_code and list not in map(type, columns.values()):
+            return Delivery(columns, len(positions), None, self, number, positions, files)
 
         def name_sample(row: int) -> str:
             return str(self.order.refs(positions, files)[row])

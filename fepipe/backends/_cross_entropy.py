@@ -127,8 +127,8 @@ def sparse_categorical_crossentropy(
 ) -> Tensor:
     """Compare with class numbers: one for each sample, pixel or token."""
     tensors = tensors_of(y_pred, y_true)
-    rows, labels = as_float(y_pred), class_numbers(y_true, y_pred)
-    is_plain = len(y_pred.shape) == 2 and fits(y_pred.shape[:1], y_true.shape)
+    rows, labels, shape, other = as_float(y_pred), class_numbers(y_true, y_pred), y_pred.shape, y_true.shape
+    is_plain = len(shape) == 2 and len(other) == 1 and (shape[0] == other[0] or fits(shape[:1], other))
     if not is_plain:
         if (axis := label_axis(y_pred, y_true)) is None:
             raise ShapeError(

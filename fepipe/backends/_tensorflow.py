@@ -323,7 +323,8 @@ class TensorflowBackend:
             variable.assign(value)
 
     def random_state(self) -> Any:
-        return [self.tensors.to_numpy(internals.global_seed_state())]
+        state = tf.identity(internals.global_seed_state().value)
+        return [state.numpy() if tf.executing_eagerly() else state]
 
     def set_random_state(self, state: Any) -> None:
         internals.global_seed_state().assign(state[0])

@@ -113,7 +113,11 @@ class Graph:
 
     def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
         function = tf.function(self._flat_step(specs), autograph=self._autograph, jit_compile=self._xla)
-        return function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters))
+        concrete = function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters))
+        if not hasattr(concrete, "_call_flat"):
+            return concrete
+        # This private call skips matching the arguments to the signature, which is a quarter of a small step.
+        return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
 
 
 def _fits(exact: Any, specs: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
 from fepipe.backends._torch_recompute import call_recomputing
+from fepipe.backends._torch_shortcuts import backward, joint_norm, step_plain_sgd
 from fepipe.backends._torch_tensors import TorchTensors
 from fepipe.errors import ConfigError
 
@@ -28,6 +30,7 @@ _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
 }
 _NO_CONTEXT = nullcontext()
+_ARRAYS = (np.ndarray, np.generic)
 _CPU = torch.device("cpu")
 
 
@@ -78,8 +81,10 @@ class TorchBackend:
         return _NO_CONTEXT
 
     def to_device(self, value: Any, device: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in NUMERIC_KINDS:
+        if isinstance(value, _ARRAYS) and value.dtype.kind in NUMERIC_KINDS:
             value = self.tensors.from_numpy(np.asarray(value))
+            if device == _CPU:
+                return value
         elif not isinstance(value, torch.Tensor):
             nested = isinstance(value, Mapping | list | tuple)
             return map_leaves(lambda leaf: self.to_device(leaf, device), value) if nested else value
@@ -226,7 +231,7 @@ class TorchBackend:
         for weight in weights:
             weight.grad = None
         # Unlike autograd.grad, this lays each gradient out like its weight, which fused optimizers rely on.
-        torch.autograd.backward(loss, retain_graph=retain, inputs=weights)
+        backward(loss, weights, retain)
         gradients = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None
@@ -242,16 +247,18 @@ class TorchBackend:
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
+        return joint_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
         # The norm is the quickest test, but overflows on large finite values.
-        return bool(self.norm(tensors).isfinite()) or all(self.dense(tensor).isfinite().all() for tensor in tensors)
+        return math.isfinite(self.norm(tensors)) or all(self.dense(tensor).isfinite().all() for tensor in tensors)
 
     def prepare_update(self, optimizer: Any, model: Model) -> None:
         pass
 
     def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+        if step_plain_sgd(optimizer, weights, gradients):
+            return
         for weight, gradient in zip(weights, gradients, strict=True):
             if gradient is not None and not gradient.is_sparse and gradient.stride() != weight.stride():
                 gradient = torch.empty_like(weight).copy_(gradient.detach())

@@ -26,7 +26,8 @@ class TorchTensors(Eager):
         return isinstance(value, torch.Tensor)
 
     def from_numpy(self, array: np.ndarray) -> Tensor:
-        flags = array.flags
+        if (flags := array.flags).carray and array.dtype.isnative and array.size > 1 and 1 not in array.shape:
+            return torch.from_numpy(array)
         if not (flags.c_contiguous and flags.writeable and array.dtype.isnative) or min(array.strides, default=0) < 0:
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(array)

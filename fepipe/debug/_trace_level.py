@@ -8,8 +8,9 @@ from typing import Any, TextIO
 import numpy as np
 
 from fepipe._core import checks
+from fepipe._core.hooks import EXTRA_TRACES
 from fepipe._core.values import leaves
-from fepipe._estimator._trace import EXTRA_TRACES, Trace
+from fepipe._estimator._trace import Trace
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._registry import tensors_of
 from fepipe.debug._looks import statistics, values_of

@@ -1,6 +1,7 @@
 """The guard against non-finite steps."""
 
 import copy
+import math
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from fepipe.debug._rerun import Incident, Rerun
 from fepipe.errors import CheckpointError, ConfigError, NonFiniteError
 from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import own_generators
-from fepipe.ops.tensorop._updates import GRADIENT_NORM, STAYED_FINITE, WAS_FINITE
+from fepipe.ops.tensorop._updates import GRADIENT_NORM, RANDOM_BEFORE, WAS_FINITE, WEIGHT_NORM
 
 _RECENT_STEPS = 50
 
@@ -89,12 +90,21 @@ class NaNTrace(PerDSTrace):
         if loop.step.shares_memory:
             batch = map_leaves(lambda value: value.copy() if isinstance(value, np.ndarray) else value, batch)
         op_states = copy.deepcopy(states_of(self._stateful)) if self._stateful else {}
-        self._before = batch, loop.place.cursor, random_state(loop.step.backend, self._generators), op_states
+        # Python code does not run within a graph, and the guard itself notes the framework's random state.
+        draws = random_state(None, self._generators) if self._generators or not loop.step.is_graph else None
+        self._before = batch, loop.place.cursor, draws, op_states
+
+    def _is_ruined(self, outcome: dict[str, Any]) -> bool:
+        """Tell whether the update left a weight non-finite. Their norm is the quick test, but can overflow by itself."""
+        if WEIGHT_NORM not in outcome or math.isfinite(outcome[WEIGHT_NORM]):
+            return False
+        step = self.system._loop.step
+        return not step.backend.all_finite([w for model in step.models for w in step.backend.trainable(model)()])
 
     def on_batch_end(self, data: Data) -> None:
         system, outcome = self.system, self.system._outcome
         system.step_dropped = False
-        if outcome.get(WAS_FINITE, True) and outcome.get(STAYED_FINITE, True):
+        if outcome.get(WAS_FINITE, True) and not self._is_ruined(outcome):
             self._skips_in_a_row = 0
             if GRADIENT_NORM in outcome:
                 self._recent.append(([data._given[k] for k in self._loss_keys if k in data], outcome[GRADIENT_NORM]))
@@ -113,6 +123,8 @@ class NaNTrace(PerDSTrace):
     def _investigate(self, data: Data, ruined: bool) -> NaNReport:
         system = self.system
         batch, cursor, random, op_states = self._before
+        framework = map_leaves(to_number, system._outcome[RANDOM_BEFORE])
+        random = (random or random_state(None, [])) | {"framework": framework}
         request = system._loop.wiring.request(fit=system._fit_number, steps=system.steps_per_epoch)
         losses = [float(sum(np.abs(to_number(loss)).mean() for loss in each)) for each, _ in self._recent]
         norms = [norm for _, tensor in self._recent if np.isfinite(norm := float(to_number(tensor)))]

@@ -72,5 +72,7 @@ class TensorOp(Op):
 
     def _execute(self, node: Node, store: dict[str, Any], state: State, observer: Observer | None) -> None:
         returned = self.forward(node.argument([store[key] for key in self.inputs]), state)
-        if self.outputs:
+        if self.outputs and not self.out_list and returned is not None:
+            store[self.outputs[0]] = returned
+        elif self.outputs:
             store.update(zip(self.outputs, node.results(returned), strict=True))

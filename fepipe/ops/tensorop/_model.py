@@ -191,8 +191,11 @@ class ModelOp(TensorOp):
 
     def _call_some_way(self, data: Any, training: bool) -> Any:
         """Find the first way that the model accepts. The choice depends on the inputs' forms alone, never on timing."""
-        values = leaves(data) if isinstance(data, list | tuple | Mapping) else (data,)
-        form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
+        if hasattr(data, "dtype"):
+            values, form = [data], (training, data.dtype, *data.shape)
+        else:
+            values = leaves(data)
+            form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
         if (way := self._ways.get(form)) is not None:
             return self._call(data, way, training)
         try:
@@ -263,7 +266,7 @@ class ModelOp(TensorOp):
                 value = tensors.cast(value, "float32")
             return backend.usual_layout(value) if way.layout is not None and tensors.is_tensor(value) else value
 
-        args, kwargs = self._arrange(map_leaves(prepare, data))
+        args, kwargs = self._arrange(prepare(data) if hasattr(data, "dtype") else map_leaves(prepare, data))
         if self.intermediate_layers:
             result = self._with_layers(lambda: backend.forward(self.model, args, kwargs, training, precision))
         else:
@@ -292,7 +295,7 @@ class ModelOp(TensorOp):
 
     def _picked(self, result: Any, keys: list[str]) -> Any:
         """Take a dict that the model returned apart, as far as the output keys ask for that."""
-        if not isinstance(result, Mapping) or not keys:
+        if hasattr(result, "dtype") or not isinstance(result, Mapping) or not keys:
             return result
         names = (self._output_names or keys)[: len(keys)]
         if all(name in result for name in names):

@@ -14,6 +14,7 @@ from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import framework_tensors, get_backend, title_of
+from fepipe.backends._shared import LAZY_SEED
 from fepipe.errors import ConfigError, FepipeError
 from fepipe.ops._runner import Node, Observer, Part, keys_after, keys_needed, lone_node, run_ops, walk
 from fepipe.ops.numpyop._base import require_sample
@@ -24,6 +25,7 @@ from fepipe.ops.tensorop._updates import GuardedUpdates, HeldUpdates, Updates
 TRANSFER = Part("transfer", "transfer")
 UPDATE = Part("update", "update")
 GRAPH = Part("graph", "graph step")
+_UNOBSERVED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Step:
         early = [node for run in self._runs[:-1] for node in run if takers and nodes.index(node) < takers[-1]]
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._device: Any = None
-        self._exempt: list[set[str]] = []
+        self._watched: list[tuple[Model, set[str]]] = []
         self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
         self._graph = None
         if backend is not None and nodes and not (options.eager or options.trial):
@@ -137,6 +139,10 @@ class Step:
                 runs.append([])
             runs[-1].append(node)
         return runs
+
+    @property
+    def is_graph(self) -> bool:
+        return self._graph is not None and self.backend is not None and self.backend.name == "tf"
 
     @property
     def shares_memory(self) -> bool:
@@ -155,9 +161,12 @@ class Step:
         for op in self.every_op:
             if isinstance(op, UpdateOp):
                 op._begin()
-        if self.options.guard:
-            arrays = [{k: backend.tensors.to_numpy(v) for k, v in backend.buffers(m).items()} for m in self.models]
-            self._exempt = [{name for name, array in named.items() if np.isinf(array).any()} for named in arrays]
+        self._watched = []
+        for model in self.models if self.options.guard else ():
+            # A model that has not run yet may still make buffers.
+            if (buffers := backend.buffers(model)) or hasattr(model, LAZY_SEED):
+                infinite = {name for name, value in buffers.items() if np.isinf(backend.tensors.to_numpy(value)).any()}
+                self._watched.append((model, infinite))
 
     def __call__(
         self, batch: Mapping[str, Any], epoch: int, step: int, size: int, observer: Observer | None = None
@@ -166,13 +175,13 @@ class Step:
         if (backend := self.backend) is None:
             return self._run({key: batch[key] for key in self.inputs}, (epoch, step, size), observer)
         with backend.on_device(self._device):
-            with nullcontext() if observer is None else observer.watch(TRANSFER):
+            with _UNOBSERVED if observer is None else observer.watch(TRANSFER):
                 inputs = {key: backend.to_device(batch[key], self._device) for key in self.inputs}
                 counters = backend.counters(epoch, step, size)
             if self._graph is None:
                 return self._run(inputs, counters, observer)
             try:
-                with nullcontext() if observer is None else observer.watch(GRAPH):
+                with _UNOBSERVED if observer is None else observer.watch(GRAPH):
                     return self._graph(inputs, counters)
             except FepipeError:
                 raise
@@ -205,28 +214,27 @@ class Step:
             run_ops(self.nodes, store, state | {"tape": None}, observer)
             return {key: store[key] for key in self._outputs if key in store}
         guarded = options.guard and not options.trial
-        state.updates = updates = (
-            GuardedUpdates(backend, self.models, self._exempt) if guarded else self.make_updates(backend)
-        )
+        state.updates = updates = GuardedUpdates(backend, self._watched) if guarded else self.make_updates(backend)
         with backend.recording(self._records, self._changing) as tape:
             state["tape"] = tape
             for run in self._runs:
                 if updates.waiting:
-                    with backend.not_recording(tape), nullcontext() if observer is None else observer.watch(UPDATE):
+                    with backend.not_recording(tape), _UNOBSERVED if observer is None else observer.watch(UPDATE):
                         updates.apply(last=False)
                 run_ops(run, store, state, observer)
         if updates.waiting or guarded or state["deferred"]:
-            with nullcontext() if observer is None else observer.watch(UPDATE, None, updates):
+            with _UNOBSERVED if observer is None else observer.watch(UPDATE, None, updates):
                 updates.apply(True, [store[key] for key in self._loss_keys if key in store] if guarded else ())
                 for functions in () if options.trial else state["deferred"].values():
                     for function in functions:
                         function()
-        outputs = {key: map_leaves(self._detached, store[key]) for key in self._outputs if key in store}
+        outputs = {key: self._detached(store[key]) for key in self._outputs if key in store}
         return outputs | updates.outcome() if guarded else outputs
 
     def _detached(self, value: Any) -> Any:
-        backend = self.backend
-        return backend.detach_gradient(value) if backend and backend.tensors.is_tensor(value) else value
+        if self.backend and self.backend.tensors.is_tensor(value):
+            return self.backend.detach_gradient(value)
+        return map_leaves(self._detached, value) if isinstance(value, Mapping | list | tuple) else value
 
     def merged(self, batch: Mapping[str, Any], outputs: dict[str, Any]) -> dict[str, Any]:
         """Return the batch's keys that no op deleted, and the outputs."""

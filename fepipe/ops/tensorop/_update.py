@@ -112,7 +112,7 @@ class UpdateOp(TensorOp):
         gradients = (
             self._ready(data[1], weights, state.trial) if self.gradients else self._differentiate(loss, weights, state)
         )
-        if any(gradient is None for gradient in gradients):
+        if type(None) in map(type, gradients):
             weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
         if not gradients:

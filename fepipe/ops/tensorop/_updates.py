@@ -10,7 +10,8 @@ from fepipe.ops.tensorop._update import Update
 
 # What a guarded step adds to its outputs.
 WAS_FINITE = HIDDEN + "finite"
-STAYED_FINITE = HIDDEN + "finite after"
+WEIGHT_NORM = HIDDEN + "weight norm after"
+RANDOM_BEFORE = HIDDEN + "random state"
 GRADIENT_NORM = HIDDEN + "gradient norm"
 
 
@@ -30,7 +31,7 @@ class Updates:
             update.op._apply(update)
 
     def _due(self, last: bool) -> list[Update]:
-        due = [update for update in self.waiting if last or not update.op.defer]
+        due = self.waiting if last else [update for update in self.waiting if not update.op.defer]
         self.waiting = [] if last else [update for update in self.waiting if update.op.defer]
         for update in due:
             update.op._prepare(update)
@@ -51,20 +52,21 @@ class GuardedUpdates(Updates):
     """Apply nothing, and put the buffers back, unless losses, gradients and buffers are all finite.
 
     Args:
-        exempt: for each model, the names of buffers that held an infinity from the start, such as masks.
+        watched: each model that has buffers, and the names of those that held an infinity from the start, as masks do.
     """
 
-    def __init__(self, backend: Backend, models: Sequence[Model], exempt: Sequence[set[str]]) -> None:
+    def __init__(self, backend: Backend, watched: Sequence[tuple[Model, set[str]]]) -> None:
         super().__init__(backend)
-        self._models, self._exempt = models, exempt
-        self._undo: list[Restore] = [backend.snapshot(model) for model in models]
+        self._watched = watched
+        self._undo: list[Restore] = [backend.snapshot(model) for model, _ in watched]
+        self._random_before = backend.random_state()
         self._finite: Any = True
         self._applied: list[Update] = []
         self._norms: list[Tensor] = []
 
     def _suspects(self, due: Sequence[Update]) -> list[Tensor]:
         tensors, suspects = self.backend.tensors, []
-        for model, exempt in zip(self._models, self._exempt, strict=True):
+        for model, exempt in self._watched:
             buffers = self.backend.buffers(model).items()
             suspects += [buffer for name, buffer in buffers if name not in exempt and "float" in tensors.dtype(buffer)]
         for update in due:
@@ -96,14 +98,11 @@ class GuardedUpdates(Updates):
         backend.branch(self._finite, apply_all, undo_all)
 
     def outcome(self) -> dict[str, Any]:
-        backend = self.backend
-        if not self._applied:
-            return {WAS_FINITE: self._finite}
-        return {
-            WAS_FINITE: self._finite,
-            STAYED_FINITE: backend.all_finite([weight for update in self._applied for weight in update.weights]),
-            GRADIENT_NORM: sum(self._norms[1:], self._norms[0]),
-        }
+        outcome = {WAS_FINITE: self._finite, RANDOM_BEFORE: self._random_before}
+        if self._applied:
+            outcome[WEIGHT_NORM] = self.backend.norm([weight for update in self._applied for weight in update.weights])
+            outcome[GRADIENT_NORM] = sum(self._norms[1:], self._norms[0])
+        return outcome
 
 
 def saved_variables(backend: Backend, variables: Sequence[Any]) -> Restore:

@@ -1,0 +1,55 @@
+"""Ways past PyTorch's Python layers, which take a third of a small model's step. They give the same bits.
+
+They use private parts, and take the public way whenever one is missing or anything is out of the ordinary.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from fepipe.backends._protocol import Tensor
+
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_add_to_each = getattr(torch, "_foreach_add_", None)
+_norm_of_each = getattr(torch, "_foreach_norm", None)
+_GLOBAL_HOOKS = [getattr(optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
+
+
+def backward(loss: Tensor, weights: Sequence[Any], retain: bool) -> None:
+    """Put the gradient of a scalar in the `grad` of these weights, and of no others."""
+    if _run_backward is None or type(loss) is not torch.Tensor:
+        torch.autograd.backward(loss, retain_graph=retain, inputs=weights)
+    else:
+        seed = (torch.ones_like(loss),)
+        _run_backward((loss,), seed, retain, False, tuple(weights), allow_unreachable=True, accumulate_grad=True)
+
+
+def step_plain_sgd(optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> bool:
+    """If the optimizer would only subtract rate times gradient from each weight, do that, and return True."""
+    if type(optimizer) is not torch.optim.SGD or len(optimizer.param_groups) != 1 or _add_to_each is None:
+        return False
+    (group,), own = optimizer.param_groups, optimizer.__dict__
+    if group["momentum"] or group["weight_decay"] or group["maximize"] or type(group["lr"]) is not float:
+        return False
+    # Hooks, and torch's own rate schedulers, which wrap `step`, must see every step.
+    if own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True) or "step" in own:
+        return False
+    if (
+        any(_GLOBAL_HOOKS)
+        or len(weights) != len(group["params"])
+        or not all(map(operator.is_, weights, group["params"]))
+    ):
+        return False
+    with torch.no_grad():
+        _add_to_each(weights, gradients, alpha=-group["lr"])
+    return True
+
+
+def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
+    if _norm_of_each is None or len({tensor.device for tensor in tensors}) != 1:
+        return torch.nn.utils.get_total_norm(tensors)
+    with torch.no_grad():
+        return torch.linalg.vector_norm(torch.stack(_norm_of_each(tensors)))
