@@ -1,6 +1,6 @@
 """What each debugging tool costs: the time of a LeNet step while it is at work, against a plain step.
 
-python benchmarks/tools.py [torch|tensorflow]
+python benchmarks/tools.py [torch|tensorflow] [TOOL ...]
 
 Plain and watched epochs take turns on one model, and the median of their ratios is printed.
 """
@@ -36,6 +36,7 @@ def main(backend: str) -> None:
     (model,) = estimator.network.models
     tools: dict[str, Callable[[], Any]] = {
         "ProfileTrace, within its window": lambda: traces.ProfileTrace(steps=99),
+        "NaNTrace": traces.NaNTrace,
         "MemoryTrace": traces.MemoryTrace,
         "DiagnosticsTrace, while it collects": lambda: traces.DiagnosticsTrace(steps=99),
         "ModelProfiler": lambda: debug.ModelProfiler(model),
@@ -52,6 +53,8 @@ def main(backend: str) -> None:
 
     seconds(None)
     for name, make in tools.items():
+        if sys.argv[2:] and not name.startswith(tuple(sys.argv[2:])):
+            continue
         ratios = [seconds(make()) / seconds(None)]
         while len(ratios) < (ROUNDS * 3 if statistics.median(ratios) < 1.5 else 2):
             ratios.append(seconds(make()) / seconds(None))

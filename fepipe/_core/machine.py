@@ -49,7 +49,7 @@ def free_memory(root: Path = _CGROUP) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc's allocator keep the activations of one step for the next, instead of paying page faults for them.
+    """Have glibc's allocator keep the memory of one step or batch for the next, instead of paying page faults for them.
 
     It hands a large block straight back to the system, unless it has already seen a larger one freed, up to 32 MiB.
     The block here is never touched, so it costs nothing, and other allocators ignore it.

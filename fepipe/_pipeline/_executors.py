@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from fepipe._core.blame import warn
-from fepipe._core.machine import usable_cores
+from fepipe._core.machine import keep_freed_memory, usable_cores
 from fepipe._core.values import leaves
 from fepipe._pipeline._buffers import BufferPool
 from fepipe._pipeline._work import Chunk, Job, Task, Work
@@ -20,7 +20,7 @@ from fepipe.ops.numpyop._rows import Allocator
 
 _MOST_HELPERS = 16
 # A task should be long enough to hide its own Python, for which threads take turns, and small enough to bound memory.
-_TASK_SECONDS, _TASK_BYTES, _TASK_BATCHES = 0.02, 24 * 2**20, 256
+_TASK_SECONDS, _TASK_BYTES, _TASK_BATCHES = 0.05, 24 * 2**20, 256
 # Starting workers takes about a second, and handing a batch over a fraction of a millisecond.
 _SECONDS_WORTH_WORKERS, _BATCH_SECONDS_WORTH_WORKERS = 1.0, 1e-3
 
@@ -98,6 +98,7 @@ class Dispatcher:
     ) -> None:
         self._executors, self._name, self._job, self._name_visit = executors, name, job, name_visit
         self._record = executors.record(name, job)
+        keep_freed_memory()
         self._chooses = num_process is None
         self._pool = executors.pool(num_process or executors.helpers) if num_process else None
         self._shared: SharedJob | None = None
@@ -113,7 +114,7 @@ class Dispatcher:
         """How many tasks may be under way."""
         if self._in_workers and self._pool is not None:
             return 2 * self._pool.count
-        return self._executors.helpers + 1 if self._on_threads and self._record.seconds else 1
+        return self._executors.helpers + 2 if self._on_threads and self._record.seconds else 1
 
     def batches_a_task(self, batch_size: int) -> int:
         record = self._record

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from typing import Any
 
+from fepipe._core.machine import keep_freed_memory
 from fepipe._pipeline import _transport as transport
 from fepipe._pipeline._buffers import BufferPool
 from fepipe._pipeline._work import Chunk, Job, Work
@@ -64,6 +65,7 @@ def main(channel_fd: int, lifeline: int, beacon_fd: int, stack_fd: int) -> None:
     faulthandler.register(signal.SIGUSR1, stack_fd, all_threads=False)
     channel = socket.socket(fileno=channel_fd)
     beacon = memoryview(mmap.mmap(beacon_fd, BEACON_BYTES)).cast("q")
+    keep_freed_memory()
     buffers = BufferPool()
     jobs: dict[int, Job] = {}
     while True:

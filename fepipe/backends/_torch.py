@@ -250,6 +250,8 @@ class TorchBackend:
         return joint_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
+        if all(tensor.ndim == 0 and tensor.is_cpu for tensor in tensors):
+            return all(math.isfinite(tensor.item()) for tensor in tensors)
         # The norm is the quickest test, but overflows on large finite values.
         return math.isfinite(self.norm(tensors)) or all(self.dense(tensor).isfinite().all() for tensor in tensors)
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
+from fepipe._core.digest import digest
 from fepipe._core.files import PathLike
 from fepipe._core.keys import Declaration, Names
-from fepipe._core.values import map_leaves
+from fepipe._core.values import leaves, map_leaves
 from fepipe._estimator._data import Data
 from fepipe._estimator._state import load_states, random_state, states_of
 from fepipe._estimator._trace import PerDSTrace
@@ -26,7 +27,11 @@ from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import own_generators
 from fepipe.ops.tensorop._updates import GRADIENT_NORM, RANDOM_BEFORE, WAS_FINITE, WEIGHT_NORM
 
-_RECENT_STEPS = 50
+_RECENT_STEPS, _PROBED_STEPS = 50, 2
+
+
+def _arrays(batch: dict[str, Any]) -> list[np.ndarray]:
+    return [value for value in leaves(batch) if isinstance(value, np.ndarray)]
 
 
 class NaNTrace(PerDSTrace):
@@ -86,16 +91,26 @@ class NaNTrace(PerDSTrace):
             self._step, self._generators = loop.step, own_generators(loop.step.every_op)
             ops = (op for op in loop.step.every_op if not isinstance(op, UpdateOp))
             self._stateful = [op for op in ops if type(op).state_dict is not Declaration.state_dict]
+            self._probes = _PROBED_STEPS
+            self._writes_to_batch = self._draws_in_python = False
         batch = system._delivery.data  # type: ignore[union-attr]
-        if loop.step.shares_memory:
+        if self._writes_to_batch or (self._probes and loop.step.shares_memory):
             batch = map_leaves(lambda value: value.copy() if isinstance(value, np.ndarray) else value, batch)
         op_states = copy.deepcopy(states_of(self._stateful)) if self._stateful else {}
-        # Python code does not run within a graph, and the guard itself notes the framework's random state.
-        draws = random_state(None, self._generators) if self._generators or not loop.step.is_graph else None
+        # The guard itself notes the framework's random state.
+        draws = random_state(None, self._generators) if self._probes or self._draws_in_python else None
         self._before = batch, loop.place.cursor, draws, op_states
 
+    def _probe(self) -> None:
+        """Copies cost a few percent of a step, so they are kept only of what the first steps are seen to change."""
+        batch, _, draws, _ = self._before
+        self._probes -= 1
+        now = self.system._delivery.data  # type: ignore[union-attr]
+        self._writes_to_batch |= batch is not now and digest(_arrays(batch)) != digest(_arrays(now))
+        self._draws_in_python |= digest(draws) != digest(random_state(None, self._generators))
+
     def _is_ruined(self, outcome: dict[str, Any]) -> bool:
-        """Tell whether the update left a weight non-finite. Their norm is the quick test, but can overflow by itself."""
+        """Tell whether the update left a weight non-finite. Their norm is the quick test, but can overflow."""
         if WEIGHT_NORM not in outcome or math.isfinite(outcome[WEIGHT_NORM]):
             return False
         step = self.system._loop.step
@@ -104,6 +119,8 @@ class NaNTrace(PerDSTrace):
     def on_batch_end(self, data: Data) -> None:
         system, outcome = self.system, self.system._outcome
         system.step_dropped = False
+        if self._probes:
+            self._probe()
         if outcome.get(WAS_FINITE, True) and not self._is_ruined(outcome):
             self._skips_in_a_row = 0
             if GRADIENT_NORM in outcome:
@@ -124,7 +141,7 @@ class NaNTrace(PerDSTrace):
         system = self.system
         batch, cursor, random, op_states = self._before
         framework = map_leaves(to_number, system._outcome[RANDOM_BEFORE])
-        random = (random or random_state(None, [])) | {"framework": framework}
+        random = (random or random_state(None, self._generators)) | {"framework": framework}
         request = system._loop.wiring.request(fit=system._fit_number, steps=system.steps_per_epoch)
         losses = [float(sum(np.abs(to_number(loss)).mean() for loss in each)) for each, _ in self._recent]
         norms = [norm for _, tensor in self._recent if np.isfinite(norm := float(to_number(tensor)))]

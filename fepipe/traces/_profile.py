@@ -57,7 +57,7 @@ class ProfileTrace(Trace):
     def _before_begin(self, cleanup: ExitStack) -> None:
         self._watching, self._window = cleanup.enter_context(ExitStack()), cleanup.enter_context(ExitStack())
         backend = self.system.network._backend
-        self._clock, self._pipeline_clock = Stopwatch(backend and backend.synchronize), Stopwatch()
+        self._clock, self._pipeline_clock = Stopwatch(backend.synchronize if backend else None), Stopwatch()
         self._steps: list[TimedStep] = []
         self._kernel_rows: list[tuple[str, int, float]] = []
         self._mode: str | None = None

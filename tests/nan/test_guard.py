@@ -97,6 +97,16 @@ def test_without_it_the_run_fails_by_the_end_of_the_epoch(backend):
         run.fit()
 
 
+def test_a_step_that_draws_in_python_and_writes_to_its_batch_is_replayed_as_it_ran():
+    fe.enable_deterministic(0)
+    unlucky = next(step for step, draw in enumerate(np.random.RandomState(0).rand(99), 1) if draw < 0.1)
+    op = LambdaOp(lambda p, k: p / (k.add_(1) - 2 + float(np.random.rand() >= 0.1)), ("p", "k"), "p")
+    run = estimator(fe.build(lambda: mlp("torch"), "sgd"), data_with("k", [], 0), between=[op], epochs=9)
+    report = report_of(run)
+    assert (report.repeated, report.primitive, report.step) == (True, "div", unlucky)
+    assert (unlucky - 1) % 5 >= 2, "the fault should come after the epoch's probed steps"
+
+
 def test_tf_random_is_named_when_the_fault_does_not_repeat():
     import tensorflow as tf
 

@@ -141,10 +141,6 @@ class Step:
         return runs
 
     @property
-    def is_graph(self) -> bool:
-        return self._graph is not None and self.backend is not None and self.backend.name == "tf"
-
-    @property
     def shares_memory(self) -> bool:
         """Whether an op that writes in place would change the batch's own arrays."""
         return self.backend is not None and self.backend.name == "torch" and not self.backend.is_gpu(self._device)
