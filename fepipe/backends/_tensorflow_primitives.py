@@ -2,6 +2,7 @@
 
 import re
 import sys
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -27,6 +28,11 @@ _NAMES = {
     "select": "where",
 }
 _STORED = frozenset({"_EagerConst", "Const", "ReadVariableOp", "Fill"})
+# The functions in which gradient checkpointing runs forward code again, inside the backward pass.
+_RECOMPUTING = {
+    ("fepipe.backends._tensorflow_recompute", "run"),
+    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"),
+}
 _UNREPLAYABLE = re.compile(r"Random[A-Z]\w*|TruncatedNormal|ParameterizedTruncatedNormal|Multinomial")
 
 
@@ -46,6 +52,8 @@ def _floats(tensors: Sequence[Any]) -> list[tuple[Hashable, Tensor]]:
 def _gradient_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code not in (_gradient_function.__code__, imperative_grad.__code__):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _RECOMPUTING:
+            return None
         frame = frame.f_back
     return frame
 
@@ -53,8 +61,12 @@ def _gradient_frame() -> FrameType | None:
 class _Callback:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        # By a forward primitive's type and one of its tensors: its site, and the tensor, which keeps the id valid.
-        self._sites: dict[tuple[str, str, int], tuple[Any, Tensor]] = {}
+        # By a forward primitive's type and one of its tensors: its site, for as long as that tensor lives.
+        self._sites: dict[tuple[str, str, Hashable], tuple[Any, weakref.ref[Tensor]]] = {}
+
+    def _note(self, key: tuple[str, str, Hashable], tensor: Tensor, site: Any) -> None:
+        sites = self._sites
+        sites[key] = site, weakref.ref(tensor, lambda _: sites.pop(key, None))
 
     def __call__(
         self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
@@ -71,7 +83,8 @@ class _Callback:
             if frame is None:
                 name, site = op_type, self._watch.site()
                 for side, tensors in (("inputs", given), ("outputs", made)):
-                    self._sites.update({(op_type, side, id(tensor)): (site, tensor) for _, tensor in tensors})
+                    for number, tensor in tensors:
+                        self._note((op_type, side, number), tensor, site)
             else:
                 name, site = self._differentiated(frame.f_locals, op_type)
             self._watch.on_call(
@@ -92,3 +105,4 @@ def watching(watch: Watch) -> Iterator[None]:
         yield
     finally:
         remove_op_callback(callback)
+        callback._sites.clear()

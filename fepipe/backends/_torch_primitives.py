@@ -1,8 +1,11 @@
 """Primitives on PyTorch. This rests on three private parts: the dispatch mode and two autograd counters."""
 
 import math
+import sys
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,7 +32,14 @@ _NAMES = {
     "linalg_vector_norm": "norm",
     "safe_softmax": "softmax",
     "rsub": "sub",
+    "mkldnn_rnn_layer": "lstm",
+    "cudnn_rnn": "rnn",
+    "nll_loss_forward": "nll_loss",
+    "nll_loss2d_forward": "nll_loss",
+    "max_pool2d_with_indices": "max_pool",
 }
+# Autograd does not tell when a node has gone, so only the sites of the latest forward primitives are kept.
+_MOST_SITES = 2**16
 # These never read their first argument, which may be uninitialised memory.
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
 
@@ -44,17 +54,26 @@ def _floats(value: Any) -> list[Tensor]:
     return [tensor for tensor in found if tensor.is_floating_point() and tensor.layout is torch.strided]
 
 
+def _is_recomputing() -> bool:
+    """Tell whether gradient checkpointing is running forward code again, inside the backward pass."""
+    frame: FrameType | None = sys._getframe(1) if torch.is_grad_enabled() else None
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
+
+
 class _Mode(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
-        self._forward: dict[int, tuple[str, Any]] = {}
+        self._forward: OrderedDict[int, tuple[str, Any]] = OrderedDict()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__.strip("_")
         if self._watch.paused or function.is_view or "empty" in name or name == "unsafe_view":
             return function(*args, **kwargs)
         node = _current_autograd_node()
+        node = None if node is None or _is_recomputing() else node
         read = [args[1:] if name in _OVERWRITING else args, {k: v for k, v in kwargs.items() if k != "out"}]
         mutates = function._schema.is_mutable
         inputs = [(identity(tensor), tensor.detach().clone() if mutates else tensor) for tensor in _floats(read)]
@@ -64,6 +83,8 @@ class _Mode(TorchDispatchMode):
                 name, site = _NAMES.get(name, name), self._watch.site()
                 # Autograd has just numbered the node that will differentiate this primitive.
                 self._forward.setdefault(_get_sequence_nr() - 1, (name, site))
+                if len(self._forward) > _MOST_SITES:
+                    self._forward.popitem(last=False)
             else:
                 name, site = self._forward.get(node._sequence_nr(), (_NAMES.get(name, name), None))
             constant = any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in leaves(read))

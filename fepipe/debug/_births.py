@@ -1,7 +1,7 @@
 """Follow non-finite values through a step, primitive by primitive, so that each can be led back to its birth."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +27,7 @@ class Birth:
         key: the batch's key, for a value that came in with the batch.
         rows: where along its first axis the value is not finite.
         meant: it is an infinity that was written as one, as in a mask. It is blamed only through what it turns into.
+        stored: the name, within its layer, of the weight or buffer that held the value before the step.
     """
 
     site: Site
@@ -37,24 +38,41 @@ class Birth:
     rows: list[int]
     key: str | None = None
     meant: bool = False
+    stored: str | None = None
+
+
+def flawed_state(backend: Backend, owner: Any) -> dict[str, Tensor]:
+    """Return a model's or layer's weights that are not finite, and its buffers that hold a NaN."""
+    tensors = backend.tensors
+    floats = {name: buffer for name, buffer in backend.buffers(owner).items() if "float" in tensors.dtype(buffer)}
+    return {name: weight for name, weight in backend.weights(owner).items() if not backend.all_finite([weight])} | {
+        name: buffer for name, buffer in floats.items() if np.isnan(tensors.to_numpy(buffer)).any()
+    }
 
 
 class BirthRegister(Watch):
     """An observer of ops, layers and primitives that knows the Birth of each non-finite tensor.
 
+    Args:
+        masks: keys of the batch whose infinities are meant.
+
     Attributes:
+        latest: the birth of the latest non-finite value.
         buffer: the birth of the first non-finite value that a layer kept in a buffer.
         unreplayable: a primitive drew numbers that a replay cannot repeat.
     """
 
-    def __init__(self, backend: Backend, models: Sequence[Model]) -> None:
-        self._backend, self._models, self._identity = backend, models, identifier(backend)
+    def __init__(self, backend: Backend, models: Sequence[Model], masks: Collection[str] = ()) -> None:
+        self._backend, self._models, self._identity, self._masks = backend, models, identifier(backend), masks
+        self._any_flaw = any(flawed_state(backend, model) for model in models)
+        self._flaws: dict[str, tuple[str, Facts]] = {}
         # The tensor is kept so that its identity is not given to another.
         self._births: dict[Hashable, tuple[Birth, Tensor]] = {}
         self._nodes: list[Node] = []
         self._layers: list[str] = []
+        self._callers: dict[str, Node | None] = {}
         self._sites: dict[Site, None] = {}
-        self._latest: Birth | None = None
+        self.latest: Birth | None = None
         self._latest_call: Call | None = None
         self._batch_seen = False
         self.buffer: Birth | None = None
@@ -70,6 +88,9 @@ class BirthRegister(Watch):
 
     def site(self) -> Site:
         node, layer = self._nodes[-1] if self._nodes else None, self._layers[-1] if self._layers else None
+        if layer is not None:  # Gradient checkpointing runs a layer again, within the op that takes the gradient.
+            recomputed = node is not None and node.op._PART_KIND == "backward"
+            node = self._callers[layer] = self._callers.get(layer, node) if recomputed else node
         site = Site(node, layer, users_line(self._frame))
         self._sites[site] = None
         return site
@@ -90,8 +111,8 @@ class BirthRegister(Watch):
         self._latest_call = call if call.inputs else self._latest_call
         for identity, tensor in call.outputs:
             if not np.isfinite(self._values(tensor)).all():
-                self._latest = self._inherit(call, tensor)
-                self._births[identity] = self._latest, tensor
+                self.latest = self._inherit(call, tensor)
+                self._births[identity] = self.latest, tensor
 
     def _inherit(self, call: Call, tensor: Tensor) -> Birth:
         """Return the birth that an output owes its state to: one of its inputs', or else a new one."""
@@ -101,10 +122,18 @@ class BirthRegister(Watch):
         suspects = [birth for facts, birth in inputs if facts.nan] or [birth for facts, birth in inputs if facts.inf]
         if guilty := next((birth for birth in suspects if birth is not None and not birth.meant), None):
             return guilty
-        meant = not output.nan and (call.constant or bool(suspects))
         site = self._backward_site(call) if call.backward else call.site or Site()
+        if site.layer in self._flaws and (None in suspects or not inputs):
+            return self._stored_birth(site)
+        meant = not output.nan and (call.constant or bool(suspects))
+        if meant and (written := next((birth for birth in suspects if birth is not None and birth.inputs), None)):
+            return written
         rows = non_finite_rows(self._values(tensor))
         return Birth(site, call.name, call.backward, [facts for facts, _ in inputs], output, rows, meant=meant)
+
+    def _stored_birth(self, site: Site) -> Birth:
+        name, facts = self._flaws[str(site.layer)]
+        return Birth(site, None, False, [], facts, [], stored=name)
 
     def _backward_site(self, call: Call) -> Site:
         """Prefer the line of a hand-written gradient, and take its op and layer from the forward code nearest to it."""
@@ -120,15 +149,21 @@ class BirthRegister(Watch):
 
     def _wrapper(self, name: str, layer: Any) -> LayerWrapper:
         was_bad = len(self._bad_floats(self._backend.buffers(layer)))
+        flaws = flawed_state(self._backend, layer) if self._any_flaw else {}
+        if flaws:
+            self._flaws[name] = next((own, self._facts(tensor)) for own, tensor in flaws.items())
+        has_bad_buffer = bool(flaws) and not flaws.keys().isdisjoint(self._backend.buffers(layer))
 
         def within_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            earlier = self._latest
+            earlier = self.latest
             self._layers.append(name)
             try:
                 result = call(*args, **kwargs)
             finally:
                 self._layers.pop()
             with self.pause():
+                if self.buffer is None and has_bad_buffer:
+                    self.buffer = self._stored_birth(replace(self.site(), layer=name))
                 if self.buffer is None and len(bad := self._bad_floats(self._backend.buffers(layer))) > was_bad:
                     self.buffer = self._buffer_birth(name, bad[-1], args, earlier)
             return result
@@ -139,8 +174,8 @@ class BirthRegister(Watch):
         for tensor in (buffer, *self._bad_floats(args)):
             if (birth := self.birth_of(tensor)) is not None:
                 return birth
-        if self._latest is not None and self._latest is not earlier:
-            return self._latest
+        if self.latest is not None and self.latest is not earlier:
+            return self.latest
         # Batch norm writes its statistics inside one primitive, whose outputs are finite.
         call = self._latest_call or Call("", [], [], False, Site())
         inputs = [self._facts(tensor) for _, tensor in call.inputs[:1]]
@@ -173,5 +208,5 @@ class BirthRegister(Watch):
                 parent = next(filter(None, map(self.birth_of, self._bad_floats(inputs))), None)
                 given = [self._facts(leaf) for leaf in leaves(inputs) if self._backend.tensors.is_tensor(leaf)]
                 rows = non_finite_rows(self._values(tensor))
-                birth = parent or Birth(site, None, False, given, self._facts(tensor), rows, key)
+                birth = parent or Birth(site, None, False, given, self._facts(tensor), rows, key, key in self._masks)
                 self._births[self._identity(tensor)] = birth, tensor

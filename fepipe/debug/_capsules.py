@@ -1,7 +1,9 @@
 """A failed step in a file, and its replay in another process."""
 
+import bdb
 import pdb
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +21,10 @@ from fepipe.backends._shared import replacing_methods
 from fepipe.debug._nan_report import NaNReport
 from fepipe.debug._nan_search import search
 from fepipe.debug._rerun import Incident, Rerun
+from fepipe.debug._sites import layer_names
 from fepipe.debug._upstream import remake_batch
 from fepipe.errors import CheckpointError
-from fepipe.ops._runner import Node
+from fepipe.ops._runner import Node, walk
 
 _REQUEST_FIELDS = ("mode", "epoch", "ds_id", "fit", "steps")
 
@@ -64,7 +67,7 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
     The batch is made anew from the dataset where that is possible, so that a fix to the data or the Pipeline counts.
 
     Args:
-        debugger: if the step still fails, run it once more and open pdb in the guilty op.
+        debugger: if the step still fails, run it once more and open pdb in the guilty layer or op.
     """
     stored = store.load(capsule, "capsule")
     if not stored["weights_clean"]:
@@ -105,19 +108,31 @@ def _with_fresh_batch(estimator: Estimator, incident: Incident) -> tuple[Inciden
     return replace(incident, batch=delivery.data, size=delivery.size, samples=delivery.refs()), note if changed else ""
 
 
-def _debug(rerun: Rerun, report: NaNReport, node: Node | None) -> None:
-    def under_pdb(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return pdb.runcall(call, *args, **kwargs)
+def _under_pdb(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (result := pdb.runcall(call, *args, **kwargs)) is None:  # That is all that `quit` leaves to go by.
+        raise bdb.BdbQuit
+    return result
 
+
+def _debug(rerun: Rerun, report: NaNReport, node: Node | None) -> None:
     print(report)
-    if node is None:
-        plan, rows = rerun.pipeline._revisit(report.samples[0]) if report.repeated else (None, None)
-        sample = rerun.incident.batch if rows is None else rows.row()
-        print("No op is guilty. `sample` holds the data.")
+    pipeline, incident = rerun.pipeline, rerun.incident
+    replayable = report.repeated and remake_batch(pipeline, incident) is not None
+    plan, rows = pipeline._revisit(report.samples[0]) if replayable else (None, None)
+    if node is None or (report.op == "Batch" and getattr(node.op, "collate_fn", None) is None):
+        sample = incident.batch if rows is None or node is not None else rows.row()
+        print("There is no code of an op to step through. `sample` holds the data.")
         pdb.runeval("sample", {"sample": sample, "plan": plan, "report": report})
         return
-    with replacing_methods("fn" if hasattr(node.op, "fn") else "forward", [(node.op, under_pdb)]):
-        if report.stage == "pipeline":
-            rerun.pipeline.inspect(report.samples[0], verbose=False)
+    if (layer := dict(layer_names(rerun.backend, rerun.step.models)).get(report.layer or "")) is not None:
+        entering = rerun.backend.wrapping([(layer, _under_pdb)])
+    else:
+        method = next(name for name in ("fn", "collate_fn", "forward") if getattr(node.op, name, None) is not None)
+        entering = replacing_methods(method, [(node.op, _under_pdb)])
+    with entering, suppress(bdb.BdbQuit):
+        if report.stage != "pipeline":
+            rerun.fails_on(incident.batch)
+        elif plan is not None and any(each.op is node.op for each in walk(plan.on_samples)):
+            pipeline.inspect(report.samples[0], verbose=False)
         else:
-            rerun.fails_on(rerun.incident.batch)
+            remake_batch(pipeline, incident)

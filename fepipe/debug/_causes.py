@@ -25,6 +25,18 @@ _DOMAIN: dict[str, Diagnosis] = {
     "atanh": ("atanh was given a number that is not inside -1 to 1.", "Clip its input to just inside that range."),
 }
 _DOMAIN |= dict.fromkeys(("log2", "log10", "log1p"), _DOMAIN["log"])
+_DOMAIN |= dict.fromkeys(
+    ("std", "var", "std_mean", "var_mean"),
+    (
+        "The spread of a single value is undefined. Is this a batch of one?",
+        "Pass correction=0, or use Batch(drop_last=True).",
+    ),
+)
+_NOTHING_LEFT: Diagnosis = (
+    "It takes the mean of no values: a mask or an ignored label has left none in this batch.",
+    "Sum instead, and divide by a count that is at least 1.",
+)
+_DOMAIN["nll_loss"] = _NOTHING_LEFT
 
 
 def _rise(values: Sequence[float]) -> tuple[float, float] | None:
@@ -77,15 +89,19 @@ def _scale(batch: Mapping[str, Any], size: int, rows: Sequence[int]) -> tuple[Di
 def _by_primitive(report: NaNReport, loss_was_finite: bool) -> Diagnosis | None:
     primitive, inputs = report.primitive or "", report.inputs
     largest = max((abs(bound or 0) for facts in inputs for bound in (facts.low, facts.high)), default=0)
+    if any(0 in (facts.shape or ()) for facts in inputs):
+        return _NOTHING_LEFT
     if report.stage == "backward" and largest < 1e15 and "float16" not in {facts.dtype for facts in inputs}:
         return (
             f"{primitive or 'A function'} has no finite gradient at one of its inputs, as sqrt, norm and log "
             "have none at 0. A `where` or mask that comes after it does not help.",
             "Keep its input away from that point: add a small epsilon, or apply the `where` before it.",
         )
-    if any(facts.nan for facts in inputs) or (not inputs and report.stage == "forward"):
-        return "A weight or a constant held a NaN before this step.", "Look at how it is initialised or loaded."
-    if any(facts.inf for facts in inputs):
+    # A NumpyOp's inputs are whole keys, which need not be what the primitive was given.
+    operands = [] if report.stage == "pipeline" else inputs
+    if any(facts.nan for facts in operands) or (not inputs and report.stage == "forward"):
+        return "A constant, or a value kept from before this step, is not finite.", "Look at where it comes from."
+    if any(facts.inf for facts in operands):
         return (
             f"An infinity that was put there on purpose, as by a mask, became NaN in {primitive}. "
             "Is a whole row masked?",
@@ -106,16 +122,34 @@ def diagnose(
     norms: Sequence[float],
     largest_weight: float,
     rate: float | None,
+    meant: bool,
 ) -> Diagnosis:
+    if report.weight is not None:
+        return (
+            f"{report.weight!r} of the layer {report.layer!r} was not finite before this step began.",
+            "Look at how it is initialised, or at the file that it was loaded from.",
+        )
+    if meant:
+        return (
+            f"An infinity that was put there on purpose, as by a mask, went all the way to {report.reached}.",
+            "Make sure that the target itself is never masked, or mask with a large finite number.",
+        )
     if report.stage == "dataset":
         return (
             f"The data is bad: {report.key!r} is not finite as it comes from the dataset.",
-            "Repair or fill the value, or drop such samples with RemoveIf. pipeline.scan() lists them all.",
+            "Repair or fill the value in the loader's dataset or transforms."
+            if report.from_loader
+            else "Repair or fill the value, or drop such samples with RemoveIf. pipeline.scan() lists them all.",
         )
     own = _by_primitive(report, report.reached.startswith("the gradient")) if report.stage != "update" else None
+    if report.op == "Batch" and report.primitive is None:
+        return (
+            f"The samples are finite, and batching them makes {report.key!r} non-finite.",
+            "Give Batch a finite pad_value, or look at its collate_fn.",
+        )
     if report.stage == "pipeline":
         cause, remedy = own or (f"{report.op} turns finite values into non-finite ones.", "Guard that case in the op.")
-        return cause, f"{remedy} pipeline.inspect(report.samples[0]) repeats these very draws."
+        return cause, f"{remedy} pipeline.inspect(report.samples[0]) shows the sample after each op."
     outlier, unscaled = _scale(batch, report.batch_size, rows)
     diverged = _divergence(losses, norms, largest_weight, rate)
     if diverged and not outlier and not (own and largest_weight < _LARGE_WEIGHT and len(rows) < report.batch_size / 2):
@@ -135,4 +169,6 @@ def diagnose(
         f"{report.primitive or report.op} overflowed on finite inputs.",
         "Keep its input smaller: clip it, or work with logarithms, as logsumexp and softplus do.",
     )
-    return own or outlier or unscaled or overflow
+    undefined = f"{report.primitive or report.op} is undefined for one of its inputs.", "Handle that case apart."
+    small = all(abs(bound or 0) < 10 for facts in report.inputs for bound in (facts.low, facts.high))
+    return own or outlier or unscaled or (undefined if small and report.output and report.output.nan else overflow)

@@ -18,6 +18,12 @@ def _take(value: Any, rows: np.ndarray) -> Any:
     return value[rows] if isinstance(value, np.ndarray) and value.shape[:1] == rows.shape else value
 
 
+def without_rows(batch: Mapping[str, Any], size: int, rows: Sequence[int], stand_in: int) -> Any:
+    picks = np.arange(size)
+    picks[list(rows)] = stand_in
+    return _take(batch, picks)
+
+
 def guilty_rows(
     batch: Mapping[str, Any], size: int, fails_on: Callable[[Mapping[str, Any]], bool], suspects: Sequence[int]
 ) -> list[int]:
@@ -28,10 +34,8 @@ def guilty_rows(
     everyone, deadline = list(range(size)), time.monotonic() + _SECONDS
 
     def fails_with(rows: Sequence[int], stand_in: int) -> bool:
-        picks = np.full(size, stand_in)
-        picks[list(rows)] = rows
         try:
-            return fails_on(_take(batch, picks))
+            return fails_on(without_rows(batch, size, [row for row in everyone if row not in rows], stand_in))
         except Exception:  # The ops may not accept a batch of copies.
             return True
 

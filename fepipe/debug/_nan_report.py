@@ -29,7 +29,9 @@ class NaNReport:
         layer: the layer's dotted name.
         primitive: "log", "sqrt", "div" and so on.
         source: "file:line" of the user's code, or of the op's declaration where only library code ran.
-        samples: the guilty samples alone.
+        samples: the guilty samples alone. `others` are those of the batch that fail for another reason.
+        from_loader: a loader made the batch, so a sample's index is its place in the loader's order.
+        weight: the layer's weight or buffer that held the value before the step, if that is the fault.
         inputs: the shape, dtype, finite range and counts of NaN and infinity of each input, and `output` the same.
         reached: what the check found to be non-finite.
         repeated: whether running the step again gave the fault again. If not, little else is known.
@@ -56,15 +58,21 @@ class NaNReport:
     repeated: bool = True
     weights_clean: bool = True
     capsule: str | None = None
+    others: list[SampleRef] = field(default_factory=list)
+    from_loader: bool = False
+    weight: str | None = None
 
     @property
     def headline(self) -> str:
-        when = f"step {self.step}, epoch {self.epoch}" + f", {self.mode} mode" * (self.mode != "train")
+        when = f"step {self.step}, " * bool(self.step) + f"epoch {self.epoch}"
+        when += f", {self.mode} mode" * (self.mode != "train")
         if not self.repeated:
             return f"A non-finite value reached {self.reached} ({when}), but the fault does not repeat."
         value = (
             "NaN" if self.output and self.output.nan else "Infinity" if self.output and self.output.inf else "Overflow"
         )
+        if self.weight is not None:
+            return f"{value} in the model from the start: {self.weight!r} of layer {self.layer!r} ({when})."
         maker = f"{'the gradient of ' * (self.stage == 'backward')}{self.primitive}" if self.primitive else ""
         parts = [
             maker,
@@ -74,16 +82,27 @@ class NaNReport:
         ]
         return f"{value} born {_PLACES[self.stage]}: {' in '.join(filter(None, parts))} ({when})."  # type: ignore[arg-type]
 
+    def _indices(self, samples: list[SampleRef]) -> str:
+        one, many = ("position", "positions") if self.from_loader else ("index", "indices")
+        numbers = ", ".join(map(str, sorted(sample.index for sample in samples)[:12])) + ", ..." * (len(samples) > 12)
+        dataset = f" of {samples[0].ds_id!r}" if samples[0].ds_id else ""
+        return (
+            f"{one if len(samples) == 1 else many} {numbers}{dataset}{' in the order of the loader' * self.from_loader}"
+        )
+
     def _sample_lines(self) -> list[str]:
-        everyone = len(self.samples) >= self.batch_size > 1
-        shown = [f"index {s.index}{f' of {s.ds_id!r}' if s.ds_id else ''}" for s in self.samples]
-        count = f"all {len(shown)} in the batch" if everyone else f"{len(shown)} of {self.batch_size} in the batch"
+        found = len(self.samples)
+        count = (
+            f"all {found} in the batch"
+            if found >= self.batch_size > 1
+            else f"{found} of {self.batch_size} in the batch"
+        )
         if not any(sample.path for sample in self.samples):
-            indices = ", ".join(str(sample.index) for sample in self.samples[:12]) + ", ..." * (len(shown) > 12)
-            dataset = f" of {self.samples[0].ds_id!r}" if self.samples and self.samples[0].ds_id else ""
-            return [f"{count}: {'index' if len(shown) == 1 else 'indices'} {indices}{dataset}"]
-        lines = [f"{text}: {sample.path}" for text, sample in zip(shown, self.samples[:_MOST_SAMPLES], strict=False)]
-        return [count, *lines, *([f"and {len(shown) - _MOST_SAMPLES} more"] if len(shown) > _MOST_SAMPLES else [])]
+            return [f"{count}: {self._indices(self.samples)}"] if found else []
+        lines = [
+            f"{self._indices([s])}: {', '.join([str(s.path), *s.other_paths])}" for s in self.samples[:_MOST_SAMPLES]
+        ]
+        return [count, *lines, *([f"and {found - _MOST_SAMPLES} more"] if found > _MOST_SAMPLES else [])]
 
     def _source_lines(self) -> list[str]:
         file, _, line = (self.source or "").rpartition(":")
@@ -95,14 +114,15 @@ class NaNReport:
         weights = (
             "as they were before this step" if self.weights_clean else "already changed, and that cannot be undone"
         )
+        in_key = self.stage in ("dataset", "pipeline") or self.reached.startswith("the loss")
+        through_key = in_key and self.key is not None and repr(self.key) not in self.reached
         fields = {
             "line": self._source_lines(),
             "samples": self._sample_lines(),
+            "also": [f"another fault in this batch, at {self._indices(self.others)}"] if self.others else [],
             "input": [str(facts) for facts in self.inputs[:_MOST_INPUTS]],
             "output": [f"{self.output}"] if self.output else [],
-            "reached": [
-                f"{self.key!r}, and then " * bool(self.key and repr(self.key) not in self.reached) + self.reached
-            ],
+            "reached": [f"{self.key!r}, and then " * through_key + self.reached],
             "cause": textwrap.wrap(self.cause, _WIDTH - 11),
             "remedy": textwrap.wrap(self.remedy, _WIDTH - 11),
             "weights": [weights],

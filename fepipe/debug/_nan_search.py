@@ -1,25 +1,29 @@
 """Search a failed step for the birth of its non-finite value."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fepipe._core.values import facts_of
 from fepipe.backends import get_lr
-from fepipe.backends._protocol import Model
+from fepipe.backends._protocol import Model, Tensor
 from fepipe.debug._births import Birth, BirthRegister
 from fepipe.debug._causes import diagnose
-from fepipe.debug._guilty import guilty_rows
+from fepipe.debug._guilty import guilty_rows, without_rows
 from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._rerun import Incident, Outcome, Rerun
-from fepipe.debug._upstream import find_upstream
+from fepipe.debug._rerun import Outcome, Rerun
+from fepipe.debug._upstream import find_upstream, is_from_loader
 from fepipe.ops._runner import Node, walk
 from fepipe.ops.tensorop import UpdateOp
 
 
-def _blank_report(incident: Incident, stage: str, reached: str) -> NaNReport:
-    request = incident.request
-    return NaNReport(stage, request.mode, request.epoch, incident.step, incident.size, incident.samples, reached)
+def _blank_report(rerun: Rerun, stage: str, reached: str) -> NaNReport:
+    incident, request = rerun.incident, rerun.incident.request
+    report = NaNReport(stage, request.mode, request.epoch, incident.step, incident.size, incident.samples, reached)
+    report.from_loader = is_from_loader(rerun.pipeline, request)
+    return report
 
 
 def _first_failure(outcome: Outcome, register: BirthRegister) -> tuple[str, Birth | None]:
@@ -29,27 +33,55 @@ def _first_failure(outcome: Outcome, register: BirthRegister) -> tuple[str, Birt
         return f"the buffer {outcome.buffers[0]}", register.buffer
     for update, _ in outcome.gradients:
         births = (register.birth_of(gradient) for _, gradient in reversed(outcome.gradients))
-        return f"the gradient of {update.op.loss_name!r}", next(filter(None, births), None)
+        return f"the gradient of {update.op.loss_name!r}", next(filter(None, births), register.latest)
     return f"the gradient norm of {outcome.overflowing[0].op.loss_name!r}", None
+
+
+def _follow(rerun: Rerun, batch: Mapping[str, Any], masks: Collection[str]) -> tuple[Outcome, str, Birth | None]:
+    with rerun.as_before() as undo:
+        register = BirthRegister(rerun.backend, rerun.step.models, masks)
+        outcome = register.run(lambda: rerun.attempt(batch, undo, register))()
+    rerun.unreplayable |= register.unreplayable
+    return outcome, *(_first_failure(outcome, register) if outcome else ("", None))
+
+
+def _rows_of(birth: Birth | None, size: int) -> list[int]:
+    return birth.rows if birth is not None and (birth.output.shape or ())[:1] == (size,) else []
+
+
+def _split(rerun: Rerun, birth: Birth | None, rows: list[int], masks: Collection[str]) -> tuple[list[int], list[int]]:
+    """Return the failing rows that the birth explains, and those that fail for another reason."""
+    incident, own = rerun.incident, _rows_of(birth, rerun.incident.size)
+    explained, rest = [row for row in rows if row in own], [row for row in rows if row not in own]
+    if birth is None or not explained or not rest or len(rows) == incident.size:
+        return rows, []
+    second = _follow(rerun, without_rows(incident.batch, incident.size, explained, rest[0]), masks)[2]
+    same = second is None or (second.site, second.primitive, second.key) == (birth.site, birth.primitive, birth.key)
+    return (rows, []) if same else (explained, rest)
 
 
 def search(rerun: Rerun) -> tuple[NaNReport, Node | None] | None:
     """Return the report and the guilty op, or None if the step is finite this time. No state changes."""
-    incident = rerun.incident
-    with rerun.as_before() as undo:
-        register = BirthRegister(rerun.backend, rerun.step.models)
-        outcome = register.run(lambda: rerun.attempt(incident.batch, undo, register))()
-    rerun.unreplayable = register.unreplayable
+    incident, masks = rerun.incident, list[str]()
+    outcome, reached, birth = _follow(rerun, incident.batch, masks)
     if not outcome:
         return None
-    reached, birth = _first_failure(outcome, register)
-    report = _blank_report(incident, "forward", reached)
+    rows = _rows_of(birth, incident.size)
+    if birth is None or birth.key is None or len(rows) > 1:
+        rows = guilty_rows(incident.batch, incident.size, rerun.fails_on, rows)
+    # Infinities that other samples carry without harm are a mask, and the fault lies in what becomes of them.
+    while (
+        birth and birth.key and birth.key not in masks and not birth.output.nan and rows and set(birth.rows) - set(rows)
+    ):
+        masks.append(birth.key)
+        birth = _follow(rerun, incident.batch, masks)[2]
+    rows, others = _split(rerun, birth, rows, masks)
+    report = _blank_report(
+        rerun, "backward" if (birth.backward if birth else outcome.gradients) else "forward", reached
+    )
     if birth is not None and birth.key is not None:
-        report.stage, birth, rows, report.repeated = find_upstream(rerun.pipeline, incident, birth)
-    else:
-        by_sample = birth is not None and (birth.output.shape or ())[:1] == (incident.size,)
-        rows = guilty_rows(incident.batch, incident.size, rerun.fails_on, birth.rows if birth and by_sample else [])
-        report.stage = "backward" if (birth.backward if birth else outcome.gradients) else "forward"
+        report.stage, birth, rows, more, report.repeated = find_upstream(rerun.pipeline, incident, birth, rows)
+        others += more
     node = birth.site.node if birth else None
     if birth is None and not (outcome.losses or outcome.buffers):
         update = outcome.gradients[0][0] if outcome.gradients else outcome.overflowing[0]
@@ -58,8 +90,8 @@ def search(rerun: Rerun) -> tuple[NaNReport, Node | None] | None:
     _fill(report, birth, node)
     rows = [row for row in rows if row < incident.size]
     if len(incident.samples) == incident.size:
-        report.samples = [incident.samples[row] for row in rows]
-    _explain(report, rerun, rows)
+        report.samples, report.others = ([incident.samples[row] for row in each] for each in (rows, sorted(others)))
+    _explain(report, rerun, rows, meant=birth is not None and birth.meant and birth.key is None)
     return report, node
 
 
@@ -70,7 +102,7 @@ def _fill(report: NaNReport, birth: Birth | None, node: Node | None) -> None:
     if birth is not None:
         report.layer, report.primitive = birth.site.layer, birth.primitive
         report.key, report.source = birth.key or report.key, birth.site.source or report.source
-        report.inputs, report.output = birth.inputs, birth.output
+        report.inputs, report.output, report.weight = birth.inputs, birth.output, birth.stored
 
 
 def _weights(rerun: Rerun) -> list[tuple[Model, str, np.ndarray]]:
@@ -82,7 +114,7 @@ def _weights(rerun: Rerun) -> list[tuple[Model, str, np.ndarray]]:
     ]
 
 
-def _explain(report: NaNReport, rerun: Rerun, rows: list[int], model: Any = None) -> None:
+def _explain(report: NaNReport, rerun: Rerun, rows: list[int], model: Any = None, meant: bool = False) -> None:
     incident = rerun.incident
     if not report.repeated:
         report.cause = (
@@ -95,11 +127,11 @@ def _explain(report: NaNReport, rerun: Rerun, rows: list[int], model: Any = None
     trained = [model] if model else [op.model for op in rerun.step.every_op if isinstance(op, UpdateOp)]
     rate = max((get_lr(each) for each in trained if each.current_optimizer is not None), default=None)
     batch = {key: incident.batch[key] for key in rerun.step.inputs}
-    report.cause, report.remedy = diagnose(report, batch, rows, incident.losses, incident.norms, largest, rate)
+    report.cause, report.remedy = diagnose(report, batch, rows, incident.losses, incident.norms, largest, rate, meant)
 
 
 def unrepeated(rerun: Rerun, reached: str) -> NaNReport:
-    report = _blank_report(rerun.incident, "backward" if reached.startswith("a gradient") else "forward", reached)
+    report = _blank_report(rerun, "backward" if reached.startswith("a gradient") else "forward", reached)
     report.repeated = False
     if rerun.unreplayable:
         report.cause = "The step draws from tf.random, whose numbers cannot be replayed."
@@ -113,16 +145,21 @@ def unrepeated(rerun: Rerun, reached: str) -> NaNReport:
     return report
 
 
-def ruined_update(rerun: Rerun) -> NaNReport:
-    """Report on a step whose losses and gradients were finite, and whose new weights are not."""
-    model, name, weight = next(entry for entry in _weights(rerun) if not np.isfinite(entry[2]).all())
-    report = _blank_report(rerun.incident, "update", f"the weight {name} of {model.model_name!r}")
+def ruined_weight(rerun: Rerun, model: Model, weight: Tensor, from_the_start: bool) -> NaNReport:
+    """Report on a step whose losses and gradients were finite, and after which this weight is not."""
+    backend = rerun.backend
+
+    def name_in(owner: Any) -> str | None:
+        return next((name for name, own in backend.weights(owner).items() if own is weight), None)
+
+    path, layer = [entry for entry in backend.layers(model).items() if name_in(entry[1])][-1]
+    report = _blank_report(rerun, "update", f"the weight {name_in(model)} of {model.model_name!r}")
     nodes = (node for node in walk(rerun.step.nodes) if isinstance(node.op, UpdateOp) and node.op.model is model)
     _fill(report, None, next(nodes, None))
-    layers = rerun.backend.layers(model).items()
-    live = rerun.backend.weights(model)[name]
-    owners = [path for path, layer in layers if any(own is live for own in rerun.backend.weights(layer).values())]
-    report.layer, report.output, report.weights_clean = owners[-1] or model.model_name, facts_of(weight), False
-    report.primitive = type(model.current_optimizer).__name__
+    report.layer, report.output = path or model.model_name, facts_of(backend.tensors.to_numpy(weight))
+    report.primitive, report.weights_clean = type(model.current_optimizer).__name__, False
+    if from_the_start:
+        found = {"weight": name_in(layer), "reached": "no loss or gradient yet", "samples": []}
+        report = replace(report, stage="forward", op=None, key=None, primitive=None, source=None, **found)  # type: ignore[arg-type]
     _explain(report, rerun, list(range(rerun.incident.size)), model)
     return report

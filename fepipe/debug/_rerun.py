@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fepipe._core.seeds import SampleRef
 from fepipe._estimator._state import load_random_state, load_states
 from fepipe._network._network import Network, NetworkPlan
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._request import Request
+from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Tensor
 from fepipe.errors import ConfigError
@@ -85,13 +88,13 @@ class Rerun:
         nodes = NetworkPlan(network, request.mode, request.epoch, request.ds_id).nodes
         self.step = Step(nodes, self.backend, request.mode, self._loss_keys, StepOptions(eager=True, trial=True))
         self.unreplayable = False
-        self._bad_from_the_start = self._bad_buffers()
+        self._masks = [name for name, value in self._bad_buffers().items() if np.isinf(to_number(value)).any()]
 
-    def _bad_buffers(self) -> list[str]:
+    def _bad_buffers(self) -> dict[str, Tensor]:
         backend = self.backend
         named = ((model.model_name, *entry) for model in self.step.models for entry in backend.buffers(model).items())
         floats = ((f"{model}.{name}", value) for model, name, value in named if "float" in backend.tensors.dtype(value))
-        return [name for name, value in floats if not backend.all_finite([value])]
+        return {name: value for name, value in floats if not backend.all_finite([value])}
 
     @contextmanager
     def as_before(self) -> Iterator[ExitStack]:
@@ -120,7 +123,7 @@ class Rerun:
             judged = [u for u in updates if not (scaling := built(u.op.model).scaling) or scaling[0] <= 1]
             return Outcome(
                 {key: loss for key, loss in losses.items() if not backend.all_finite([loss])},
-                [name for name in self._bad_buffers() if name not in self._bad_from_the_start],
+                [name for name in self._bad_buffers() if name not in self._masks],
                 [(u, gradient) for u in judged for gradient in u.gradients if not backend.all_finite([gradient])],
                 [u for u in judged if not backend.all_finite([backend.norm(u.gradients)])],
             )

@@ -18,7 +18,7 @@ from fepipe._pipeline._visits import Delivery
 from fepipe.debug._births import Birth, non_finite_rows
 from fepipe.debug._rerun import Incident
 from fepipe.debug._sites import Site, users_line
-from fepipe.ops._runner import Node, Part, Stopwatch
+from fepipe.ops._runner import Node, Part, Stopwatch, lone_node
 from fepipe.ops.numpyop._base import run_alone
 from fepipe.schedule import _at_epoch, _items_ever
 
@@ -84,6 +84,9 @@ class _Recorder(Stopwatch):
             bad = sorted(
                 filter(lambda k: _is_bad(visit.inputs[k]), visit.inputs), key=lambda k: (k != key, -visit.inputs[k].nan)
             )
+            # NumPy hands a NaN on in silence, so an op that it complains of has made one of its own.
+            if visit.alarms and key not in bad and not any(visit.inputs[k].inf for k in bad):
+                bad = []
             if bad or not _is_bad(output):
                 key, rows = (bad[0], visit.rows.get(bad[0])) if bad else (key, rows)
                 continue
@@ -116,26 +119,38 @@ def remake_batch(pipeline: Pipeline, incident: Incident, observer: Stopwatch | N
         return next(deliveries, None)
 
 
-def find_upstream(pipeline: Pipeline, incident: Incident, found: Birth) -> tuple[str, Birth, list[int], bool]:
-    """Return the stage, the birth, the guilty rows of the batch, and whether the fault came again."""
-    key, rows = found.key or "", found.rows
+def is_from_loader(pipeline: Pipeline, request: Request) -> bool:
+    return is_loader(_source(pipeline, request))
+
+
+def find_upstream(
+    pipeline: Pipeline, incident: Incident, found: Birth, rows: list[int]
+) -> tuple[str, Birth, list[int], list[int], bool]:
+    """Return the stage, the birth, its rows, the rows that were born elsewhere, and whether the fault came again."""
+    key = found.key or ""
     if not _can_replay(pipeline, incident.request):
-        bypassed = is_loader(_source(pipeline, incident.request))
+        bypassed = is_from_loader(pipeline, incident.request)
         touched = not bypassed and any(key in op.outputs for op in _items_ever(pipeline.ops))
-        return "pipeline" if touched else "dataset", found, rows, not touched
-    recorder = _Recorder()
-    if pipeline._revisit(incident.samples[0])[0].on_batches:
+        return "pipeline" if touched else "dataset", found, rows, [], not touched
+    recorder, plan, again = _Recorder(), pipeline._revisit(incident.samples[0])[0], None
+    if plan.on_batches or plan.batch.collate_fn is not None or plan.batch.pad_value is not None:
         with recorder.listening():
-            remake_batch(pipeline, incident, recorder)
+            again = remake_batch(pipeline, incident, recorder)
         birth, key, earlier_rows = recorder.trace(key)
         if birth is not None:
-            return "pipeline", birth, rows, True
-        rows = earlier_rows or rows
-    suspects = [row for row in rows if row < len(incident.samples)]
-    for row in suspects or range(len(incident.samples)):
-        if result := _in_sample(pipeline, incident.samples[row], key):
-            return *result, suspects or [row], True
-    return "pipeline", found, rows, False
+            return "pipeline", birth, rows, [], True
+        rows = [row for row in earlier_rows or () if row in rows] or earlier_rows or rows
+    suspects = [row for row in rows if row < len(incident.samples)] or range(len(incident.samples))
+    results = {row: result for row in suspects if (result := _in_sample(pipeline, incident.samples[row], key))}
+    for stage, birth in results.values():
+        places = {row: (each.site.node and each.site.node.op, each.key) for row, (_, each) in results.items()}
+        own = [row for row, place in places.items() if place == next(iter(places.values()))]
+        return stage, birth, own, [row for row in results if row not in own], True
+    if again is not None and _is_bad(_worst(again.data.get(found.key or ""))):
+        primitive, source = recorder.alarms[-1] if recorder.alarms and plan.batch.collate_fn else (None, None)
+        site = Site(lone_node(plan.batch), None, source)
+        return "pipeline", replace(found, site=site, primitive=primitive, key=key), rows, [], True
+    return "pipeline", found, rows, [], False
 
 
 def _in_sample(pipeline: Pipeline, sample: SampleRef, key: str) -> tuple[str, Birth] | None:

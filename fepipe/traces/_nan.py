@@ -18,9 +18,10 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._state import load_states, random_state, states_of
 from fepipe._estimator._trace import PerDSTrace
 from fepipe.backends import to_number
+from fepipe.debug._births import flawed_state
 from fepipe.debug._capsules import save_capsule
 from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._nan_search import ruined_update, search, unrepeated
+from fepipe.debug._nan_search import ruined_weight, search, unrepeated
 from fepipe.debug._rerun import Incident, Rerun
 from fepipe.errors import CheckpointError, ConfigError, NonFiniteError
 from fepipe.ops.tensorop import UpdateOp
@@ -80,6 +81,10 @@ class NaNTrace(PerDSTrace):
     def on_ds_begin(self, data: Data) -> None:
         self.system._before_step = self._remember
         self._step = None
+        backend, models = self.system.network._backend, self.system.network.models
+        flaws = (tensor for model in models for tensor in flawed_state(backend, model).values())  # type: ignore[arg-type]
+        # For each weight that is not finite as the pass begins: whether it holds a NaN, rather than a mask's infinity.
+        self._had_nan = {id(tensor): bool(np.isnan(to_number(tensor)).any()) for tensor in flaws}
 
     def on_ds_end(self, data: Data) -> None:
         self.system._before_step, self.system.step_dropped = None, False
@@ -109,24 +114,30 @@ class NaNTrace(PerDSTrace):
         self._writes_to_batch |= batch is not now and digest(_arrays(batch)) != digest(_arrays(now))
         self._draws_in_python |= digest(draws) != digest(random_state(None, self._generators))
 
-    def _is_ruined(self, outcome: dict[str, Any]) -> bool:
-        """Tell whether the update left a weight non-finite. Their norm is the quick test, but can overflow."""
+    def _ruined_weight(self, outcome: dict[str, Any]) -> tuple[Any, Any] | None:
+        """Return a model and a weight that is not finite after the update. Their norm is the quick test."""
         if WEIGHT_NORM not in outcome or math.isfinite(outcome[WEIGHT_NORM]):
-            return False
+            return None
         step = self.system._loop.step
-        return not step.backend.all_finite([w for model in step.models for w in step.backend.trainable(model)()])
+        for model in step.models:
+            for weight in step.backend.trainable(model)():
+                is_mask = self._had_nan.get(id(weight)) is False and not np.isnan(to_number(weight)).any()
+                if not is_mask and not step.backend.all_finite([weight]):
+                    return model, weight
+        return None
 
     def on_batch_end(self, data: Data) -> None:
         system, outcome = self.system, self.system._outcome
         system.step_dropped = False
         if self._probes:
             self._probe()
-        if outcome.get(WAS_FINITE, True) and not self._is_ruined(outcome):
+        ruined = None
+        if outcome.get(WAS_FINITE, True) and (ruined := self._ruined_weight(outcome)) is None:
             self._skips_in_a_row = 0
             if GRADIENT_NORM in outcome:
                 self._recent.append(([data._given[k] for k in self._loss_keys if k in data], outcome[GRADIENT_NORM]))
             return
-        report = self._investigate(data, ruined=bool(outcome[WAS_FINITE]))
+        report = self._investigate(data, ruined)
         self._skips_in_a_row += 1
         if self.action == "skip" and report.weights_clean and self._skips_in_a_row <= self.max_skips:
             system.step_dropped = True
@@ -137,7 +148,7 @@ class NaNTrace(PerDSTrace):
         error.report = report  # type: ignore[attr-defined]
         raise error
 
-    def _investigate(self, data: Data, ruined: bool) -> NaNReport:
+    def _investigate(self, data: Data, ruined: tuple[Any, Any] | None) -> NaNReport:
         system = self.system
         batch, cursor, random, op_states = self._before
         framework = map_leaves(to_number, system._outcome[RANDOM_BEFORE])
@@ -152,10 +163,14 @@ class NaNTrace(PerDSTrace):
         bad = [key for key in self._loss_keys if key in data and not np.isfinite(to_number(data[key])).all()]
         reached = f"the loss {bad[0]!r}" if bad else "a gradient or a buffer"
         try:
-            report = ruined_update(rerun) if ruined else (search(rerun) or (unrepeated(rerun, reached),))[0]
+            if ruined is not None:
+                report = ruined_weight(rerun, *ruined, self._had_nan.get(id(ruined[1]), False))
+            else:
+                report = (search(rerun) or (unrepeated(rerun, reached),))[0]
         except Exception as error:
             report = unrepeated(rerun, reached)
             report.cause = f"Running the step again raised {type(error).__name__}: {error}"
+            report.weights_clean = ruined is None
         self.reports.append(report)
         if self.save_dir is not None:
             self._save(self.save_dir, rerun, report)

@@ -126,3 +126,29 @@ def test_a_plain_loop_gets_the_advice_from_the_profiler_and_other_errors_get_non
     with pytest.raises(RuntimeError) as caught, ModelProfiler(model):
         model(torch.ones(1, 2, 4))
     assert not hasattr(caught.value, "__notes__")
+
+
+def test_an_error_in_the_warm_up_gains_the_advice_too(backend):
+    class Greedy(TensorOp):
+        def forward(self, data, state):
+            if len(data) > 2:
+                raise MemoryError
+
+    run = run_of(backend, sizes=(4, 4096, 3))
+    run.network.ops.insert(1, Greedy("p"))
+    with pytest.raises(MemoryError) as caught:
+        run.fit()
+    notes = "\n".join(caught.value.__notes__)
+    assert "in the warm-up" in notes and "128.0 KiB  net." in notes and "batch_size below 8" in notes
+
+
+def test_tapes_that_keep_their_graphs_are_named_in_a_plain_loop():
+    import tensorflow as tf
+
+    model, finder, tapes = mlp("tensorflow", (4, 2**14, 1)), LeakFinder(every=2), []
+    with pytest.warns(FepipeWarning, match=r"(?s)likely holder: tapes \(in test_.*keeps the graphs"):
+        while not finder.leaks and finder._steps < 200:
+            with tf.GradientTape() as tape:
+                tf.reduce_mean(model(tf.ones((64, 4))))
+            tapes.append(tape)
+            finder.step()

@@ -1,5 +1,7 @@
+import gc
 import io
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -293,3 +295,28 @@ def test_wrong_arguments(backend):
     }.items():
         with pytest.raises(ConfigError, match=message):
             call()
+
+
+def test_a_long_loop_under_checked_keeps_nothing_of_past_steps(backend, monkeypatch):
+    class Line(str):
+        pass
+
+    def noted_line():
+        lines.append(weakref.ref(found := Line("here:1")))
+        return found
+
+    def square(x):
+        tensors.append(weakref.ref(y := fb.exp(x)))
+        return y * y
+
+    lines, tensors = [], []
+    monkeypatch.setattr("fepipe.debug._checked.users_line", noted_line)
+    if backend == "torch":
+        monkeypatch.setattr("fepipe.backends._torch_primitives._MOST_SITES", 10)
+    with checked():
+        for _ in range(50):
+            gradients(backend, square, [1.0])
+        gc.collect()
+        assert len(lines) >= 100
+        assert sum(line() is not None for line in lines) <= 10
+        assert not any(tensor() is not None for tensor in tensors)
