@@ -19,6 +19,7 @@ from fepipe.debug._model_profiler import ModelProfiler
 from fepipe.debug._nan_detector import NaNDetector, NaNFinding
 from fepipe.debug._nan_report import NaNReport
 from fepipe.debug._profile import Profile
+from fepipe.debug._report._page import report
 from fepipe.debug._stepper import debug_model
 from fepipe.debug._summaries import graph, summarize
 from fepipe.debug._timer import Timer
@@ -49,6 +50,7 @@ __all__ = [
     "memory_usage",
     "register_inf_check_hooks",
     "replay",
+    "report",
     "summarize",
     "synchronous_kernels",
     "trace_level",

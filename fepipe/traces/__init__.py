@@ -21,6 +21,7 @@ from fepipe.traces._nan import NaNTrace
 from fepipe.traces._pictures import BatchDisplay, GridDisplay, ImageSaver, ImageViewer
 from fepipe.traces._profile import ProfileTrace
 from fepipe.traces._ranking import AUCScore
+from fepipe.traces._report import ReportTrace
 from fepipe.traces._restore import RestoreWizard
 from fepipe.traces._saving import BestModelSaver, ModelSaver
 from fepipe.traces._segmentation import Dice
@@ -53,6 +54,7 @@ __all__ = [
     "ProfileTrace",
     "Recall",
     "ReduceLROnPlateau",
+    "ReportTrace",
     "RestoreWizard",
     "System",
     "TensorBoard",

@@ -1,0 +1,153 @@
+"""Put the sections together, and write the page."""
+
+import html
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import fepipe
+from fepipe._core import seeds
+from fepipe._core.blame import warn
+from fepipe._core.files import PathLike, replacing
+from fepipe._estimator._estimator import Estimator
+from fepipe.backends._models import path_argument
+from fepipe.debug._report import _graphs, _history, _results, _samples
+from fepipe.debug._report._blocks import Block
+from fepipe.debug._report._run import NotCollectedError, Run, first_line
+from fepipe.errors import ConfigError
+
+# A section yields blocks. It is left out if it yields none, and listed as missing if it raises NotCollectedError.
+SECTIONS: dict[str, Callable[[Run], Iterable[Block]]] = {
+    "Error": _results.error,
+    "NaN incidents": _results.incidents,
+    "Curves": _history.curves,
+    "Profile": _results.profile,
+    "Layers": _results.layers,
+    "Memory": _results.memory,
+    "Samples": _samples.batches,
+    "Graph": _graphs.graphs,
+}
+
+
+def page_path(path: PathLike) -> Path:
+    checked = path_argument("path", path)
+    if checked.suffix.lower() not in (".html", ".htm") or checked.is_dir():
+        found = "a folder" if checked.is_dir() else "not named like a page"
+        raise ConfigError(f"Cannot save a report as {checked}, which is {found}. Name a file that ends in .html.")
+    return checked
+
+
+def _facts(run: Run) -> dict[str, str]:
+    system = run.estimator.system
+    backend = system.network._backend
+    seconds = list(system.summary.history.get("train", {}).get("total_time(sec)", {}).values())
+    facts = {
+        "started": time.strftime("%Y-%m-%d %H:%M", time.strptime(system.experiment_time, "%Y%m%d-%H%M%S")),
+        "epoch": f"{system.epoch_idx} of {system.total_epochs}",
+        "steps": f"{system.global_step or 0:,}",
+        "training time": f"{seconds[-1]:,.1f} s" if seconds else "",
+        "backend": "" if backend is None else backend.name + f", {system.num_devices} GPU" * bool(system.num_devices),
+        "seed": str(system.pipeline.seed),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _render(**values: Any) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        # A value with an `__html__` method would get past autoescape.
+        finalize=lambda value: str.__str__(str(value)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["kind"] = lambda value: type(value).__name__
+    # A file's name may hold surrogates, which UTF-8 cannot.
+    return environment.get_template("page.html").render(values).encode(errors="backslashreplace").decode()
+
+
+class Report:
+    """A page about a run. `html` is its text, `save` writes it, and a notebook shows it.
+
+    Attributes:
+        sections: the titles of the sections that it has.
+        missing: how to get each of the others, by title.
+        failures: the error of each part that could not be made. The page shows them too.
+        path: where it was last saved, or None.
+    """
+
+    def __init__(self, estimator: Estimator, error: BaseException | None) -> None:
+        run, sections = Run(estimator, error), {}
+        self.missing: dict[str, str] = {}
+        self.path: Path | None = None
+        # Importing a library may draw from `random`.
+        with seeds.generators_kept():
+            for title, make in SECTIONS.items():
+                try:
+                    if blocks := run.attempt(f"The {title} section", make):
+                        sections[title] = blocks
+                except NotCollectedError as advice:
+                    self.missing[title] = str(advice)
+            values = {
+                "title": estimator.system.summary.name or "Run report",
+                "outcome": error and ("interrupted" if isinstance(error, KeyboardInterrupt) else "failed"),
+                "facts": _facts(run),
+                "sections": sections,
+                "missing": self.missing,
+                "version": fepipe.__version__,
+            }
+            self.html = _render(**values, links=True)
+            # Within a frame, a link to a section would load the notebook itself.
+            self._framed = _render(**values, links=False)
+        self.sections = list(sections)
+        # The errors' tracebacks would keep batches and models alive.
+        self.failures = {part: first_line(failure) for part, failure in run.failures.items()}
+
+    def __repr__(self) -> str:
+        place = f"in {self.path}" if self.path else "not saved; .save('report.html') writes it"
+        lines = [f"Report with {', '.join(self.sections)}: {place}"]
+        return "\n".join([*lines, *(f"No {title}: {advice}" for title, advice in self.missing.items())])
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:720px;border:1px solid #ccc;resize:vertical"
+        return f'<iframe sandbox title="fepipe report" style="{style}" srcdoc="{html.escape(self._framed)}"></iframe>'
+
+    def _shortfall(self) -> str:
+        return "\n".join(
+            f"The report is incomplete. {part} could not be made. {why}" for part, why in self.failures.items()
+        )
+
+    def save(self, path: PathLike) -> Path:
+        """Write a file whose name ends in .html."""
+        path = page_path(path)
+        with replacing(path) as temporary:
+            temporary.write_text(self.html, encoding="utf-8")
+        self.path = path
+        return path
+
+
+def report(estimator: Estimator, path: PathLike | None = None, *, error: BaseException | None = None) -> Report:
+    """Make one self-contained HTML page about the Estimator's latest run. Nothing changes.
+
+    It has the curves, sample batches and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace and
+    MemoryTrace found. A part that fails gives a warning, and leaves the others whole.
+
+    Args:
+        path: the .html file to write. Without one, `.save` the result or show it in a notebook.
+        error: the exception that ended the run, to be shown first.
+    """
+    if not isinstance(estimator, Estimator):
+        raise ConfigError(f"report needs the Estimator that has run, but got {type(estimator).__name__}.")
+    if not isinstance(error, BaseException | None):
+        raise ConfigError(f"error must be the exception that ended the run, but is {error!r:.60}.")
+    path = None if path is None else page_path(path)
+    made = Report(estimator, error)
+    if path is not None:
+        made.save(path)
+    if made.failures:
+        warn(made._shortfall())
+    return made

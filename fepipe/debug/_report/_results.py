@@ -1,0 +1,115 @@
+"""The sections on what went wrong, and on what the debugging Traces found."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fepipe.debug._diagnostics._health import DiagnosticsSummary
+from fepipe.debug._listing import Listing, counted
+from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._profile import PartTime, Profile
+from fepipe.debug._report._blocks import Bar, Block, Code, Folded, Gallery, Paragraph
+from fepipe.debug._report._history import chart
+from fepipe.debug._report._run import NotCollectedError, Run, described, first_line, traceback_of
+from fepipe.debug._report._samples import guilty_samples
+
+_MOST_INCIDENTS, _MOST_OPEN_LAYERS = 5, 40
+
+
+def error(run: Run) -> Iterator[Block]:
+    if run.error is not None:
+        yield Paragraph(first_line(run.error), "bad")
+        _, *rest = described(run.error).splitlines()
+        if hasattr(run.error, "report"):  # The incident has a section of its own.
+            told = set(str(run.error.report).splitlines())
+            rest = [line for line in rest if line not in told]
+        if rest:
+            yield Code("\n".join(rest))
+        yield traceback_of(run.error)
+
+
+def _incident(run: Run, report: NaNReport) -> list[Block]:
+    story = Code(textwrap.dedent(str(report).removeprefix(report.headline)).strip("\n"))
+    return [story, *run.attempt(f"The picture of step {report.step}'s samples", guilty_samples, report)]
+
+
+def incidents(run: Run) -> Iterator[Block]:
+    traces = run.collected("NaNTrace", "reports", "where a NaN or an infinity is born")
+    reports = [report for trace in traces for report in trace.reports]
+    if not reports:
+        yield Paragraph("NaNTrace met no NaN or infinity.", "good")
+        return
+    yield Paragraph(reports[0].headline, "bad")
+    yield from _incident(run, reports[0])
+    # The last one is always told in full, since it may have ended the run.
+    for place, report in enumerate(reports[1:], 2):
+        if place < _MOST_INCIDENTS or place == len(reports):
+            yield Folded(report.headline, _incident(run, report))
+    if others := reports[_MOST_INCIDENTS - 1 : -1]:
+        yield Folded(f"{len(others):,} more in between", [Code("\n".join(report.headline for report in others))])
+
+
+def _parts(title: str, profile: Profile, parts: Sequence[PartTime]) -> Listing:
+    rows = [
+        [part.label, f"{1000 * part.seconds / profile.steps:.3f}", Bar(part.share, f"{part.share:.1%}")]
+        for part in parts
+    ]
+    return Listing(title, ["part", "ms/step", "share of a step"], rows, [1])
+
+
+def profile(run: Run) -> Iterator[Block]:
+    for trace in run.collected("ProfileTrace", "profile", "where the time of a step goes"):
+        found = trace.profile
+        yield Paragraph(found.bottleneck)
+        yield _parts(str(found).partition("\n")[0], found, found.parts)
+        if found.overlapped:
+            yield _parts("The Pipeline's work, overlapped with the above", found, found.overlapped)
+        yield from (Paragraph(note, "muted") for note in found.notes)
+        if found.kernels:
+            yield Folded("The slowest kernels", [Code(found.kernels)])
+
+
+def _layer_table(summary: DiagnosticsSummary) -> Listing:
+    rows = [
+        [
+            row.layer,
+            row.type,
+            *("" if rms is None else f"{rms:.3g}" for rms in (row.output_rms, row.gradient_rms)),
+            *("" if share is None else Bar(share, f"{share:.0%}") for share in (row.dead, row.saturated)),
+        ]
+        for row in summary.layers
+    ]
+    return Listing("", ["layer", "type", "output RMS", "gradient RMS", "dead units", "saturated"], rows, [2, 3])
+
+
+def layers(run: Run) -> Iterator[Block]:
+    for trace in run.collected("DiagnosticsTrace", "summary", "which layers look dead, saturated or exploding"):
+        summary = trace.summary
+        if summary.findings:
+            yield Paragraph(f"{counted(len(summary.findings), 'finding')}, the worst first.", "warning")
+            rows = [[each.layer, each.problem, each.evidence, each.advice] for each in summary.findings]
+            yield Listing("", ["layer", "looks", "evidence", "what to try"], rows)
+        else:
+            yield Paragraph(str(summary), "good" if summary.layers else "muted")
+        table = _layer_table(summary)
+        yield table if len(table.rows) <= _MOST_OPEN_LAYERS else Folded(counted(len(table.rows), "layer"), [table])
+
+
+def memory(run: Run) -> Iterator[Block]:
+    for trace in run.collected("MemoryTrace", "history", "the memory in use, and what holds a leak"):
+        if not trace.history and not trace.leaks:
+            raise NotCollectedError("MemoryTrace has seen no logging step. Set the Estimator's log_steps above 0.")
+        yield from (Paragraph(str(leak), "warning") for leak in trace.leaks)
+        if not trace.leaks:
+            yield Paragraph("MemoryTrace has warned of no leak.", "good")
+        sizes: dict[str, list[list[float]]] = {}
+        for step, usage in trace.history.items():
+            for place, size in [("process", usage.resident), *((each.name, each.allocated) for each in usage.devices)]:
+                sizes.setdefault(place, []).append([step, *[size / 2**20] * 3])
+        if len(trace.history) > 1:
+            yield Gallery([chart(f"{place}, MiB", [(place, "train", np.array(rows))]) for place, rows in sizes.items()])
+        if trace.history:
+            last = max(trace.history)
+            yield from (replace(listing, title=f"At step {last:,}") for listing in trace.history[last]._listings())

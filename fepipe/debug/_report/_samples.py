@@ -1,0 +1,86 @@
+"""Samples, as a table with a row for each key."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import batch_length, facts_of, map_leaves
+from fepipe._pipeline._plan import is_hidden
+from fepipe._pipeline._sources import is_loader
+from fepipe.backends._conversion import to_numpy
+from fepipe.debug._listing import Listing
+from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._report._blocks import Block, Paragraph, Picture, printable
+from fepipe.debug._report._run import NotCollectedError, Run, dataset_name
+from fepipe.debug._walkthrough import Walkthrough
+from fepipe.display._contents import read_image, read_text, to_unit_range
+from fepipe.errors import DataError
+from fepipe.ops._runner import lone_node, walk
+from fepipe.ops.tensorop._step import looking
+from fepipe.schedule import _items_ever
+
+_MOST_SAMPLES, _MOST_DATASETS, _LONGEST_TEXT = 8, 12, 120
+# In pixels. A narrower table of numbers is more likely boxes or keypoints than an image.
+_SHORTEST_SIDE, _LONGEST_SIDE = 8, 192
+_MAGENTA = (1.0, 0.0, 1.0)
+
+
+def _thumbnail(image: np.ndarray) -> bytes:
+    from PIL import Image
+
+    unit = np.atleast_3d(to_unit_range(image))
+    broken = ~np.isfinite(unit).all(2)
+    pixels = np.where(broken[..., None], _MAGENTA, unit[..., :3])
+    picture, file = Image.fromarray((255 * pixels).round().astype(np.uint8)), io.BytesIO()
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    picture.save(file, "png")
+    return file.getvalue()
+
+
+def _cell(key: str, value: Any) -> Picture | str:
+    try:
+        image = read_image(value)
+    except DataError:
+        image = None
+    if image is None or min(image.shape[:2]) < _SHORTEST_SIDE:
+        return printable(" ".join(read_text(value).split()), _LONGEST_TEXT)
+    return Picture(_thumbnail(image), "png", key)
+
+
+def _batch(run: Run, mode: str, ds_id: str) -> Iterator[Block]:
+    batch = Walkthrough(run.estimator, None, mode, run.epoch, ds_id).batch or {}
+    batch = {key: map_leaves(to_numpy, value) for key, value in batch.items() if not is_hidden(key)}
+    size = batch_length(batch)
+    shown, rows, notes = min(size, _MOST_SAMPLES), [], []
+    for key, value in batch.items():
+        if np.shape(value)[:1] == (size,) if isinstance(value, np.ndarray) else isinstance(value, list):
+            rows.append([key, *(_cell(key, sample) for sample in value[:shown])])
+        facts = facts_of(value)
+        notes.append(f"{key}: {facts.dtype if facts.shape is None else facts}")
+    yield Listing(f"{dataset_name(mode, ds_id)}: {shown} of a batch of {size}", [], rows, notes=notes)
+
+
+def batches(run: Run) -> Iterator[Block]:
+    if not run.may_run_again:
+        raise NotCollectedError(
+            "The data is not loaded again after an error. fepipe.debug.report(estimator, path) does load it."
+        )
+    yield Paragraph("As the Pipeline hands them to the Network. NaN and infinity are magenta.", "muted")
+    for mode, ds_id in run.datasets[:_MOST_DATASETS]:
+        yield from run.attempt(f"The batch of {dataset_name(mode, ds_id)}", _batch, mode, ds_id)
+    if len(run.datasets) > _MOST_DATASETS:
+        yield Paragraph(f"{len(run.datasets) - _MOST_DATASETS} more datasets are not shown.", "muted")
+
+
+def guilty_samples(run: Run, report: NaNReport) -> Iterator[Block]:
+    """Show an incident's samples after the Pipeline's ops, with the draws that they had."""
+    pipeline, refs = run.estimator.pipeline, report.samples[:_MOST_SAMPLES]
+    if not refs or not run.may_run_again or any(map(is_loader, pipeline._every_source())):
+        return
+    with looking(None, [], [node.op for node in walk(map(lone_node, _items_ever(pipeline.ops)))], weights=False):
+        stages = [pipeline.inspect(ref, verbose=False).stages for ref in refs]
+    samples = [[stage for stage in each if not stage.batched][-1].values for each in stages]
+    rows = [[key, *(_cell(key, sample.get(key, "")) for sample in samples)] for key in samples[0]]
+    yield Listing("The guilty samples, after the Pipeline's ops", ["", *(f"index {ref.index}" for ref in refs)], rows)

@@ -1,0 +1,65 @@
+"""The Trace that writes a run's report."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from fepipe._core.blame import warn
+from fepipe._core.files import PathLike
+from fepipe._estimator._estimator import Estimator
+from fepipe._estimator._trace import Trace
+from fepipe.debug._report._page import Report, page_path
+from fepipe.debug._report._run import first_line
+from fepipe.display._output import _in_notebook
+from fepipe.traces._saving import make_folder
+
+
+class ReportTrace(Trace):
+    """Write `fepipe.debug.report` at the end of `fit` and `test`, also after an error or Ctrl-C.
+
+    Args:
+        path: the .html file, which each run replaces.
+        show: in a notebook, also show the page.
+
+    Attributes:
+        report: the latest Report, or None.
+    """
+
+    # The first to join the run's clean-up is the last to leave it, and so sees every Trace's results and errors.
+    _rank = -3
+
+    def __init__(self, path: PathLike = "report.html", *, show: bool = True) -> None:
+        super().__init__()
+        self.path, self.show = page_path(path), show
+        self.report: Report | None = None
+
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        make_folder(self.path.parent)
+        system = self.system
+        # A Trace knows only the System, which holds all of the Estimator but the monitored keys.
+        estimator = Estimator.__new__(Estimator)
+        estimator.system, estimator.monitor_names = system, set(system._loop.monitored)
+        cleanup.push(partial(self._finish, estimator))
+
+    def _finish(self, estimator: Estimator, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        complain = warn if error is None else error.add_note
+        try:
+            self.report = Report(estimator, error)
+            self._deliver(self.report)
+        except Exception as failure:
+            if error is None:
+                failure.add_note(f"The run itself has ended well, but ReportTrace could not write {self.path}.")
+                raise
+            complain(f"Then ReportTrace could not write {self.path}. {first_line(failure)}")
+        else:
+            if self.report.failures:
+                complain(self.report._shortfall())
+
+    def _deliver(self, report: Report) -> None:
+        report.save(self.path)
+        if self.system.log_steps is not None:
+            print(f"Saved {self.path}", flush=True)
+        if self.show and _in_notebook():
+            from IPython.display import display
+
+            display(report)
