@@ -18,7 +18,7 @@ import fepipe as fe
 from fepipe.backends import to_number
 from fepipe.datasets import CSVDataset
 from fepipe.display import BatchDisplay, GridDisplay
-from fepipe.ops.numpyop import ChannelTranspose, HorizontalFlip, ReadImage, Reshape, Resize, Sometimes, ToFloat
+from fepipe.ops.numpyop import ChannelTranspose, HorizontalFlip, ReadImage, Resize, Sometimes, ToFloat
 from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
 from fepipe.traces import Trace
 
@@ -77,7 +77,7 @@ class MeanIoU(Trace):
         self.both, self.either = np.zeros(self.classes), np.zeros(self.classes)
 
     def on_batch_end(self, data):
-        truth, predicted = to_number(data["mask"]), to_number(data["logits"]).argmax(self.channel_axis)
+        truth, predicted = to_number(data["mask"])[..., 0], to_number(data["logits"]).argmax(self.channel_axis)
         for label in range(self.classes):
             self.both[label] += np.sum((truth == label) & (predicted == label))
             self.either[label] += np.sum((truth == label) | (predicted == label))
@@ -105,7 +105,6 @@ def get_estimator(backend="torch", data_dir=None, classes=3, size=32, epochs=8, 
         Resize(size, size, image_in="image", mask_in="mask"),
         Sometimes(HorizontalFlip(image_in="image", mask_in="mask", mode="train")),
         ToFloat("image", "image"),
-        Reshape((size, size), "mask", "mask"),
     ]
     if backend == "torch":
         ops += [ChannelTranspose("image", "image")]

@@ -7,8 +7,9 @@ import numpy as np
 from fepipe._core import checks
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._numpy import TENSORS as NUMPY
-from fepipe.backends._registry import framework_tensors, get_backend, tensors_of
+from fepipe.backends._registry import FRAMEWORKS, framework_tensors, get_backend, tensors_of
 
+TARGET_TYPES = ("np", *FRAMEWORKS)
 _DTYPES = ["bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"]
 _DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -25,12 +26,13 @@ def to_number(data: Any) -> np.ndarray:
 
 
 def to_tensor(data: Any, target_type: str, shared_memory: bool = False) -> Any:
-    """Convert numbers and arrays, also inside dicts, lists and tuples, to "torch", "tf" or "np". Text stays as it is.
+    """Convert numbers and arrays, also inside dicts, lists and tuples, to tensors. Text stays as it is.
 
     Args:
+        target_type: "np", "torch", or "tensorflow" ("tf" for short).
         shared_memory: move torch tensors to shared memory.
     """
-    checks.one_of("target_type", target_type, ("np", "torch", "tf"))
+    checks.one_of("target_type", target_type, TARGET_TYPES)
     target = NUMPY if target_type == "np" else get_backend(target_type).tensors
 
     def convert(value: Any) -> Any:

@@ -5,14 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.blame import warn
 from fepipe._core.labels import require_labels
+from fepipe._core.values import NUMERIC_KINDS
 from fepipe.backends._pairing import as_float, checked_shares, fits, shape_text
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor, Tensors
-from fepipe.errors import ConfigError, ShapeError
+from fepipe.errors import ConfigError, LabelError, ShapeError
 
 EPSILON = 1e-7
 ClassWeights = Mapping[int, float] | None
+_TEXT_LABELS = (
+    "The labels are text or other objects, and must be class numbers from 0. Number them in the Pipeline, as with "
+    "LambdaOp(['cat', 'dog'].index, 'y', 'y')."
+)
 
 
 def _clipped(tensors: Tensors, probabilities: Tensor) -> Tensor:
@@ -40,9 +46,12 @@ def _classes_last(tensors: Tensors, tensor: Tensor, axis: int) -> Tensor:
 def label_axis(y_pred: Tensor, y_true: Tensor) -> int | None:
     """Return the prediction's class axis if the truth has the shape of labels for it. The usual axis is tried first."""
     for axis in (tensors_of(y_pred).channel_axis, -1) if len(y_pred.shape) > 1 else ():
-        shape = list(y_pred.shape)
-        shape[axis] = 1
-        if fits(y_true.shape, shape) or fits(y_true.shape, np.delete(np.array(shape, object), axis).tolist()):
+        kept, dropped = list(y_pred.shape), list(y_pred.shape)
+        kept[axis] = 1
+        del dropped[axis]
+        # A mask comes from its file as (H, W, 1), whichever axis the framework has its channels on.
+        forms = (kept, dropped, [*dropped, 1]) if len(kept) > 3 else (kept, dropped)
+        if any(fits(y_true.shape, form) for form in forms):
             return axis
     return None
 
@@ -59,8 +68,12 @@ def class_numbers(labels: Tensor, like: Tensor) -> Tensor:
     """Return labels as int64. One that is not whole becomes -1, so that it is refused rather than rounded."""
     tensors = tensors_of(like)
     if not tensors.is_tensor(labels):
-        labels = tensors.from_numpy(np.asarray(labels))
-    if "float" in tensors.dtype(labels):
+        if (labels := np.asarray(labels)).dtype.kind not in NUMERIC_KINDS:
+            raise LabelError(_TEXT_LABELS)
+        labels = tensors.from_numpy(labels)
+    if (dtype := tensors.dtype(labels)) == "string":
+        raise LabelError(_TEXT_LABELS)
+    if "float" in dtype:
         labels = tensors.where(tensors.call("floor", labels) == labels, labels, tensors.constant(-1, labels))
     return tensors.cast(labels, "int64")
 
@@ -134,6 +147,12 @@ def sparse_categorical_crossentropy(
             raise ShapeError(
                 f"Sparse cross-entropy needs one label for each row of class scores, but the prediction has shape "
                 f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+            )
+        if axis == 1 and len(shape) == 3 and len(other) == 2 and shape[1] == shape[2]:
+            warn(
+                f"Axes 1 and 2 of the prediction both have the size {shape[1]}, so cross-entropy cannot tell which "
+                "holds the classes, and takes axis 1. Say which with the shape of the labels: (batch, length, 1) for "
+                "classes last, or (batch, 1, length). ExpandDims adds that axis."
             )
         rows = _classes_last(tensors, rows, axis)
         layout = tensors.shape(rows)

@@ -289,3 +289,28 @@ def test_a_nan_batch_does_not_spoil_the_running_mean(backend):
 def test_wrong_arguments_fail_at_once(make, words):
     with pytest.raises(ConfigError, match=words):
         make()
+
+
+@every_kind
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 4, 4, 4), (2, 3, 4, 5, 6)])
+def test_a_mask_may_keep_the_channel_axis_of_its_file(kind, shape):
+    chances, labels = special.softmax(RNG.normal(size=shape), 1), RNG.integers(3, size=(2, *shape[2:]), dtype="uint8")
+    expected = -np.log(np.take_along_axis(chances, labels[:, None], 1)).mean()
+    found = alone(kind, CrossEntropy(*KEYS), p=laid_out(kind, chances), y=labels[..., None])["l"]
+    np.testing.assert_allclose(found, expected)
+
+
+def test_as_many_tokens_as_classes_are_settled_by_the_shape_of_the_labels():
+    chances, labels = RNG.uniform(0.1, 0.9, (2, 3, 3)), RNG.integers(3, size=(2, 3))
+    with pytest.warns(FepipeWarning, match="cannot tell which holds the classes"):
+        alone("torch", CrossEntropy(*KEYS), p=chances, y=labels)
+    for axis in (1, 2):
+        shaped = np.expand_dims(labels, axis)
+        expected = -np.log(np.take_along_axis(chances, shaped, axis)).mean()
+        np.testing.assert_allclose(alone("torch", CrossEntropy(*KEYS), p=chances, y=shaped)["l"], expected)
+
+
+@every_kind
+def test_class_names_are_no_labels(kind):
+    with pytest.raises(LabelError, match=r"labels are text.*LambdaOp"):
+        k.sparse_categorical_crossentropy(tensor(kind, [[0.5, 0.5]]), ["cat"])
