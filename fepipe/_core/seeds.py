@@ -126,7 +126,8 @@ def _access(value: Any) -> _Access | None:
         return _LEGACY
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _PYTHON
-    return _OF_FRAMEWORKS.get((type(value).__module__.partition(".")[0], type(value).__name__))
+    # The `__module__` of Cython's own types, which h5py's objects lead to, is not text.
+    return _OF_FRAMEWORKS.get((str(type(value).__module__).partition(".")[0], type(value).__name__))
 
 
 def _names_in(code: types.CodeType) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Look at values of any kind: arrays, either framework's tensors, numbers, text and containers of them."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,14 @@ from typing import Any
 import numpy as np
 
 NUMERIC_KINDS = "biufc"
+MEDIA_FAMILIES = {
+    "image": ".jpg .jpeg .jpe .jfif .png .tif .tiff .webp .bmp .gif .ppm .pgm .pbm .pnm .jp2 .tga .avif",
+    "sound": ".wav .flac .mp3 .ogg .opus .m4a .aif .aiff",
+    "video": ".mp4 .avi .mov .mkv .webm .mpg .mpeg",
+}
+_DATA_ENDINGS = ".txt .csv .json .xml .pdf .npy .npz .mat .h5 .hdf5 .pt .pkl .bin .dat .gz .dcm .nii .heic .parquet"
+_FILE_ENDINGS = {ending[1:] for endings in (*MEDIA_FAMILIES.values(), _DATA_ENDINGS) for ending in endings.split()}
+_ADDRESS = re.compile(r"@|^www\.|\.(?:com|org|net|edu|gov)$", re.IGNORECASE)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -37,11 +46,24 @@ def batch_length(batch: Mapping[str, Any]) -> int:
     return max(lengths, key=lengths.count, default=1)
 
 
-def looks_like_path(value: Any) -> bool:
+def may_be_path(value: Any) -> bool:
+    """Tell whether a value could name a file. It errs towards yes."""
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
     suffix = os.path.splitext(value)[1][1:]
     return len(value) < 4096 and (os.path.isabs(value) or (suffix.isalnum() and not suffix.isdigit()))
+
+
+def looks_like_path(value: Any) -> bool:
+    """Tell the name of a file from a sentence, or a web or mail address, that happens to end like one."""
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    if len(value) >= 4096 or "\n" in value or "://" in value:
+        return False
+    _, dot, ending = value.rpartition(".")
+    if dot and ending.lower() in _FILE_ENDINGS:
+        return True
+    return " " not in value and may_be_path(value) and not _ADDRESS.search(value)
 
 
 @dataclass(frozen=True)

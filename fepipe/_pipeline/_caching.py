@@ -14,7 +14,7 @@ from fepipe._core.blame import add_context, warn
 from fepipe._core.digest import digest
 from fepipe._core.keys import title
 from fepipe._core.machine import free_memory
-from fepipe._core.values import leaves, looks_like_path
+from fepipe._core.values import leaves, may_be_path
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._sources import ROW
 from fepipe._pipeline._work import Task, positions_of
@@ -148,7 +148,7 @@ class CacheView:
             self._shelf.aliases[self._digest_ops()] = self._recipe
 
     def _version(self, sample: Sample) -> str:
-        files = [value for value in leaves(sample) if looks_like_path(value)]
+        files = [value for value in leaves(sample) if may_be_path(value)]
         for node in walk(self._nodes):
             if hasattr(node.op, "_files") and all(key in sample for key in node.op.inputs):
                 files += node.op._files([sample[key] for key in node.op.inputs])

@@ -24,13 +24,13 @@ class Reader:
 
     def __init__(self, dataset: Any, order: Order, job: Job, cache: CacheView | None) -> None:
         self.dataset, self.order, self.cache = dataset, order, cache
-        self._columnar = sources.is_columnar(dataset)
-        self._file_keys = sources.file_keys(dataset) if self._columnar else []
-        self._keys = job.recipe.keys_after(dataset._keys()) if self._columnar else []
-        self._loaded_keys = job.recipe.keys_to_load(dataset._keys()) if self._columnar else []
+        self.is_columnar = sources.is_columnar(dataset)
+        self._file_keys = sources.file_keys(dataset) if self.is_columnar else []
+        self._keys = job.recipe.keys_after(dataset._keys()) if self.is_columnar else []
+        self._loaded_keys = job.recipe.keys_to_load(dataset._keys()) if self.is_columnar else []
         # A Cache must see each sample's own values to know that they have not changed.
-        reads_here = self._columnar or getattr(dataset, "_sequential", False) or cache is not None
-        self._loader = job if reads_here and not self._columnar else None
+        reads_here = self.is_columnar or getattr(dataset, "_sequential", False) or cache is not None
+        self._loader = job if reads_here and not self.is_columnar else None
         self.job = replace(job, dataset=None) if reads_here else job
 
     def ref(self, position: int, file: str = "") -> SampleRef:
@@ -54,7 +54,7 @@ class Reader:
         indices = self.order.indices(positions) if indices is None else indices
         task = Task(Rows({POSITION: positions}, self.order.streams(positions)), timed=timed)
         early = Chunk(keys=self._keys)
-        if self._columnar:
+        if self.is_columnar:
             task.rows.columns |= {key: sources.gather(self.dataset, key, indices) for key in self._loaded_keys}
             if self._file_keys:
                 task.rows.columns[FILE] = sources.gather_files(self.dataset, self._file_keys, indices)

@@ -1,10 +1,12 @@
 """What `with pipeline(mode) as loader` gives."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from fepipe._pipeline._passes import Deliveries, Pass
+from fepipe._pipeline._visits import Delivery
 
 
 class Loader:
@@ -14,6 +16,7 @@ class Loader:
         self._passes = passes
         self._stop_helpers = stop_helpers
         self._open: weakref.WeakSet[Deliveries] = weakref.WeakSet()
+        self._begun: dict[Pass, Iterator[Delivery]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -21,10 +24,14 @@ class Loader:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for deliveries in list(self._open):
             deliveries.close()
+        self._begun.clear()
         if kind is not None and kind is not GeneratorExit:
             self._stop_helpers()
 
     def __len__(self) -> int:
+        for source in self._passes:
+            if not source.knows_steps() and source not in self._begun:
+                self._begun[source] = _with_first_made(self._start(source))
         counts = [source.steps() for source in self._passes]
         if None in counts:
             raise TypeError("This loader does not know its length.")
@@ -32,11 +39,28 @@ class Loader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for source in self._passes:
-            deliveries = source.deliveries()
-            self._open.add(deliveries)
+            deliveries = self._begun.pop(source, None) or self._start(source)
             try:
                 for delivery in deliveries:
                     yield delivery.data
             except (Exception, KeyboardInterrupt):
                 self._stop_helpers()
                 raise
+
+    def _start(self, source: Pass) -> Deliveries:
+        deliveries = source.deliveries()
+        self._open.add(deliveries)
+        return deliveries
+
+
+def _with_first_made(deliveries: Deliveries) -> Iterator[Delivery]:
+    """Make the first batch now, and keep it or its error for the loop, so that no sample is loaded twice."""
+    try:
+        return itertools.chain([next(deliveries)], deliveries)
+    except Exception as error:
+        return _failing(error)
+
+
+def _failing(error: Exception) -> Iterator[Delivery]:
+    yield from ()
+    raise error

@@ -65,6 +65,8 @@ class PassOpener:
         self._seed = seeds.deterministic_seed() if seed is None else checks.whole_number("seed", seed, 0)
         self._chosen_seed = seeds.fresh_seed()
         self._keys = None if keys is None else parse_keys(keys)
+        if self._keys and len(set(self._keys)) < len(self._keys):
+            raise ConfigError(f"keys must give each value a name of its own, but is {keys!r}.")
         self._skips_errors = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
         self._max_errors = None if max_errors is None else checks.whole_number("max_errors", max_errors, 0)
         self._fuser = _FUSERS[checks.one_of("fuse", fuse, _FUSERS)]

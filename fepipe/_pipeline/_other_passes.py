@@ -60,6 +60,9 @@ class LoaderPass:
                 return int(min(len(self._loader), self._most_steps or math.inf))
         return self._most_steps
 
+    def knows_steps(self) -> bool:
+        return True
+
     def _items(self) -> Iterator[Any]:
         if not isinstance(self._loader, Iterator):
             # With a number of steps, go round again for as long as a round gives anything.
@@ -118,6 +121,9 @@ class InterleavedPass:
     def steps(self) -> int:
         cycles = min((self.passes[member].steps() or 0) // turns for member, turns in Counter(self._pattern).items())
         return int(min(cycles * len(self._pattern) if self._whole_cycles else math.inf, self._most_steps))
+
+    def knows_steps(self) -> bool:
+        return all(member.knows_steps() for member in self.passes)
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
         step, cursors = cursor or (0, [None] * len(self.passes))

@@ -38,6 +38,9 @@ class Pass(Protocol):
     def steps(self) -> int | None:
         """Return how many batches there will be if nothing is filtered out, or None if that is unknown."""
 
+    def knows_steps(self) -> bool:
+        """Tell whether `steps` holds already, or only once the first batch has shown what the dataset's items are."""
+
     def deliveries(self, cursor: Any = None) -> Deliveries:
         """Yield the batches from the start, or from after the one that had this cursor."""
 
@@ -119,6 +122,11 @@ class SamplePass:
     def steps(self) -> int:
         batches = self._visits / self._size
         return int(min(batches // 1 if self.plan.batch.drop_last else math.ceil(batches), self._most_steps))
+
+    def knows_steps(self) -> bool:
+        # A generator's first batch would be lost if it were made for a loop that never comes.
+        is_plain = self.reader.is_columnar or getattr(self.reader.dataset, "_sequential", False)
+        return is_plain or self._size == 1 or bool(self.keys)
 
     def sample_of(self, drop: Drop) -> SampleRef:
         return self.reader.ref(drop.position, drop.file)

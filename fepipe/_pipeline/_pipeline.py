@@ -18,7 +18,7 @@ from fepipe._pipeline._opening import PassOpener
 from fepipe._pipeline._other_passes import LoaderPass
 from fepipe._pipeline._request import Request
 from fepipe._pipeline._work import Job
-from fepipe.backends import to_tensor
+from fepipe.backends._conversion import TARGET_TYPES, to_tensor
 from fepipe.ops.numpyop._base import require_sample
 from fepipe.ops.numpyop._rows import FilteredData, Rows
 
@@ -100,13 +100,13 @@ class Pipeline(PassOpener):
 
         Args:
             data: the sample. It is left as it is.
-            target_type: "np", "torch" or "tf".
+            target_type: "np", "torch", or "tensorflow" ("tf" for short).
             seed: makes the random draws repeat. Without it, each call draws afresh.
 
         Returns:
             A dict in which every value has a leading axis of 1, or FilteredData if an op dropped the sample.
         """
-        checks.one_of("target_type", target_type, ("np", "torch", "tf"))
+        checks.one_of("target_type", target_type, TARGET_TYPES)
         batch = run_one(self._bare_plan(mode, epoch, ds_id), Rows.of(require_sample(data), seeds.loose_stream(seed)))
         return batch if isinstance(batch, FilteredData) or target_type == "np" else to_tensor(batch, target_type)
 

@@ -1,7 +1,7 @@
 """Go through all the data once, and report what is wrong with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from fepipe._core.table import format_table
 from fepipe._pipeline._failures import Failure, listing
 from fepipe._pipeline._passes import SamplePass
 from fepipe._pipeline._sources import FILE, POSITION
-from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._collate import MISSING, as_array
 
 Form = tuple[tuple[int, ...] | None, str]
 _MOST_CLASSES, _MOST_EXAMPLES = 1000, 5
@@ -62,12 +62,17 @@ class KeyScan:
         if not self._may_be_label:
             self.classes.clear()
 
+    def compared_forms(self, padded: bool) -> list[Form]:
+        """List the forms, commonest first. An empty list has no dtype or rank of its own, and pads to any."""
+        forms = [form for form, _ in self.forms.most_common()]
+        return [form for form in forms if not (padded and form == ((0,), "float64"))] or forms
+
     def odd_forms(self, padded: bool) -> list[Form]:
         """List the forms that could not share a batch with the commonest one."""
-        (shape, dtype), _ = self.forms.most_common(1)[0]
+        (shape, dtype), *others = self.compared_forms(padded)
         return [
             (other, kind)
-            for other, kind in self.forms
+            for other, kind in others
             if kind != dtype or (len(other or ()) != len(shape or ()) if padded else other != shape)
         ]
 
@@ -101,7 +106,7 @@ class DatasetScan:
         for key, found in self.keys.items():
             if found.non_finite:
                 yield f"{key!r} is not finite in {_count(len(found.non_finite))}:{listing(found.non_finite)}"
-            usual, odd = found.forms.most_common(1)[0][0], found.odd_forms(self.padded)
+            usual, odd = found.compared_forms(self.padded)[0], found.odd_forms(self.padded)
             if odd:
                 lines = [f"{_form(form)}: {ref}" for form in odd for ref in found.examples[form]]
                 count = _count(sum(found.forms[form] for form in odd))
@@ -120,7 +125,7 @@ class DatasetScan:
             if 0 < len(found.classes) < found.classes.total():
                 counts = [f"{label!r}: {count}" for label, count in sorted(found.classes.items(), key=_by_label)]
                 shown = counts if len(counts) <= 30 else [*counts[:25], "...", *counts[-5:]]
-                lines.append(f"{len(counts)} classes in {key!r}: {', '.join(shown)}")
+                lines.append(f"{len(counts)} class{'es' * (len(counts) > 1)} in {key!r}: {', '.join(shown)}")
         return "\n".join([*lines, *self.problems()])
 
 
@@ -176,7 +181,7 @@ def scan(source: Any, verbose: bool) -> DatasetScan:
         for columns, refs in (
             _samples(source, found) if of_samples else ((d.data, d.refs()) for d in source.deliveries())
         ):
-            for key, values in columns.items():
+            for key, values in _flattened(columns):
                 if (
                     isinstance(values, list | np.ndarray)
                     and getattr(values, "ndim", 1) > 0
@@ -186,6 +191,18 @@ def scan(source: Any, verbose: bool) -> DatasetScan:
             found.samples += len(refs)
             progress.update(bar, completed=found.samples)
     return found
+
+
+def _flattened(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Go inside dicts as batching does, naming their entries "key.name"."""
+    for key, values in columns.items():
+        if isinstance(values, list) and values and all(isinstance(value, Mapping) for value in values):
+            names = dict.fromkeys(name for value in values for name in value)
+            values = {name: [value.get(name, MISSING) for value in values] for name in names}
+        if isinstance(values, Mapping):
+            yield from _flattened(values, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", values
 
 
 def _samples(source: SamplePass, found: DatasetScan) -> Iterator[tuple[dict[str, Any], list[SampleRef]]]:

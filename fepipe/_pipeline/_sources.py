@@ -9,8 +9,9 @@ import numpy as np
 from fepipe._core.blame import quoted
 from fepipe._core.keys import check_ds_id
 from fepipe._core.values import looks_like_path
-from fepipe.datasets import ExtendDataset, InterleaveDataset, LabeledDirDataset, NumpyDataset
+from fepipe.datasets import ExtendDataset, InterleaveDataset, LabeledDirDataset
 from fepipe.datasets._base import ColumnDataset, Dataset
+from fepipe.datasets._memory import as_dataset
 from fepipe.errors import ConfigError, DataError
 from fepipe.ops._runner import HIDDEN
 from fepipe.ops.numpyop._base import snapshot
@@ -40,8 +41,14 @@ def named_sources(argument: str, data: Any) -> dict[str, Any]:
     """Check one of a Pipeline's data arguments, and return it as {ds_id: source or Scheduler}."""
     if not isinstance(data, Mapping):
         return {} if data is None else {"": _checked(argument, data)}
+    if argument == "train_data" and _is_a(data, "", "DatasetDict") and len(data) > 1:
+        raise ConfigError(
+            f"train_data is a DatasetDict, so all of {quoted(data)} would be trained on. Choose one split, as in "
+            "data['train'], or pass dict(data) to train on all."
+        )
     if any(
-        isinstance(value, np.ndarray) or (isinstance(value, list) and np.isscalar(value[:1] and value[0]))
+        (hasattr(value, "dtype") and hasattr(value, "shape"))
+        or (isinstance(value, list) and np.isscalar(value[:1] and value[0]))
         for value in data.values()
     ):
         raise ConfigError(f"A dict in {argument} names several datasets. For columns, use NumpyDataset({{...}}).")
@@ -49,8 +56,7 @@ def named_sources(argument: str, data: Any) -> dict[str, Any]:
 
 
 def _checked(argument: str, source: Any) -> Any:
-    if _is_a(source, "pandas", "DataFrame"):
-        return NumpyDataset(source)
+    source = as_dataset(source)
     if isinstance(source, Scheduler):
         for value in _items_ever(source):
             if _checked(argument, value) is not value:
@@ -65,6 +71,11 @@ def _checked(argument: str, source: Any) -> Any:
         )
     if isinstance(source, tuple) and source and all(getattr(part, "ndim", 0) for part in source):
         raise ConfigError(f"{argument} is a tuple of arrays. Name them, as in NumpyDataset({{'x': x, 'y': y}}).")
+    if isinstance(source, tuple | list) and source and isinstance(source[0], Dataset):
+        raise ConfigError(
+            f"{argument} is a {type(source).__name__} of datasets. Take it apart, as in `train, evaluation = "
+            "mnist.load_data()`, or join the datasets with CombinedDataset."
+        )
     if _is_a(source, "", "IterableDataset"):
         raise ConfigError(
             f"{argument} is an IterableDataset, whose samples have no index. Wrap it in "

@@ -23,6 +23,7 @@ from fepipe.datasets._summary import DatasetSummary, KeySummary
 from fepipe.errors import ConfigError, DataError, LabelError
 
 Extensions = str | Sequence[str] | None
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def _relative_paths(files: Mapping[str, Strings]) -> Iterable[str]:
@@ -91,6 +92,7 @@ class LabeledDirDataset(StoredDataset):
         names = [_class_name(folder) for folder in files]
         if label_mapping is None:
             _warn_of_empty_classes(root, listing.files)
+            _warn_of_splits(root, names)
             self.mapping: dict[str, Any] = {name: label for label, name in enumerate(_in_order(root, names))}
         else:
             self.mapping = _checked_mapping(root, label_mapping, names)
@@ -140,6 +142,15 @@ def _warn_of_empty_classes(root: str, files: Mapping[str, Strings]) -> None:
         warn(
             f"These folders in {root} hold no samples and get no label: {quoted(empty[:10])}. "
             "If they are classes, pass label_mapping= so that the others keep their labels."
+        )
+
+
+def _warn_of_splits(root: str, names: list[str]) -> None:
+    tops = {name.partition("/")[0] for name in names}
+    if len(tops) > 1 and all(top.lower() in _SPLITS for top in tops):
+        warn(
+            f"The folders {quoted(tops)} in {root} look like splits, but are taken for classes, as in {names[0]!r}. "
+            "Give each split a dataset of its own, or pass label_mapping= to confirm these classes."
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fepipe._core.blame import warn
+from fepipe._core.values import MEDIA_FAMILIES
 from fepipe.datasets._strings import Strings
 from fepipe.errors import ConfigError, DataError
 
@@ -15,16 +16,12 @@ _LITTER_PREFIXES = (".", "~$")
 _LITTER_NAMES = {
     *("thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini", "$recycle.bin", "system volume information"),
     *("__macosx", "icon\r", "@eadir", "#recycle", "lost+found", "__pycache__"),
-    *(stem + ending for stem in ("readme", "license", "licence") for ending in ("", ".txt", ".md")),
 }
+# A folder of such a name may well be a class.
+_LITTER_FILES = {stem + ending for stem in ("readme", "license", "licence") for ending in ("", ".txt", ".md")}
 _LITTER_ENDINGS = ("~", "#", "zone.identifier", ".bak", ".tmp", ".swp", ".orig", ".part", ".crdownload", ".lnk")
 
-_FAMILIES = {
-    "image": ".jpg .jpeg .jpe .jfif .png .tif .tiff .webp .bmp .gif .ppm .pgm .pbm .pnm .jp2 .tga .avif",
-    "sound": ".wav .flac .mp3 .ogg .opus .m4a .aif .aiff",
-    "video": ".mp4 .avi .mov .mkv .webm .mpg .mpeg",
-}
-_FAMILY_OF = {extension: family for family, extensions in _FAMILIES.items() for extension in extensions.split()}
+_FAMILY_OF = {ending: family for family, endings in MEDIA_FAMILIES.items() for ending in endings.split()}
 # Files that usually describe samples. They are samples themselves only where there is little else.
 _NOTES = {".txt", ".md", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".xmp", ".aae", ".ini", ".log", ".html"}
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
@@ -124,11 +121,13 @@ def _walk(
                     litter += 1
                 elif entry.is_dir():
                     subfolders.append(entry.name)
-                # A broken link stays, so that reading it fails by name.
-                elif lowered.endswith(litter_endings) or not (entry.is_file() or entry.is_symlink()):
+                elif lowered in _LITTER_FILES or lowered.endswith(litter_endings):
                     litter += 1
-                else:
+                # A broken link stays, so that reading it fails by name.
+                elif entry.is_file() or entry.is_symlink():
                     names.append(entry.name)
+                else:
+                    litter += 1
     except OSError as error:
         raise DataError(f"The folder {path} cannot be listed ({error}). Make it readable, or move it away.") from error
     yield folder, sorted(names), litter

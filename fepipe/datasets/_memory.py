@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.files import PathLike
 from fepipe.datasets._base import ColumnDataset, Part, digest_of
-from fepipe.datasets._columns import Column, SparseRows, pack
+from fepipe.datasets._columns import Column, SparseRows, is_numeric, pack
 from fepipe.datasets._paths import existing_file
 from fepipe.datasets._splitting import choose_parts
 from fepipe.datasets._summary import DatasetSummary, KeySummary, summarize_values
@@ -32,19 +32,27 @@ def _column(key: Any, values: Any) -> Column:
         raise ConfigError(f"A dataset's keys must be text, but one is {key!r}. Name the column, as in 'x'.")
     if _is_from("scipy", values) and hasattr(values, "tocsr"):
         return Column(SparseRows(values))
+    if hasattr(values, "dense_shape") or "sparse" in str(getattr(values, "layout", "")):
+        raise ConfigError(f"The key {key!r} is a sparse tensor. Make it dense, or pass a SciPy sparse matrix.")
+    if _is_from("torch", values) and hasattr(values, "detach"):
+        values = values.detach().cpu()
     if _is_from("pandas", values):
         values = values.to_numpy()
     if isinstance(values, np.ma.MaskedArray):
         raise ConfigError(
             f"The key {key!r} is a masked array, whose mask a batch would lose. Pass array.filled(value)."
         )
-    if isinstance(values, list | tuple | range):
+    if isinstance(values, Sequence) and not (isinstance(values, str | bytes) or hasattr(values, "__array__")):
         return Column(pack(list(values)))
     if not hasattr(values, "__array__") or not np.ndim(values):
         raise ConfigError(
             f"The key {key!r} must be an array or a list of values, but is of type {type(values).__name__}."
         )
     array = values if isinstance(values, np.memmap) else np.asarray(values)
+    if array.ndim > 1 and array.dtype.kind == "O":
+        # A table with both bool and float columns, as from pandas.get_dummies, comes as objects.
+        numbers = pack(array.ravel().tolist())
+        array = numbers.reshape(array.shape) if is_numeric(numbers) else array
     return Column(pack(array.tolist()) if array.ndim == 1 and array.dtype.kind in "OUT" else array)
 
 
@@ -165,6 +173,15 @@ class NumpyDataset(StoredDataset):
             lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in columns.items())
             raise DataError(f"Every key needs one value a sample, but the lengths differ: {lengths}.")
         super().__init__(columns)
+
+
+def as_dataset(source: Any) -> Any:
+    """Return a DataFrame as a NumpyDataset, and refuse a Series: pandas takes an index for a label, not a place."""
+    if not _is_from("pandas", source):
+        return source
+    if not hasattr(source, "columns"):
+        raise ConfigError(f"A {type(source).__name__} is no dataset. Name it, as in NumpyDataset({{'x': values}}).")
+    return NumpyDataset(source)
 
 
 class PickleDataset(NumpyDataset):

@@ -12,6 +12,7 @@ from fepipe._core.checks import whole_number
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import check_ds_id
 from fepipe.datasets._base import Dataset, Part, digest_of
+from fepipe.datasets._memory import as_dataset
 from fepipe.datasets._summary import DatasetSummary
 from fepipe.errors import ConfigError, DataError, FepipeError
 
@@ -42,7 +43,7 @@ class Wrapper(Dataset):
                 raise ConfigError(
                     f"A {name} would ignore the spoof_length of member {number}. Extend the whole instead."
                 )
-        self.datasets = list(datasets)
+        self.datasets = list(map(as_dataset, datasets))
         self._sequential = any(getattr(member, "_sequential", False) for member in datasets)
 
     def __getitem__(self, index: Any) -> Any:

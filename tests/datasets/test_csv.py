@@ -309,3 +309,33 @@ def test_the_last_row_of_a_long_file_still_decides_a_columns_type(read):
     dataset = read("a;b;c;d\n" + "1;1;1.000;7\n" * 9000 + "1;0,5;1.000,5;007\n")
     assert dataset[0] == {"a": 1, "b": 1.0, "c": 1000.0, "d": "7"}
     assert dataset[-1] == {"a": 1, "b": 0.5, "c": 1000.5, "d": "007"}
+
+
+@pytest.mark.parametrize("place", range(4, 16))
+def test_a_stray_nul_is_not_taken_for_utf_16(tmp_path, place):
+    content = b"a,b\n1,xy\n2,yz\n3,z\n"
+    (tmp_path / "a.csv").write_bytes(content[:place] + b"\0" + content[place:])
+    with pytest.raises(DataError, match="NUL byte"):
+        CSVDataset(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["cat", "Домашняя кошка", "上海的猫咪们", "बिल्लियाँ"])
+def test_utf_16_needs_no_mark_in_any_script(tmp_path, encoding, word):
+    (tmp_path / "a.csv").write_bytes(f"{word},y\n{word},1\n".encode(encoding))
+    assert CSVDataset(tmp_path / "a.csv")[0] == {word: word, "y": 1}
+
+
+def test_an_empty_cell_among_truths_is_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1,True\n2,\n3,False\n")
+    with pytest.warns(FepipeWarning, match="column 'b': row 2"):
+        np.testing.assert_array_equal(CSVDataset(tmp_path / "a.csv")["b"], [1, np.nan, 0])
+    filled = CSVDataset(tmp_path / "a.csv", fill_na=False)["b"]
+    assert (filled.dtype, filled.tolist()) == (bool, [True, False, False])
+
+
+@pytest.mark.parametrize(("text", "kind"), [('{"a": 1, "b": 2}\n' * 2, "JSON"), ("<!DOCTYPE html>\n<p>", "a web page")])
+def test_other_kinds_of_text_are_named(tmp_path, text, kind):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(DataError, match=f"not a CSV file but {kind}"):
+        CSVDataset(tmp_path / "a.csv")

@@ -131,3 +131,14 @@ def test_siamese_pairs_are_labelled_truly_and_stay_within_their_split(tmp_path):
     with pytest.raises(DataError, match="two classes"):
         rest.split([0, 1])
     assert len(rest) == rest.summary().num_instances == 9
+
+
+def test_a_class_may_be_named_like_a_file_of_notes(tmp_path):
+    dataset = LabeledDirDataset(make(tmp_path, "invoice/a.png", "license/b.png", "license/LICENSE"))
+    assert found(dataset, tmp_path) == ["invoice/a.png", "license/b.png"]
+
+
+def test_splits_that_are_taken_for_classes_bring_a_warning(tmp_path):
+    with pytest.warns(FepipeWarning, match="'test', 'train' .* look like splits"):
+        LabeledDirDataset(make(tmp_path, "train/cat/a.png", "test/cat/b.png"))
+    assert len(LabeledDirDataset(make(tmp_path, "bus/c.png"))) == 3

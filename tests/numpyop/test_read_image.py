@@ -350,3 +350,24 @@ def test_a_size_mismatch_that_a_later_op_meets_names_both_files(tmp_path):
     chain = [ReadImage("x", "x"), ReadImage("m", "m", color_flag="mask"), HorizontalFlip(image_in="x", mask_in="m")]
     with pytest.raises(ShapeError, match=r"(?s)photo\.jpg.*mask\.png"):
         fe.Pipeline(dataset, batch_size=1, ops=chain, num_process=0).get_results()
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_mask_painted_on_a_transparent_layer_is_not_read_as_empty(tmp_path, channels):
+    layer, op = np.zeros((2, 2, channels), np.uint8), ReadImage("x", "x", parent_path=tmp_path, color_flag="mask")
+    layer[0, 0, -1] = 255
+    (tmp_path / "black").write_bytes(encoded(layer, "PNG"))
+    with pytest.raises(DataError, match="transparency alone"):
+        op.transform({"x": "black"})
+    layer[0, 0, :-1] = 7
+    (tmp_path / "grey").write_bytes(encoded(layer, "PNG"))
+    assert op.transform({"x": "grey"})["x"].ravel().tolist() == [7, 0, 0, 0]
+
+
+def test_only_a_lossy_webp_mask_brings_a_warning(tmp_path):
+    op = ReadImage("x", "x", parent_path=tmp_path, color_flag="mask")
+    (tmp_path / "exact").write_bytes(encoded(IDS, "WEBP", lossless=True))
+    np.testing.assert_array_equal(op.transform({"x": "exact"})["x"][..., 0], IDS)
+    (tmp_path / "lossy").write_bytes(encoded(IDS // 64, "WEBP", xmp=b"odd"))
+    with pytest.warns(FepipeWarning, match="lossy WebP"):
+        op.transform({"x": "lossy"})

@@ -182,3 +182,31 @@ def test_batches_before_a_failure_are_delivered():
     with pytest.raises(ZeroDivisionError):
         batches.extend(fe.Pipeline(numbers(), batch_size=3, ops=failing_on(7))("train", shuffle=False))
     assert column(batches) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_file"),
+    [
+        *(
+            (text, False)
+            for text in ("see www.a.com", "www.a.de", "a.com", "me@a.de", "Good film.Loved", "/r/a is fun")
+        ),
+        *((text, True) for text in ("my photo.JPG", "a@2x.png", "scans/1.xyz", "/data/1", "a b/c.nii.gz")),
+    ],
+)
+def test_only_the_name_of_a_file_is_reported_as_one(text, is_file):
+    for data in (NumpyDataset({"x": [text], "id": [0]}), [{"x": text, "id": 0}]):
+        (failure,) = fe.Pipeline(data, batch_size=1, ops=failing_on(0)).scan(verbose=False).failures
+        assert failure.sample.path == (text if is_file else None)
+
+
+def test_a_scan_looks_inside_dicts():
+    data = [{"target": {"boxes": np.full(4, value)}} for value in (1.0, np.nan, 2.0)]
+    (found,) = fe.Pipeline(data, batch_size=2).scan(verbose=False).datasets
+    assert [sample.index for sample in found.keys["target.boxes"].non_finite] == [1]
+
+
+def test_a_sample_with_no_objects_is_odd_only_without_padding():
+    data = [{"boxes": [[1, 2, 3, 4]] * count} for count in (0, 0, 1, 2)]
+    assert fe.Pipeline(data, batch_size=2, ops=ops.Batch(pad_value=0)).scan(verbose=False).ok
+    assert not fe.Pipeline(data, batch_size=2).scan(verbose=False).ok

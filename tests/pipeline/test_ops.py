@@ -6,7 +6,7 @@ from PIL import Image
 from pipeline_kit import Logged, bits, column, epoch, images, numbers
 
 import fepipe as fe
-from fepipe.errors import ConfigError, DataError
+from fepipe.errors import ConfigError, DataError, FepipeWarning
 from fepipe.ops import numpyop as ops
 
 
@@ -166,3 +166,10 @@ def test_explain_tells_what_is_fused_and_where_it_runs():
     assert ["fused pass 1" in line for line in lines[3:7]] == [True, True, False, False]
     assert "your code" in lines[6] and "2 worker processes" in lines[-1]
     assert "fused" not in fe.Pipeline(images(), ops=chain, fuse=False).explain()
+
+
+@pytest.mark.parametrize("op", [ops.HorizontalFlip(image_in="x"), ops.Resize(8, 8, image_in="x"), ops.Blur("x", "x")])
+def test_an_image_with_its_channels_first_brings_a_warning(op):
+    with pytest.warns(FepipeWarning, match=r"\(3, 32, 32\).* 32 channels.*ChannelTranspose"):
+        op.transform({"x": np.zeros((3, 32, 32), "uint8")})
+    op.transform({"x": np.zeros((3, 3, 200), "uint8")})

@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from pipeline_kit import Logged, bits, column, epoch, numbers
 
 import fepipe as fe
 from fepipe import datasets
+from fepipe.backends import to_tensor
 from fepipe.errors import ConfigError, DataError
 from fepipe.ops import numpyop as ops
 from fepipe.schedule import EpochScheduler, RepeatScheduler
@@ -190,3 +193,92 @@ def test_tf_data():
     expected = [{"id": np.arange(3), "name": ["a", "b", "c"]}, {"id": np.arange(3, 5), "name": ["d", "é"]}]
     assert bits(epoch(fe.Pipeline(data))) == bits(expected)
     assert len(epoch(fe.Pipeline(data.repeat()), steps_per_epoch=7)) == 7
+
+
+def test_transform_takes_a_backend_by_its_full_name(backend):
+    found = fe.Pipeline().transform({"x": np.ones(2)}, "infer", target_type=backend)["x"]
+    assert type(found).__module__.startswith(backend)
+    assert type(to_tensor(np.ones(2), backend)) is type(found)
+
+
+@pytest.mark.parametrize("size", [None, 2, 50])
+def test_the_length_of_a_loader_counts_items_that_are_batches(size):
+    items = [[{"id": 0}, {"id": 1}], [{"id": 2}], [{"id": 3}]]
+    for data, count in ((items, 3), ({"a": items, "b": items}, 6), (datasets.InterleaveDataset([items, items]), 6)):
+        with fe.Pipeline(data, batch_size=size)("train") as loader:
+            assert len(loader) == count == sum(1 for _ in loader) == len(loader)
+
+
+def test_asking_for_the_length_loads_no_sample_twice_and_leaves_errors_to_the_loop():
+    data = Logged(5)
+    with fe.Pipeline(data, batch_size=2, num_process=0)("train", shuffle=False) as loader:
+        assert len(loader) == len(loader) == 3
+        assert column(loader) == data.loads == [0, 1, 2, 3, 4]
+    with fe.Pipeline(data, batch_size=2, ops=ops.LambdaOp(len, "id", "n"))("train") as loader:
+        assert len(loader) == 3
+        with pytest.raises(TypeError, match="has no len"):
+            next(iter(loader))
+
+
+def test_a_dataset_may_hold_an_open_hdf5_file(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["id"] = np.arange(4)
+        assert column(epoch(fe.Pipeline(file["id"], batch_size=3, keys="id", num_process=0), shuffle=False)) == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
+def test_data_frames_are_read_by_place_inside_other_datasets():
+    frame = pd.DataFrame({"id": [5, 6]}, index=[1, 0])
+    for data in (datasets.CombinedDataset([frame, frame]), datasets.ExtendDataset(frame, 4)):
+        assert column(epoch(fe.Pipeline(data, batch_size=3), shuffle=False)) == [5, 6, 5, 6]
+
+
+def test_a_table_of_bools_and_floats_is_one_array():
+    table = pd.get_dummies(pd.DataFrame({"size": [0.5, 2.0], "kind": ["a", "b"]}))
+    for values in (table, table.to_numpy()):
+        batch = fe.Pipeline(datasets.NumpyDataset({"x": values}), batch_size=2).get_results()
+        assert bits(batch["x"]) == bits(np.array([[0.5, 1, 0], [2, 0, 1]]))
+
+
+def test_a_column_may_be_a_tensor_with_gradients_but_not_a_sparse_one():
+    import torch
+
+    assert datasets.NumpyDataset({"x": torch.ones(2, requires_grad=True)})["x"].tolist() == [1, 1]
+    with pytest.raises(ConfigError, match="'x' is a sparse tensor"):
+        datasets.NumpyDataset({"x": torch.eye(2).to_sparse()})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"train_data": pd.Series([1, 2], index=[1, 0])}, "Series is no dataset"),
+        ({"train_data": {"x": pd.Series([1, 2])}}, "For columns, use NumpyDataset"),
+        ({"train_data": (numbers(), numbers())}, "tuple of datasets"),
+        ({"train_data": [(1, 2)], "keys": ("x", "x")}, "a name of its own"),
+    ],
+)
+def test_what_only_resembles_a_dataset_is_refused(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        fe.Pipeline(**arguments)
+
+
+def test_asking_for_the_length_takes_nothing_from_a_generator():
+    pipeline = fe.Pipeline(datasets.GeneratorDataset(({"id": n} for n in range(9)), 4), batch_size=2)
+    assert len(pipeline("train")) == 2
+    assert column(epoch(pipeline)) == [0, 1, 2, 3]
+
+
+def test_all_the_splits_of_a_dataset_dict_are_not_trained_on_unasked():
+    splits = type("DatasetDict", (dict,), {})(train=numbers(), test=numbers())
+    with pytest.raises(ConfigError, match="'test', 'train' would be trained on"):
+        fe.Pipeline(splits)
+    assert fe.Pipeline(dict(splits)).get_ds_ids(1, "train") == ["train", "test"]
+
+
+def test_a_column_may_be_any_sequence():
+    assert datasets.NumpyDataset({"id": deque([3, 4])})["id"].tolist() == [3, 4]

@@ -115,7 +115,7 @@ class Typing:
             return self._text(cells)
         truths = values.parse_truths(cells, self.true_values, self.false_values)
         if truths is not None:
-            return truths if dtype is None else truths.astype(dtype)
+            return self._filled(key, cells, *truths, dtype)
         numbers = None
         if notations == [values.COMMA] and values.POINT in proven and self.delimiter == "," and dtype is None:
             warn(

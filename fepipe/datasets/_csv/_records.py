@@ -30,6 +30,8 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"PAR1\x15": "a Parquet file. Use NumpyDataset(pandas.read_parquet(path))",
+    b'{"': "JSON. Use NumpyDataset(pandas.read_json(path)), with lines=True for one object a line",
+    b"<!DOCTYPE": "a web page. Download the raw file",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
 _MARKS = {
@@ -70,11 +72,20 @@ def marked_encoding(path: str) -> str | None:
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding
-    for encoding in ("utf-16-le", "utf-16-be") if b"\0" in start else ():
+    for encoding in ("utf-16-le", "utf-16-be") if b"\0" in start and not _has_stray_nuls(start) else ():
         text = start.decode(encoding, "ignore")
         if "\0" not in text and ("\n" in text or "\r" in text or text.isascii()):
             return encoding
     return None
+
+
+def _has_stray_nuls(start: bytes) -> bool:
+    """Tell plain text with a few NUL bytes, which would pass for Chinese in UTF-16."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return 4 * text.count("\0") < len(text) and not re.search(r"[\x01-\x08\x0b\x0c\x0e-\x19]", text)
 
 
 @dataclass(frozen=True)

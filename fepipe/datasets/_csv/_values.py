@@ -116,13 +116,17 @@ def parse_numbers(cells: Strings, notation: Notation) -> tuple[np.ndarray, np.nd
     return numbers, missing
 
 
-def parse_truths(cells: Strings, true_values: Collection[str], false_values: Collection[str]) -> np.ndarray | None:
-    truths = []
+def parse_truths(
+    cells: Strings, true_values: Collection[str], false_values: Collection[str]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return bool values, and which are missing and stand as False. Return None if the cells are anything else."""
+    truths, missing = [], []
     for cell in cells:
         truths.append(cell in true_values or cell.lower() == "true")
-        if not truths[-1] and cell not in false_values and cell.lower() != "false":
+        missing.append(not truths[-1] and cell not in false_values and cell.lower() != "false")
+        if missing[-1] and cell:
             return None
-    return np.array(truths)
+    return None if all(missing) else (np.array(truths), np.array(missing))
 
 
 def stray_text(cells: Strings) -> int | None:

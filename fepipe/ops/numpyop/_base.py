@@ -246,7 +246,7 @@ def _arrays(key: str, column: Column) -> Column:
         arrays = [as_array(item) for item in column]
         for item, array in zip(column, arrays, strict=True):
             if array is None:
-                advice = " Read a file with ReadImage first." if isinstance(item, str) else ""
+                advice = " Read a file with ReadImage, or map text to numbers, first." if isinstance(item, str) else ""
                 raise DataError(f"{key!r} must be an array of numbers, but is {facts_of(item)}.{advice}")
         column = [np.asarray(array) for array in arrays]
     stack = as_stack(column)

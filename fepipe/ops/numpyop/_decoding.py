@@ -91,6 +91,17 @@ def require_size(file: IO[bytes], max_pixels: int) -> None:
     _require_pixels(size[0], size[1], max_pixels)
 
 
+def lossy_format(name: str, data: bytes) -> str | None:
+    """Name the file's format if its compression alters values."""
+    if name != "WebP":
+        return name if name == "JPEG" else None
+    at = 12
+    while at + 8 <= len(data) and data[at : at + 4] != b"VP8 ":
+        size = int.from_bytes(data[at + 4 : at + 8], "little")
+        at += 8 + size + size % 2
+    return "lossy WebP" if at + 8 <= len(data) else None
+
+
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Turn stored pixels as their EXIF orientation says."""
     if orientation in (5, 6, 7, 8):

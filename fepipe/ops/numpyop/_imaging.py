@@ -13,6 +13,7 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names, title
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops.numpyop._base import UnivariateOp
+from fepipe.ops.numpyop._maps import warn_if_channels_first
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import Sampling, to_dtype
 from fepipe.ops.numpyop._scaling import full_scale
@@ -56,6 +57,8 @@ class ImageOp(UnivariateOp):
                 f"{name} needs an image of dtype {' or '.join(self._dtypes)}, but {key!r} is {stack.dtype}. "
                 "Convert it with ToArray(dtype=...), ToFloat or FromFloat."
             )
+        if channels > 4:
+            warn_if_channels_first(key, stack.shape)
 
 
 class PerImageOp(ImageOp):

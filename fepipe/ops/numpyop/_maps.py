@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fepipe._core.blame import warn
 from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import CONSTANT, REFLECT, REPLICATE, WRAP, Sampling, channel_values
@@ -17,6 +18,7 @@ from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import OUTSIDE, IndexMap, Shape, channels_of, for_each
 
 Size = tuple[int, int]
+_FEWEST_TELLING_PIXELS = 16
 # Top, left, height and width.
 Region = tuple[int, int, int, int]
 
@@ -26,7 +28,17 @@ def image_size(key: str, shape: Shape) -> Size:
         raise ShapeError(
             f"{key!r} must be an image of shape (height, width) or (height, width, channels), but has shape {shape}."
         )
+    if shape[0] < 4:
+        warn_if_channels_first(key, shape)
     return shape[0], shape[1]
+
+
+def warn_if_channels_first(key: str, shape: Shape) -> None:
+    if len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _FEWEST_TELLING_PIXELS:
+        warn(
+            f"{key!r} has the shape {shape}, which image ops read as {described(shape)} with {shape[2]} channels. "
+            "Put them before ChannelTranspose, or move the channels last with ChannelTranspose(axes=(1, 2, 0))."
+        )
 
 
 def described(size: Shape) -> str:

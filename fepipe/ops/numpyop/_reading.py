@@ -17,7 +17,7 @@ from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.numpyop._base import NumpyOp, require_paired_keys
-from fepipe.ops.numpyop._decoding import decode, require_size, upright
+from fepipe.ops.numpyop._decoding import decode, lossy_format, require_size, upright
 from fepipe.ops.numpyop._imaging import luminance
 from fepipe.ops.numpyop._sampling import to_dtype
 from fepipe.ops.numpyop._scaling import full_scale
@@ -138,7 +138,7 @@ class ReadImage(NumpyOp):
             if extra_band and not reading.any_alpha:
                 pixels = pixels[..., :3]
             if reading.as_ids:
-                pixels = self._class_ids(pixels, path, format_name)
+                pixels = self._class_ids(pixels, path, lossy_format(format_name, content))
             else:
                 pixels = self._at_depth(self._with_channels(pixels, reading), key, path, reading)
         except DataError as error:
@@ -147,14 +147,19 @@ class ReadImage(NumpyOp):
             pixels = upright(pixels, orientation)
         return np.ascontiguousarray(pixels)
 
-    def _class_ids(self, pixels: np.ndarray, path: str, format_name: str) -> np.ndarray:
+    def _class_ids(self, pixels: np.ndarray, path: str, lossy: str | None) -> np.ndarray:
         if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
             raise DataError(
                 "it holds colours, and a mask must hold class ids: palette indices or grey levels. "
                 "Read it with color_flag='color', and map its colours to ids in an op of your own."
             )
-        if format_name == "JPEG" and self._is_first("lossy mask", path):
-            warn(f"The mask {path!r} is a JPEG, and its compression alters class ids. Store masks as PNG.")
+        if pixels.shape[2] % 2 == 0 and np.ptp(pixels[..., -1]) and not np.ptp(pixels[..., 0]):
+            raise DataError(
+                "its regions differ in transparency alone, and a mask must hold class ids: palette indices or grey "
+                "levels. Read it with keep_alpha=True and color_flag='gray', and take the last channel."
+            )
+        if lossy and self._is_first("lossy mask", path):
+            warn(f"The mask {path!r} is a {lossy}, and its compression alters class ids. Store masks as PNG.")
         return pixels[..., :1]
 
     def _with_channels(self, pixels: np.ndarray, reading: _Reading) -> np.ndarray:
