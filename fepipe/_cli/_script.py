@@ -120,7 +120,9 @@ def _read_option(option: str) -> tuple[str, Any]:
         value = ast.literal_eval(literal) if has_value else True
     except (ValueError, SyntaxError, TypeError):
         value = text
-    return name.replace("-", "_"), value
+    # Python reads the folder 2024_01 as the number 202401.
+    is_name = type(value) is int and "_" in text and text != f"{value:_}"
+    return name.replace("-", "_"), text if is_name else value
 
 
 def _read_hyperparameters(path: str) -> dict[str, Any]:

@@ -214,3 +214,9 @@ def test_every_dependency_that_make_installs_is_pinned():
     wanted = {re.match(r"[\w.-]+", line)[0].lower() for lines in (project["dependencies"], *extras) for line in lines}
     pins = re.findall(r"^([\w.-]+)==[^+\s]+$", (ROOT / "constraints.txt").read_text().lower(), re.MULTILINE)
     assert wanted - set(pins) == set()
+
+
+def test_digits_with_underscores_are_a_number_only_in_thousands(command):
+    source = "def fepipe_run(**arguments): print(arguments)"
+    _, output = command(source, "run", "job.py", "--folder", "2024_01", "--steps", "10_000")
+    assert output.strip() == "{'folder': '2024_01', 'steps': 10000}"
