@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -36,6 +36,11 @@ def named_layers(model: Any, name_of: Callable[[Any, int], str]) -> dict[str, An
 
     visit("", model)
     return found
+
+
+def layers_by_place(model: Any) -> dict[str, Any]:
+    """Name layers by their class and place, since Keras's own names carry a process-wide counter."""
+    return named_layers(model, lambda layer, place: f"{type(layer).__name__}_{place}")
 
 
 def stored(variable: Any) -> Any:
@@ -90,6 +95,36 @@ def own_buffers(layer: Any) -> list[Any]:
 
 def declared_inputs(model: Any) -> list[Any]:
     return list(getattr(getattr(model, "_functional", None) or model, "_inputs", None) or ())
+
+
+@contextmanager
+def computing_in(dtype: str, layers: Iterable[Any], variables: Iterable[Any]) -> Iterator[None]:
+    """Lend layers and variables another float type. Keras fixes theirs when it makes them."""
+    with ExitStack() as stack:
+
+        def lend(owner: Any, name: str, value: Any) -> None:
+            stack.callback(object.__setattr__, owner, name, _private(owner, name))
+            object.__setattr__(owner, name, value)
+
+        for layer in layers:
+            lend(layer, "_dtype_policy", keras.DTypePolicy(dtype))
+            # A model casts to the dtype of its symbolic inputs, and a Sequential to that of its InputLayer too.
+            input_layers = [each for each in _private(layer, "_layers") if isinstance(each, keras.layers.InputLayer)]
+            for declared in (*declared_inputs(layer), *input_layers):
+                if "float" in declared.dtype:
+                    lend(declared, "_dtype", dtype)
+        for variable in variables:
+            if "float" in variable.dtype:
+                lend(variable, "_value", tf.Variable(tf.cast(stored(variable), dtype), trainable=variable.trainable))
+                lend(variable, "_dtype", dtype)
+        yield
+
+
+def flat_caller(concrete: Any) -> Callable[..., Any]:
+    """Skip matching a traced function's arguments to its signature, which is a quarter of a small step."""
+    if not hasattr(concrete, "_call_flat"):
+        return concrete
+    return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
 
 
 def global_seed_state() -> Any:

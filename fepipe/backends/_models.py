@@ -43,6 +43,12 @@ class ModelAdapter(Protocol):
     def set_weight_decay(self, optimizer: Any, value: float) -> bool:
         """Return whether the optimizer has one."""
 
+    def describe_layers(self, model: Model) -> list[str]:
+        """Give each layer's place and class, and the settings of the framework's own, alike in every process."""
+
+    def switches(self, model: Model) -> dict[str, tuple[Any, str]]:
+        """Return, by stable names and outermost first, each object and attribute that says whether a part trains."""
+
 
 def adapter_of(backend: Backend) -> ModelAdapter:
     return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_models")

@@ -260,12 +260,9 @@ class TensorflowBackend:
         return tf.constant(np.array(numbers, np.int32))
 
     def _variables(self, model: Model, of_layer: Callable[[Any], list[Any]]) -> dict[str, Any]:
-        """Name variables by their layer's class and place, since Keras's own names carry a process-wide counter."""
         named: dict[str, Any] = {}
         seen: set[int] = set()
-        for path, layer in internals.named_layers(
-            model, lambda layer, place: f"{type(layer).__name__}_{place}"
-        ).items():
+        for path, layer in internals.layers_by_place(model).items():
             for place, variable in enumerate(of_layer(layer)):
                 name = f"{path}.{re.sub(r'^variable(_[0-9]+)?$', 'variable', variable.name)}".removeprefix(".")
                 if id(variable) not in seen:

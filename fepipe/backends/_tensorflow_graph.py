@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._keras_internals import flat_caller
 from fepipe.errors import ConfigError
 
 _TRACES_BEFORE_WARNING = 5
@@ -113,11 +114,7 @@ class Graph:
 
     def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
         function = tf.function(self._flat_step(specs), autograph=self._autograph, jit_compile=self._xla)
-        concrete = function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters))
-        if not hasattr(concrete, "_call_flat"):
-            return concrete
-        # This private call skips matching the arguments to the signature, which is a quarter of a small step.
-        return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
+        return flat_caller(function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters)))
 
 
 def _fits(exact: Any, specs: Any) -> bool:

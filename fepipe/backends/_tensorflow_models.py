@@ -1,5 +1,6 @@
 """Keras's files and optimizer settings, as a `ModelAdapter`."""
 
+import inspect
 import re
 import tempfile
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 
 from fepipe._core import store
 from fepipe.backends._built import attach
+from fepipe.backends._keras_internals import layers_by_place
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
 from fepipe.backends._tensorflow import BACKEND
@@ -95,3 +97,18 @@ def set_weight_decay(optimizer: Any, value: float) -> bool:
     if found := isinstance(optimizer.weight_decay, keras.Variable):
         optimizer.weight_decay.assign(value)
     return found
+
+
+def describe_layers(model: Model) -> list[str]:
+    def settings(layer: Any) -> str:
+        # `get_config` would fail on a lambda that has no source file.
+        names = inspect.signature(type(layer).__init__).parameters if layer.__module__.startswith("keras.") else {}
+        values = {name: vars(layer).get(name) for name in names if name not in ("name", "trainable")}
+        shown = {name: getattr(value, "__name__", value) for name, value in values.items()}
+        return ", ".join(f"{name}={x}" for name, x in shown.items() if isinstance(x, int | float | str | tuple))
+
+    return [f"{path or type(layer).__name__}({settings(layer)})" for path, layer in layers_by_place(model).items()]
+
+
+def switches(model: Model) -> dict[str, tuple[Any, str]]:
+    return {name: (part, "trainable") for name, part in (layers_by_place(model) | BACKEND.weights(model)).items()}

@@ -91,3 +91,14 @@ def set_weight_decay(optimizer: Any, value: float) -> bool:
     for group in groups:
         group["weight_decay"] = value
     return bool(groups)
+
+
+def describe_layers(model: Model) -> list[str]:
+    return [
+        f"{path} {type(layer).__name__}({layer.extra_repr() if layer.__module__.startswith('torch.') else ''})".strip()
+        for path, layer in model.named_modules()
+    ]
+
+
+def switches(model: Model) -> dict[str, tuple[Any, str]]:
+    return {name: (weight, "requires_grad") for name, weight in model.named_parameters()}

@@ -15,6 +15,7 @@ from fepipe.backends._protocol import Tensor
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _add_to_each = getattr(torch, "_foreach_add_", None)
 _norm_of_each = getattr(torch, "_foreach_norm", None)
+_is_sparse = operator.attrgetter("is_sparse")
 _GLOBAL_HOOKS = [getattr(optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
 
 
@@ -33,6 +34,8 @@ def step_plain_sgd(optimizer: Any, weights: Sequence[Any], gradients: Sequence[T
         return False
     (group,), own = optimizer.param_groups, optimizer.__dict__
     if group["momentum"] or group["weight_decay"] or group["maximize"] or type(group["lr"]) is not float:
+        return False
+    if group.get("fused") or any(map(_is_sparse, gradients)):
         return False
     # Hooks, and torch's own rate schedulers, which wrap `step`, must see every step.
     if own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks", True) or "step" in own:
