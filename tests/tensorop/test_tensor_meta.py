@@ -74,7 +74,8 @@ def test_a_fuse_keeps_its_temporary_keys_to_itself(kind):
     assert chain.forward([np.array(1)], {"mode": "train"}) == [4]
 
 
-def test_ops_after_an_update_in_a_fuse_behave_as_in_a_plain_list(backend):
+@pytest.mark.parametrize("outside", [0, 2, 3])
+def test_ops_after_an_update_in_a_fuse_behave_as_in_a_plain_list(backend, outside):
     def run(wrap):
         first, second = linear(backend, [[1], [2]], name="first"), linear(backend, [[3]], name="second")
         ops = [
@@ -88,7 +89,7 @@ def test_ops_after_an_update_in_a_fuse_behave_as_in_a_plain_list(backend):
         seen = stepped(backend, wrap(ops), {"x": np.float32([[1, 2]]), "y": ZEROS[:1]}, ["later"], train=True)
         return np.concatenate([np.ravel(x) for x in (seen["later"], *state_of(first), *state_of(second))])
 
-    np.testing.assert_allclose(run(lambda ops: [Fuse(ops)]), run(list), 1e-6)
+    np.testing.assert_allclose(run(lambda ops: [*ops[:outside], Fuse(ops[outside:])]), run(list), 1e-6)
 
 
 @pytest.mark.parametrize("wrap", [Sometimes, OneOf, Repeat])

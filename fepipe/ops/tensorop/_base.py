@@ -1,6 +1,6 @@
 """TensorOp, and the state of the step that it runs in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fepipe.backends._protocol import Backend, Model
@@ -56,6 +56,10 @@ class TensorOp(Op):
         """Return anything but None if the op takes gradients, so that they are recorded."""
         answers = (op.fe_retain_graph(retain) for op in self._children())  # type: ignore[attr-defined]
         return next((answer for answer in answers if answer is not None), None)
+
+    def _models_changed_within(self) -> Sequence[Model]:
+        """Return the models that the op updates before it ends, whose old weights later gradients may need."""
+        return ()
 
     def transform(self, data: Mapping[str, Any], mode: str = "train") -> dict[str, Any]:
         """Run this op alone on one batch, eagerly, whatever its `mode` and `ds_id`. No weight changes.

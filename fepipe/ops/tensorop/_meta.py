@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.keys import title
 from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._protocol import Model
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensors
 from fepipe.errors import ConfigError
@@ -197,6 +197,9 @@ class Fuse(_MetaOp):
         ]
         self._changing = [update.model for found in updates for update in found] if any(self._after_update) else []
 
+    def _models_changed_within(self) -> Sequence[Model]:
+        return self._changing
+
     def _removed_keys(self) -> Sequence[str]:
         return self._removed
 
@@ -204,9 +207,8 @@ class Fuse(_MetaOp):
         if not (self._changing and isinstance(state, StepState)):
             run_ops(node.children, store, state, observer)
             return
-        with state.backend.recording(True, self._changing) if state["tape"] is None else nullcontext():
-            for child, after_update in zip(node.children, self._after_update, strict=True):
-                if after_update and state.updates.waiting:
-                    with state.backend.not_recording(state["tape"]):
-                        state.updates.apply(last=False)
-                run_ops([child], store, state, observer)
+        for child, after_update in zip(node.children, self._after_update, strict=True):
+            if after_update and state.updates.waiting:
+                with state.backend.not_recording(state["tape"]):
+                    state.updates.apply(last=False)
+            run_ops([child], store, state, observer)

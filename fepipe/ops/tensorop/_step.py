@@ -69,9 +69,14 @@ def backend_of_batch(batch: Mapping[str, Any]) -> Backend | None:
 
 
 def own_generators(ops: Sequence[Any]) -> seeds.Generators:
-    """Find the generators that users' ops hold. A model's are among its buffers."""
+    """Find the generators that users' ops and layers hold, but for Keras's, which are among a model's buffers."""
     users = (op for op in ops if hasattr(op, "fn") or seeds.users_classes(type(op)))
-    return [generator for op in users for generator in seeds.private_generators(op, depth=3)]
+    found = [generator for op in users for generator in seeds.private_generators(op, depth=3)]
+    for model in models_of([op for op in ops if isinstance(op, TensorOp)]):
+        for layer in built(model).backend.layers(model).values():
+            held = seeds.private_generators(layer, depth=1) if seeds.users_classes(type(layer)) else []
+            found += [entry for entry in held if not type(entry[0]).__module__.startswith("keras")]
+    return found
 
 
 @contextmanager
@@ -122,6 +127,7 @@ class Step:
         self._retain = len(takers) > 1 or any(nodes[place].children for place in takers)
         early = [node for run in self._runs[:-1] for node in run if takers and nodes.index(node) < takers[-1]]
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
+        self._changing += [model for op in self.every_op for model in op._models_changed_within()]
         self._device: Any = None
         self._watched: list[tuple[Model, set[str]]] = []
         self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
