@@ -94,7 +94,6 @@ class Estimator:
             with system._explaining_failures():
                 warm_up(system, self._monitored(), modes, epochs)
         warn_of_unread_keys(system, self._monitored())
-        system._fits += 1
         Loop(system, self._monitored(), ("train", "eval"), epochs, eager).run()
         return system.summary if system.summary else None
 
@@ -121,7 +120,7 @@ class Estimator:
         Args:
             data: anything that a Pipeline takes as a dataset, or a dict of columns.
             outputs: the keys to yield. By default, the batch's own and all that the Network writes.
-            batch_size: overrides the Pipeline's.
+            batch_size: overrides the Pipeline's. Where that takes ready batches from loaders, the default is 32.
             ds_id: also run the ops that are meant for this named dataset.
         """
         if data is None:

@@ -97,11 +97,13 @@ class Loop:
                 for trace in traces:
                     self._notify(handlers([trace], "on_begin"), data, stops=False)
                     begun.append(trace)
-                self._divergence = Divergence(system.network)
+                if "train" in self.modes:  # A call that is refused before this point does not count.
+                    system._fits = system._fit_number + 1
+                self.divergence = Divergence(system.network)
                 with system._explaining_failures(), suppress(_StopRequestedError):
                     self._epochs()
                 if system.stop_training and "train" in self.modes:
-                    self._divergence.check(system)
+                    self.divergence.check(system)
             except BaseException as error:
                 system._failure = error
                 raise
@@ -153,7 +155,7 @@ class Loop:
             self._dataset(traces)
         system.ds_id, system._delivery = "", None
         if system.mode == "train":
-            self._divergence.check(system)
+            self.divergence.check(system)
         self._advance()
         at_end, self.dataset_logs = self.dataset_logs, Data()
         self._notify(handlers(traces, "on_epoch_end"), at_end)

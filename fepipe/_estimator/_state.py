@@ -13,17 +13,21 @@ from fepipe._core.keys import Declaration, title
 from fepipe._core.seeds import Generators
 from fepipe._core.values import map_leaves
 from fepipe._estimator._loop import Place
+from fepipe._estimator._monitor import Monitor
 from fepipe._estimator._system import System
 from fepipe._network._network import Network
 from fepipe.backends._built import built
-from fepipe.backends._conversion import to_numpy
+from fepipe.backends._conversion import cast, to_numpy, to_tensor
+from fepipe.backends._models import adapter_of
 from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._registry import framework_tensors
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import lone_node, walk
 from fepipe.ops.tensorop._step import own_generators
 from fepipe.schedule import _items_ever
 
 _COUNTERS = ("epoch_idx", "global_step", "batch_idx", "experiment_time", "exp_id")
+_TENSOR = "fepipe tensor"
 
 
 def _optimizers(model: Model) -> list[Any]:
@@ -88,19 +92,39 @@ def ops_in(entries: Iterable[Any]) -> list[Any]:
 
 
 def named(owners: Iterable[Declaration]) -> dict[str, Declaration]:
-    """Name each op or Trace by its class, its keys and its place among equals, so that adding one moves no other."""
+    """Name each op or Trace by what it declares and its place among equals, so that adding one moves no other."""
     equals: Counter[str] = Counter()
     found = {}
     for owner in owners:
+        # The monitor's outputs follow the other Traces.
+        outputs = [] if isinstance(owner, Monitor) else owner.outputs
+        parts = owner.inputs, outputs, sorted(owner.mode), sorted(owner.ds_id)
         # A key may hold a model's default name, whose number depends on what else the process has built.
-        keys = ",".join(key for key in owner.inputs if "_lr" not in key)
-        equals[label := f"{type(owner).__name__}({keys})"] += 1
+        keys = (",".join(key for key in part if not key.endswith("_lr")) for part in parts)
+        equals[label := f"{type(owner).__name__}({';'.join(keys).rstrip(';')})"] += 1
         found[f"{label}#{equals[label]}"] = owner
     return found
 
 
+def _packed(value: Any) -> Any:
+    if (tensors := framework_tensors(value)) is None:
+        return value
+    return {_TENSOR: tensors.name, "dtype": tensors.dtype(value), "values": tensors.to_numpy(value)}
+
+
+def _unpacked(value: Any) -> Any:
+    """Give each load its own containers and arrays, since an owner may keep what it is given and change it."""
+    if isinstance(value, Mapping) and _TENSOR in value:
+        return cast(to_tensor(np.array(value["values"]), value[_TENSOR]), value["dtype"])
+    if isinstance(value, Mapping):
+        return {key: _unpacked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(_unpacked, value))
+    return value.copy() if isinstance(value, np.ndarray | set) else value
+
+
 def states_of(owners: Iterable[Declaration]) -> dict[str, Any]:
-    states = {name: map_leaves(to_numpy, owner.state_dict()) for name, owner in named(owners).items()}
+    states = {name: map_leaves(_packed, owner.state_dict()) for name, owner in named(owners).items()}
     return {name: state for name, state in states.items() if state}
 
 
@@ -112,8 +136,7 @@ def load_states(owners: Iterable[Declaration], states: Mapping[str, Any], quiet:
                 warn(f"The checkpoint holds the state of {name}, which this run no longer has.")
             continue
         try:
-            # Each load gets its own containers, since an owner may keep what it is given and change it.
-            present[name].load_state_dict(map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray) else x, state))
+            present[name].load_state_dict(_unpacked(state))
         except Exception as error:
             add_context(error, f"Raised in load_state_dict of {title(present[name])}.")
             raise
@@ -148,14 +171,19 @@ def storable(value: Any) -> Any:
     return map_leaves(kept, value)
 
 
-def run_state(system: System) -> dict[str, Any]:
-    loop = system._loop
+def progress(system: System) -> dict[str, Any]:
     return {
         "counters": {name: getattr(system, name) for name in _COUNTERS},
         "fit": system._fit_number,
-        "place": asdict(loop.place),
-        "dataset_logs": storable(loop.dataset_logs.read_logs()),
+        "place": asdict(system._loop.place),
         "history": storable(system.summary.history),
+    }
+
+
+def run_state(system: System) -> dict[str, Any]:
+    loop = system._loop
+    return progress(system) | {
+        "dataset_logs": storable(loop.dataset_logs.read_logs()),
         "network": network_state(system.network),
         "pipeline_ops": states_of(ops_in(system.pipeline.ops)),
         "traces": states_of([loop.monitor, *_items_ever(system.traces)]),
@@ -168,6 +196,10 @@ def load_progress(system: System, state: Mapping[str, Any]) -> None:
         setattr(system, name, state["counters"][name])
     system._fit_number, system._loop.place = state["fit"], Place(**state["place"])
     system.network._select_optimizers(system.epoch_idx)
+    load_history(system, state)
+
+
+def load_history(system: System, state: Mapping[str, Any]) -> None:
     system.summary.history.clear()
     system.summary._extend(state["history"])
 
@@ -177,3 +209,31 @@ def load_parts(system: System, state: Mapping[str, Any], quiet: bool) -> None:
     load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], quiet)
     load_states([system._loop.monitor, *_items_ever(system.traces)], state["traces"], quiet)
     load_network_state(system.network, state["network"], quiet)
+
+
+class Freezing:
+    """The parts of the models that a run has frozen or thawed since it began. The rest is for the script to say."""
+
+    def __init__(self, network: Network) -> None:
+        self._models = network.models
+        self._at_start: dict[str, bool | None] = dict(self._flags())
+
+    def _switches(self) -> dict[str, tuple[Any, str]]:
+        return {
+            f"{number}.{name}": switch
+            for number, model in enumerate(self._models)
+            for name, switch in adapter_of(built(model).backend).switches(model).items()
+        }
+
+    def _flags(self) -> dict[str, bool]:
+        return {name: bool(getattr(*switch)) for name, switch in self._switches().items()}
+
+    def changes(self) -> dict[str, bool]:
+        return {name: flag for name, flag in self._flags().items() if flag != self._at_start.get(name, True)}
+
+    def apply(self, changes: Mapping[str, bool]) -> None:
+        flags = {**self._flags(), **changes}
+        self._at_start |= dict.fromkeys(changes)
+        # All are set, since Keras hands a layer's flag on to those inside it.
+        for name, (owner, attribute) in self._switches().items() if changes else ():
+            setattr(owner, attribute, flags[name])

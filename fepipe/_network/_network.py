@@ -24,7 +24,15 @@ from fepipe.ops.numpyop._base import NumpyOp, require_sample, run_alone
 from fepipe.ops.numpyop._basic import Batch, RemoveIf
 from fepipe.ops.numpyop._rows import Rows
 from fepipe.ops.tensorop._base import TensorOp
-from fepipe.ops.tensorop._step import Step, StepOptions, backend_of_batch, build_once, common_backend, models_of
+from fepipe.ops.tensorop._step import (
+    Step,
+    StepOptions,
+    backend_of_batch,
+    build_once,
+    common_backend,
+    looking,
+    models_of,
+)
 from fepipe.schedule import _at_epoch, _items_ever
 
 
@@ -126,7 +134,9 @@ class Network:
         step = Step(plan.nodes, backend, plan.mode, None, options)
         values = step.look(batch, epoch)
         if plan.pops:
-            plan.postprocess(values, 0 if options.warmup else seeds.loose_stream())
+            stream = 0 if options.warmup else seeds.loose_stream()
+            with looking(None, [], [node.op for node in walk(plan.pops)], weights=False):
+                plan.postprocess(values, stream)
         return {key: step.for_reading(value) for key, value in values.items()}
 
     def _select_optimizers(self, epoch: int) -> None:

@@ -61,7 +61,7 @@ class BestWatcher(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         key, _, ds_id = self._key.partition("|")
-        if key in data and ds_id in ("", self.system.ds_id):
+        if key in data and ds_id in ("", self.system.ds_id) and not self.system.step_dropped:
             self._sum += float(to_number(data[key]).mean(dtype=float)) * self.system.batch_size
             self._samples += self.system.batch_size
 

@@ -40,14 +40,18 @@ class CheckpointFolder:
         except OSError as error:
             warn(f"{path} cannot be locked ({error}), so nothing keeps a second run from writing to it.")
         # What a killed save left: ours, and the safetensors library's.
-        for leftover in (*path.glob(".partial-*-checkpoint-*"), *path.glob(".tmp??????")):
+        for leftover in (
+            *path.glob(".partial-*-checkpoint-*"),
+            *path.glob(".partial-*-after-fit-*"),
+            *path.glob(".tmp??????"),
+        ):
             leftover.unlink()
 
     def close(self) -> None:
         self._lock.close()
 
-    def _numbered(self) -> list[tuple[int, Path]]:
-        matches = ((re.fullmatch(r"checkpoint-(\d+)\.safetensors", path.name), path) for path in self.path.iterdir())
+    def _numbered(self, stem: str = "checkpoint") -> list[tuple[int, Path]]:
+        matches = ((re.fullmatch(rf"{stem}-(\d+)\.safetensors", path.name), path) for path in self.path.iterdir())
         return sorted((int(match[1]), path) for match, path in matches if match)
 
     def load_latest(self) -> tuple[Path, Any] | None:
@@ -75,3 +79,12 @@ class CheckpointFolder:
         for _, old in earlier[: max(0, len(earlier) + 1 - _KEPT)]:
             old.unlink()
         return path
+
+    def save_result(self, fit: int, result: Any) -> None:
+        """Keep what a call of `fit` ended with, which the checkpoints of a later call would push out."""
+        store.save(self.path / f"after-fit-{fit + 1}.safetensors", result, "result of fit")
+
+    def load_result(self, fits: range) -> tuple[Path, Any] | None:
+        """Return the result of the first of these calls that has one."""
+        paths = (path for number, path in self._numbered("after-fit") if number - 1 in fits)
+        return next(((path, store.load(path, "result of fit")) for path in paths), None)

@@ -108,13 +108,12 @@ class BestModelSaver(BestWatcher):
         outputs = [f"since_best_{self.metric}", f"{save_best_mode}_{self.metric}"]
         super().__init__(self.metric, save_best_mode, outputs, "eval")
         self.weights_name = weights_name or file_name(f"{model.model_name}_best_{self.metric}")
-        self._path = weights_file(model, save_dir, self.weights_name, save_architecture, "BestModelSaver")
-        self.save_dir = self._path.parent
+        self.save_dir = weights_file(model, save_dir, self.weights_name, save_architecture, "BestModelSaver").parent
         self.load_best_final, self.save_architecture = load_best_final, save_architecture
 
-    @property
-    def model_path(self) -> str | None:
-        return None if self.best is None else str(self._path)
+    def _reset(self) -> None:
+        super()._reset()
+        self.model_path: str | None = None
 
     def on_begin(self, data: Data) -> None:
         super().on_begin(data)
@@ -122,10 +121,18 @@ class BestModelSaver(BestWatcher):
 
     def _judged(self, better: bool, data: Data) -> None:
         if better:
-            save_model(self.model, self.save_dir, self.weights_name, save_architecture=self.save_architecture)
+            self.model_path = save_model(self.model, self.save_dir, self.weights_name, False, self.save_architecture)
         data.write_with_log(self.outputs[0], self.wait)
         data.write_with_log(self.outputs[1], float("nan") if self.best is None else self.best)
 
     def on_end(self, data: Data) -> None:
         if self.load_best_final and self.model_path is not None:
             load_model(self.model, self.model_path)
+
+    def state_dict(self) -> dict[str, Any]:
+        # A model's default name, and so the file's, may be another when the run is resumed.
+        return super().state_dict() | {"file": self.model_path and Path(self.model_path).name}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.model_path = state["file"] and str(self.save_dir / Path(state["file"]).name)

@@ -196,6 +196,27 @@ def test_looking_from_inside_a_trace_changes_nothing(backend):
     np.testing.assert_equal(train([On(batch_end=look)], True), train([], False))
 
 
+def test_warm_up_leaves_the_state_of_pops_alone():
+    class Count(numpyop.NumpyOp):
+        count = 0
+
+        def forward(self, data, state):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    counts = []
+    for warmup in (True, False):
+        net = fe.Network(network().ops, pops=(count := Count("p")))
+        fe.Estimator(fe.Pipeline(blobs(8), batch_size=4), net, 1).fit(warmup=warmup)
+        counts.append(count.count)
+    assert counts[0] == counts[1] > 0
+
+
 class TestBadDefinitions:
     def test_a_mistyped_key_fails_in_warm_up_with_its_line(self):
         model = fe.build(lambda: mlp("torch"), "sgd")
@@ -273,6 +294,21 @@ class TestPredict:
         with pytest.warns(FepipeWarning, match="predict gave 16 of 20 samples"):
             ids = np.concatenate([batch["id"] for batch in run.predict(blobs(20))])
         assert ids.tolist() == [n for n in range(20) if n % 5 != 4]
+
+    def test_columns_are_batched_after_training_on_a_loader(self):
+        run = fe.Estimator(fe.Pipeline(iter([blobs(8)[0]])), network(norm=True), 1)
+        assert [batch["p"].shape for batch in run.predict({"x": blobs(40)["x"]})] == [(32, 3), (8, 3)]
+
+    def test_what_would_be_passed_over_is_named(self):
+        run, ready = estimator(ops=[numpyop.Minmax("x", "x")]), [{"x": blobs(3)["x"]}]
+        with pytest.warns(FepipeWarning, match=r"ready batches, which bypass the Pipeline's ops: Minmax\(x -> x\)"):
+            assert len(next(run.predict(iter(ready)))["p"]) == 3
+        with pytest.raises(ConfigError, match=r"as in predict\({'x': array}\)"):
+            run.predict(ready[0]["x"])
+        with pytest.raises(ConfigError, match="batch_size would do nothing"):
+            run.predict(iter(ready), batch_size=2)
+        with pytest.raises(ConfigError, match="no ds_id='nite'.*Did you mean 'night'"):
+            fe.Estimator(fe.Pipeline({"night": blobs()}, batch_size=8), network(), 1).predict(blobs(), ds_id="nite")
 
     def test_an_op_that_needs_labels(self):
         with pytest.raises(MissingKeyError, match="Give an op that needs labels mode='!infer'"):

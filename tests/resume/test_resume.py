@@ -59,7 +59,11 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(backend, t
     assert last.returncode == 0, last.stderr
     assert "resuming after step" in last.stdout
     assert json.loads(last.stdout.partition("RESULT")[2]) == unbroken(backend)
-    assert len(list(tmp_path.glob("*"))) - len(list(tmp_path.glob(".lock"))) == 2
+    assert [path.name.partition("-")[0] for path in sorted(tmp_path.iterdir())] == [
+        ".lock",
+        "after",
+        *["checkpoint"] * 2,
+    ]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from fepipe.datasets import NumpyDataset
 from fepipe.errors import ConfigError, FepipeWarning, MissingKeyError, NonFiniteError
 from fepipe.ops.tensorop import LambdaOp, ModelOp, UpdateOp
 from fepipe.schedule import cosine_decay
-from fepipe.traces import EarlyStopping, F1Score, LRScheduler, ReduceLROnPlateau, TerminateOnNaN
+from fepipe.traces import EarlyStopping, F1Score, LRScheduler, NaNTrace, ReduceLROnPlateau, TerminateOnNaN
 
 
 def bias_run(model, traces, loss):
@@ -133,3 +133,12 @@ def test_a_star_also_checks_what_traces_write_and_a_misspelt_key_is_reported():
         small_run(model, [TerminateOnNaN("*"), Script([np.inf])], 1).fit()
     with pytest.warns(FepipeWarning, match="'cee', which never appeared. Did you mean 'ce'"):
         small_run(model, [TerminateOnNaN("cee")], 1).fit()
+
+
+def test_a_step_that_is_skipped_does_not_count_toward_the_best():
+    data = blobs(12)
+    data["x"] = np.where(np.arange(12)[:, None] == 5, np.float32("nan"), data["x"])
+    traces = [NaNTrace("skip"), stop := EarlyStopping("ce", mode="train")]
+    with pytest.warns(FepipeWarning, match="Skipped a step"):
+        fe.Estimator(fe.Pipeline(data, batch_size=4), classifier(small_model("torch")), 1, traces=traces).fit()
+    assert stop.best_epoch == 1
