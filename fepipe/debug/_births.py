@@ -108,6 +108,8 @@ class BirthRegister(Watch):
 
     def on_call(self, call: Call) -> None:
         self.unreplayable |= call.unreplayable
+        if not (self._nodes or call.backward):  # The step's own moving and checking of tensors gives birth to nothing.
+            return
         self._latest_call = call if call.inputs else self._latest_call
         for identity, tensor in call.outputs:
             if not np.isfinite(self._values(tensor)).all():

@@ -136,7 +136,9 @@ def diagnose(
         )
     if report.stage == "dataset":
         return (
-            f"The data is bad: {report.key!r} is not finite as it comes from the dataset.",
+            f"The data is bad: {report.key!r} is not finite as it comes from the dataset."
+            + " A `where` or pooling hides it from the loss, but not from the gradient."
+            * report.reached.startswith("the gradient"),
             "Repair or fill the value in the loader's dataset or transforms."
             if report.from_loader
             else "Repair or fill the value, or drop such samples with RemoveIf. pipeline.scan() lists them all.",

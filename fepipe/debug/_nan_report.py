@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fepipe._core.seeds import SampleRef
 from fepipe._core.values import Facts
 
-_MOST_SAMPLES, _MOST_INPUTS, _WIDTH = 4, 3, 110
+_MOST_SAMPLES, _MOST_NUMBERS, _MOST_INPUTS, _WIDTH = 4, 12, 3, 110
 _PLACES = {
     "dataset": "in the dataset",
     "pipeline": "in the Pipeline",
@@ -16,6 +16,11 @@ _PLACES = {
     "backward": "in the backward pass",
     "update": "in the update",
 }
+
+
+def _counted(one: str, many: str, numbers: list[int]) -> str:
+    listed = ", ".join(map(str, sorted(numbers)[:_MOST_NUMBERS])) + ", ..." * (len(numbers) > _MOST_NUMBERS)
+    return f"{one if len(numbers) == 1 else many} {listed}"
 
 
 @dataclass
@@ -30,7 +35,10 @@ class NaNReport:
         primitive: "log", "sqrt", "div" and so on.
         source: "file:line" of the user's code, or of the op's declaration where only library code ran.
         samples: the guilty samples alone. `others` are those of the batch that fail for another reason.
-        from_loader: a loader made the batch, so a sample's index is its place in the loader's order.
+        rows: where the guilty samples are in the batch.
+        from_loader: a loader made the batch, with no op of the Pipeline.
+        numbering: what tells the samples apart: their "index", their "position" in the epoch for a loader or a
+            generator, or their "row" where an item of the dataset is a whole batch.
         weight: the layer's weight or buffer that held the value before the step, if that is the fault.
         inputs: the shape, dtype, finite range and counts of NaN and infinity of each input, and `output` the same.
         reached: what the check found to be non-finite.
@@ -59,7 +67,9 @@ class NaNReport:
     weights_clean: bool = True
     capsule: str | None = None
     others: list[SampleRef] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
     from_loader: bool = False
+    numbering: str = "index"
     weight: str | None = None
 
     @property
@@ -83,12 +93,13 @@ class NaNReport:
         return f"{value} born {_PLACES[self.stage]}: {' in '.join(filter(None, parts))} ({when})."  # type: ignore[arg-type]
 
     def _indices(self, samples: list[SampleRef]) -> str:
-        one, many = ("position", "positions") if self.from_loader else ("index", "indices")
-        numbers = ", ".join(map(str, sorted(sample.index for sample in samples)[:12])) + ", ..." * (len(samples) > 12)
         dataset = f" of {samples[0].ds_id!r}" if samples[0].ds_id else ""
-        return (
-            f"{one if len(samples) == 1 else many} {numbers}{dataset}{' in the order of the loader' * self.from_loader}"
-        )
+        if self.numbering == "row":
+            within = f"{_counted('row', 'rows', self.rows)} of " if self.rows and samples is self.samples else ""
+            return f"{within}the batch at index {samples[0].index}{dataset}"
+        if self.numbering == "position":
+            return f"{_counted('position', 'positions', [sample.position for sample in samples])} in the epoch{dataset}"
+        return _counted("index", "indices", [sample.index for sample in samples]) + dataset
 
     def _sample_lines(self) -> list[str]:
         found = len(self.samples)

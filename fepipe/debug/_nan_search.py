@@ -14,7 +14,7 @@ from fepipe.debug._causes import diagnose
 from fepipe.debug._guilty import guilty_rows, without_rows
 from fepipe.debug._nan_report import NaNReport
 from fepipe.debug._rerun import Outcome, Rerun
-from fepipe.debug._upstream import find_upstream, is_from_loader
+from fepipe.debug._upstream import find_upstream, is_from_loader, numbering
 from fepipe.ops._runner import Node, walk
 from fepipe.ops.tensorop import UpdateOp
 
@@ -22,7 +22,7 @@ from fepipe.ops.tensorop import UpdateOp
 def _blank_report(rerun: Rerun, stage: str, reached: str) -> NaNReport:
     incident, request = rerun.incident, rerun.incident.request
     report = NaNReport(stage, request.mode, request.epoch, incident.step, incident.size, incident.samples, reached)
-    report.from_loader = is_from_loader(rerun.pipeline, request)
+    report.from_loader, report.numbering = is_from_loader(rerun.pipeline, request), numbering(rerun.pipeline, incident)
     return report
 
 
@@ -88,7 +88,7 @@ def search(rerun: Rerun) -> tuple[NaNReport, Node | None] | None:
         node = next(node for node in walk(rerun.step.nodes) if node.op is update.op)
         report.stage, report.key = "backward" if outcome.gradients else "update", update.op.loss_name
     _fill(report, birth, node)
-    rows = [row for row in rows if row < incident.size]
+    report.rows = rows = [row for row in rows if row < incident.size]
     if len(incident.samples) == incident.size:
         report.samples, report.others = ([incident.samples[row] for row in each] for each in (rows, sorted(others)))
     _explain(report, rerun, rows, meant=birth is not None and birth.meant and birth.key is None)
@@ -159,7 +159,7 @@ def ruined_weight(rerun: Rerun, model: Model, weight: Tensor, from_the_start: bo
     report.layer, report.output = path or model.model_name, facts_of(backend.tensors.to_numpy(weight))
     report.primitive, report.weights_clean = type(model.current_optimizer).__name__, False
     if from_the_start:
-        found = {"weight": name_in(layer), "reached": "no loss or gradient yet", "samples": []}
-        report = replace(report, stage="forward", op=None, key=None, primitive=None, source=None, **found)  # type: ignore[arg-type]
+        report = replace(report, stage="forward", op=None, key=None, primitive=None, source=None, samples=[])
+        report.weight, report.reached = name_in(layer), "no loss or gradient yet"
     _explain(report, rerun, list(range(rerun.incident.size)), model)
     return report

@@ -18,7 +18,7 @@ _LOOP = Part("other", "the loop itself")
 _ORDER = ("data", "numpyop", "transfer", "graph", "forward", "tensorop", "backward", "update", "trace", "other")
 _LABELS = {"forward": "forward: ", "backward": "backward: ", "trace": "Trace "}
 _ADVICE = {
-    "data": "Look at the loader, or give the Pipeline more workers",
+    "data": "Give the loader more workers or prefetching, or if it is a Pipeline of ops, raise num_process",
     "numpyop": "Make it cheaper, put Cache() after it if it is not random, or raise num_process",
     "transfer": "Send smaller batches to the device, such as uint8 that is scaled there",
     "graph": "ProfileTrace(look_inside=True) splits it by op; mixed precision or Network(compile=True) may help",
@@ -29,6 +29,7 @@ _ADVICE = {
     "trace": "Do its work less often, as only when system.is_logging_step",
     "other": "Use larger batches",
 }
+_DATASET_ADVICE = "Make reading a sample cheaper, hold the data in a NumpyDataset, or raise num_process"
 # Compiling a graph or a kernel, or starting workers, takes at least this long and many times a usual step.
 _START_UP_SECONDS, _START_UP_FACTOR, _MOST_START_UPS = 0.15, 10, 2
 
@@ -84,7 +85,8 @@ class Profile:
             work = culprit.seconds / sum(part.seconds for part in self.overlapped)
             story = f"is {work:.0%} of the Pipeline's work, and training waits for data {worst.share:.0%} of the time"
         gain = 1 / max(1 - worst.share, 1e-3)
-        return f"{culprit.label} {story}. {_ADVICE[culprit.kind]}. At best, that makes a step {gain:.1f} times as fast."
+        advice = _DATASET_ADVICE if Part(culprit.kind, culprit.name) == LOADING else _ADVICE[culprit.kind]
+        return f"{culprit.label} {story}. {advice}. At best, that makes a step {gain:.1f} times as fast."
 
     def _rows(self, parts: Iterable[PartTime]) -> list[list[str]]:
         return [[part.label, f"{1000 * part.seconds / self.steps:.3f}", f"{part.share:.1%}"] for part in parts]
@@ -195,6 +197,8 @@ def make_profile(steps: Sequence[TimedStep], pipeline_spans: Sequence[Span], mai
         "Ops that fuse show only the time to choose their draws; their pixels move in the fused pass.": fused,
     }
     notes = [f"{note} look_inside=True splits it." for note, applies in hidden.items() if applies]
+    if GRAPH in seconds and any(part.kind == "forward" for part in seconds):
+        notes.append("Another Trace had some of these steps run eagerly, which is slower. Choose a later start.")
     if left_out:
         notes.append(f"Left out: {len(left_out)} step{'s' * (len(left_out) > 1)} spent compiling or starting workers.")
     overlapped = _times(_overlapped(elsewhere, samples), wall)

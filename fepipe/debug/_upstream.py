@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import SampleRef
 from fepipe._core.values import Facts, facts_of, leaves
 from fepipe._pipeline._pipeline import Pipeline
+from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
 from fepipe._pipeline._sources import is_loader, members
 from fepipe._pipeline._visits import Delivery
+from fepipe._pipeline._work import Work, merged
 from fepipe.debug._births import Birth, non_finite_rows
 from fepipe.debug._rerun import Incident
 from fepipe.debug._sites import Site, users_line
 from fepipe.ops._runner import Node, Part, Stopwatch, lone_node
 from fepipe.ops.numpyop._base import run_alone
+from fepipe.ops.numpyop._rows import Rows
 from fepipe.schedule import _at_epoch, _items_ever
 
 _NAMES = {"divide": "div", "reciprocal": "div", "multiply": "mul", "subtract": "sub", "power": "pow"}
@@ -123,6 +125,13 @@ def is_from_loader(pipeline: Pipeline, request: Request) -> bool:
     return is_loader(_source(pipeline, request))
 
 
+def numbering(pipeline: Pipeline, incident: Incident) -> str:
+    """Say what tells the samples of a batch apart: "index", "position", or "row" where an item is a whole batch."""
+    if not _can_replay(pipeline, incident.request):
+        return "position"
+    return "row" if len(incident.samples) > 1 == len(set(incident.samples)) else "index"
+
+
 def find_upstream(
     pipeline: Pipeline, incident: Incident, found: Birth, rows: list[int]
 ) -> tuple[str, Birth, list[int], list[int], bool]:
@@ -141,7 +150,7 @@ def find_upstream(
             return "pipeline", birth, rows, [], True
         rows = [row for row in earlier_rows or () if row in rows] or earlier_rows or rows
     suspects = [row for row in rows if row < len(incident.samples)] or range(len(incident.samples))
-    results = {row: result for row in suspects if (result := _in_sample(pipeline, incident.samples[row], key))}
+    results = {row: result for row in suspects if (result := _in_sample(pipeline, incident, row, key))}
     for stage, birth in results.values():
         places = {row: (each.site.node and each.site.node.op, each.key) for row, (_, each) in results.items()}
         own = [row for row, place in places.items() if place == next(iter(places.values()))]
@@ -153,10 +162,20 @@ def find_upstream(
     return "pipeline", found, rows, [], False
 
 
-def _in_sample(pipeline: Pipeline, sample: SampleRef, key: str) -> tuple[str, Birth] | None:
+def _load_row(pipeline: Pipeline, incident: Incident, row: int) -> tuple[Plan, Rows]:
+    sample = incident.samples[row]
+    if not (within_item := incident.samples[:row].count(sample)):
+        return pipeline._revisit(sample)
+    opened = pipeline._open(replace(incident.request, plain=True, uncached=True, keep=None))
+    source: Any = next(each for each in getattr(opened, "passes", [opened]) if each.order.ds_id == sample.ds_id)
+    item, _ = Work(source.reader.job, source.reader.task(np.array([sample.position])).task).load_only()
+    return source.plan, merged(item).take(np.array([within_item]))
+
+
+def _in_sample(pipeline: Pipeline, incident: Incident, row: int, key: str) -> tuple[str, Birth] | None:
     recorder = _Recorder()
     with recorder.listening():
-        plan, rows = pipeline._revisit(sample)
+        plan, rows = _load_row(pipeline, incident, row)
         loaded, alarms = {name: _worst(value) for name, value in rows.row().items()}, list(recorder.alarms)
         run_alone(plan.on_samples, rows, plan.mode, recorder)
     if key not in rows.columns or not _is_bad(_worst(rows.columns[key][0])):

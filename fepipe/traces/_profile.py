@@ -127,6 +127,10 @@ class ProfileTrace(Trace):
         fuses = any(kind_of(op).fuses for op in _items_at_epoch(pipeline.ops, self.system.epoch_idx))
         fused = fuses and pipeline._fuser is not None and not self.look_inside
         self.profile = make_profile(steps, self._pipeline_clock.spans, this_lane(), fused)
+        if self._count == 1:
+            self.profile.notes.append("Only the first step was seen, so the figures include compiling and start-up.")
+        if self.kernels and in_window <= 0:
+            self.profile.notes.append(f"There is no table of kernels, since the run ended before step {self.start}.")
         if self._kernel_rows:
             slowest = sorted(self._kernel_rows, key=lambda row: -row[2])[:_MOST_KERNELS]
             rows = [(name, calls, f"{1000 * seconds / len(steps):.3f}") for name, calls, seconds in slowest]

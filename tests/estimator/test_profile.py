@@ -5,12 +5,12 @@ import time
 
 import numpy as np
 import pytest
-from kit import blobs, mlp, state_of
+from kit import blobs, classifier, mlp, state_of
 
 import fepipe as fe
 from fepipe.ops.numpyop import NumpyOp
 from fepipe.ops.tensorop import CrossEntropy, ModelOp, TensorOp, UpdateOp
-from fepipe.traces import ProfileTrace, Trace
+from fepipe.traces import DiagnosticsTrace, ProfileTrace, Trace
 
 
 class SlowDecode(NumpyOp):
@@ -87,6 +87,28 @@ def test_the_timeline_nests_and_the_kernels_are_the_frameworks(backend, tmp_path
         any(start <= event["ts"] and event["ts"] + event["dur"] <= end for start, end in waits) for event in decodes
     )
     assert ("aten::addmm" if backend == "torch" else "MatMul") in profile.kernels
+
+
+def test_figures_that_could_mislead_come_with_a_note():
+    assert "include compiling" in str(run("torch", start=1, steps=1)[0])
+    assert "no table of kernels" in str(run("torch", start=50, kernels=True)[0])
+    assert "run eagerly" in str(run("tensorflow", traces=[DiagnosticsTrace(max_eig_dim=0)], epochs=2)[0])
+    assert not {"start-up.", "kernels,", "eagerly,"} & set(str(run("torch")[0]).split())
+
+
+def test_a_slow_dataset_is_named_in_a_test_run():
+    class SlowDisk:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            time.sleep(0.02)
+            return {"x": np.ones(4, "float32"), "y": 0}
+
+    network, trace = classifier(fe.build(lambda: mlp("torch"), "sgd")), ProfileTrace()
+    fe.Estimator(fe.Pipeline(test_data=SlowDisk(), batch_size=4, num_process=0), network, 1, traces=[trace]).test()
+    assert trace.profile.bottleneck.startswith("dataset takes")
+    assert "reading a sample" in trace.profile.bottleneck
 
 
 def test_profiling_changes_no_weight(backend):

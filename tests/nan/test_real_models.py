@@ -9,7 +9,7 @@ from nan_kit import data_with, estimator, finding, framework, line, report_of, w
 from PIL import Image
 
 import fepipe as fe
-from fepipe.datasets import InterleaveDataset, LabeledDirDataset, NumpyDataset
+from fepipe.datasets import BatchDataset, InterleaveDataset, LabeledDirDataset, NumpyDataset
 from fepipe.errors import FepipeWarning, NonFiniteError
 from fepipe.ops import numpyop
 from fepipe.ops.tensorop import LambdaOp, ModelOp, UpdateOp
@@ -110,9 +110,7 @@ class TestModels:
     def test_one_row_of_an_embedding(self, backend, kind):
         model = fe.build(lambda: reader(backend, kind), "sgd")
         overwrite(table_of(model), 15, np.nan)
-        run = estimator(model, sentences(), ops=PADDED)
-        run.pipeline.ops[0].batch_size = 24
-        report = report_of(run)
+        report = report_of(estimator(model, sentences(), ops=[numpyop.Batch(24, pad_value=0)]))
         assert finding(report) == ("forward", "ModelOp", "embed", None, [5])
         assert (report.weight, report.output.shape) == ("weight" if backend == "torch" else "embeddings", (50, 4))
 
@@ -158,6 +156,23 @@ class TestModels:
         report = report_of(run)
         assert (*finding(report), report.source) == (stage, "ModelOp", "odd", name, [15], line("recomputed"))
         assert "reached  the gradient of 'ce'" in str(report)
+
+    def test_a_sparse_gradient(self):
+        nn = framework("torch").nn
+
+        class Bag(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed = nn.Embedding(50, 3, sparse=True)
+
+            def forward(self, ids):
+                return self.embed(ids).abs().sqrt().sum(1)  # here: sparse
+
+        model = fe.build(Bag, "sgd")
+        overwrite(table_of(model), 15, 0)
+        report = report_of(estimator(model, sentences(), ops=PADDED))
+        assert (report.stage, report.primitive, report.source) == ("backward", "sqrt", line("sparse"))
+        assert indices(report.samples) == [5]
 
     def test_the_mean_of_an_empty_selection(self):
         op = LambdaOp(lambda p, k: p + p[k[:, 0] > 1].mean(), ("p", "k"), "p")
@@ -255,8 +270,19 @@ class TestSources:
         loader = framework("torch").utils.data.DataLoader(data_with("x", [17], np.nan), 8, shuffle=True)
         run = fe.Estimator(fe.Pipeline(loader), estimator(plain("torch"), blobs()).network, 1, traces=[NaNTrace()])
         report = report_of(run)
-        assert f"position {report.samples[0].position} in the order of the loader" in str(report)
+        assert f"position {report.samples[0].position} in the epoch" in str(report)
         assert (report.stage, "RemoveIf" in report.remedy) == ("dataset", False)
+
+    @pytest.mark.parametrize(("value", "stage"), [(np.nan, "dataset"), (0, "pipeline")])
+    def test_a_dataset_of_whole_batches(self, value, stage):
+        data = BatchDataset([data_with("k", [], 0), data_with("k", [17], value)], [4, 4])
+        pipeline = fe.Pipeline(data, ops=[numpyop.LambdaOp(scale, ("x", "k"), "x")], seed=0, num_process=0)
+        bad = [~np.isfinite(batch["x"][:, 0]) for batch in pipeline("train")]
+        ((step, row),) = np.argwhere(bad)
+        network = estimator(plain("torch"), blobs()).network
+        report = report_of(fe.Estimator(pipeline, network, 1, traces=[NaNTrace()], log_steps=None))
+        assert (report.stage, report.repeated, report.step, report.rows) == (stage, True, step + 1, [row])
+        assert f"row {row} of the batch at index" in str(report)
 
     def test_padding_with_nan(self):
         data = [{"x": np.ones(4 - (n == 3), "float32"), "y": 0} for n in range(8)]
