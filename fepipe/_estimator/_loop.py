@@ -18,7 +18,8 @@ from fepipe._estimator._trace import Handler, Trace, handlers, in_order
 from fepipe._estimator._warmup import name_samples
 from fepipe._estimator._wiring import Wiring, active_traces
 from fepipe._pipeline._visits import Delivery
-from fepipe.ops._runner import HIDDEN, Part
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import HIDDEN
 from fepipe.ops.tensorop._step import Step, StepOptions
 from fepipe.schedule import _items_ever
 

@@ -50,6 +50,8 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
                         system.network._look(wiring.plan, delivery.data, epoch, StepOptions(True, True, warmup=True))
                     except Exception as error:
                         name_samples(error, delivery, f"in the warm-up for {mode} mode, epoch {epoch}")
+                        if getattr(delivery.source, "is_unbatched", False):
+                            add_context(error, "The Pipeline has no batch_size, so each item was taken for a batch.")
                         raise
     for key in sorted(set(monitored) - system.network.get_loss_keys() - produced):
         raise MissingKeyError(

@@ -10,16 +10,8 @@ from fepipe._core.values import map_leaves
 from fepipe.backends._built import attach, built
 from fepipe.backends._conversion import to_numpy
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import (
-    Observer,
-    absent_writers,
-    declared_ops,
-    keys_after,
-    keys_needed,
-    lone_node,
-    resolve,
-    walk,
-)
+from fepipe.ops._observing import Observer
+from fepipe.ops._runner import absent_writers, declared_ops, keys_after, keys_needed, lone_node, resolve, walk
 from fepipe.ops.numpyop._base import NumpyOp, require_sample, run_alone
 from fepipe.ops.numpyop._basic import Batch, RemoveIf
 from fepipe.ops.numpyop._rows import Rows

@@ -12,7 +12,8 @@ from fepipe._core.keys import title
 from fepipe._core.values import map_leaves
 from fepipe._pipeline._plan import Plan, is_hidden
 from fepipe.errors import OutputError
-from fepipe.ops._runner import Observer, keys_after, run_ops, walk
+from fepipe.ops._observing import Observer
+from fepipe.ops._runner import keys_after, run_ops, walk
 from fepipe.ops.numpyop._base import run_alone, snapshot
 from fepipe.ops.numpyop._collate import MISSING, as_array, collate
 from fepipe.ops.numpyop._rows import FilteredData, Rows

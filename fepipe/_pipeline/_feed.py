@@ -15,7 +15,7 @@ from fepipe._pipeline._failures import blamed
 from fepipe._pipeline._sources import FILE, POSITION
 from fepipe._pipeline._visits import Order
 from fepipe._pipeline._work import Chunk, Job, Task, Work, merged
-from fepipe.ops._runner import Stopwatch
+from fepipe.ops._observing import Stopwatch
 from fepipe.ops.numpyop._rows import Rows
 
 

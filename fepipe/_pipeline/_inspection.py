@@ -12,7 +12,8 @@ from fepipe._core.table import format_table
 from fepipe._core.values import Facts, facts_of
 from fepipe._pipeline._plan import is_hidden
 from fepipe.errors import DataError
-from fepipe.ops._runner import Node, Part
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node
 from fepipe.ops.numpyop._base import snapshot
 from fepipe.ops.numpyop._rows import Rows
 

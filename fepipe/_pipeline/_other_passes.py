@@ -17,7 +17,7 @@ from fepipe._pipeline._request import Request
 from fepipe._pipeline._sources import as_sample
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe.errors import DataError
-from fepipe.ops._runner import Stopwatch
+from fepipe.ops._observing import Stopwatch
 from fepipe.ops.numpyop._base import snapshot
 from fepipe.ops.numpyop._collate import as_array
 

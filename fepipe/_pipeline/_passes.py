@@ -22,7 +22,7 @@ from fepipe._pipeline._sources import FILE, POSITION
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Chunk, Drop, Job
 from fepipe.errors import DataError
-from fepipe.ops._runner import Observer, Stopwatch
+from fepipe.ops._observing import Observer, Stopwatch
 from fepipe.ops.numpyop._collate import MISSING
 from fepipe.ops.numpyop._rows import FilteredData, join
 
@@ -127,6 +127,10 @@ class SamplePass:
         # A generator's first batch would be lost if it were made for a loop that never comes.
         is_plain = self.reader.is_columnar or getattr(self.reader.dataset, "_sequential", False)
         return is_plain or self._size == 1 or bool(self.keys)
+
+    @property
+    def is_unbatched(self) -> bool:
+        return not self._grouped and self.plan.batch_size is None
 
     def sample_of(self, drop: Drop) -> SampleRef:
         return self.reader.ref(drop.position, drop.file)

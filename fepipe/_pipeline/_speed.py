@@ -10,7 +10,8 @@ from fepipe._pipeline._executors import Record
 from fepipe._pipeline._passes import Pass, SamplePass
 from fepipe._pipeline._plan import Plan, Stage
 from fepipe._pipeline._work import JOINING, Job
-from fepipe.ops._runner import Node, Stopwatch, walk
+from fepipe.ops._observing import Stopwatch
+from fepipe.ops._runner import Node, walk
 from fepipe.ops.numpyop._base import is_overridden, is_pure, kind_of
 
 

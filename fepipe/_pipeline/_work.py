@@ -18,7 +18,8 @@ from fepipe._pipeline import _sources as sources
 from fepipe._pipeline._plan import Recipe, Stage, is_hidden
 from fepipe._pipeline._sources import FILE, POSITION, ROW
 from fepipe.errors import ConfigError, FepipeWarning, MissingKeyError
-from fepipe.ops._runner import Node, Observer, Part, Stopwatch, run_ops, walk
+from fepipe.ops._observing import Observer, Part, Stopwatch
+from fepipe.ops._runner import Node, run_ops, walk
 from fepipe.ops.numpyop._base import is_pure
 from fepipe.ops.numpyop._collate import MISSING
 from fepipe.ops.numpyop._rows import Allocator, Column, Rows, join

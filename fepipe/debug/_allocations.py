@@ -13,7 +13,8 @@ from fepipe.debug._listing import Listed, Listing, in_units
 from fepipe.debug._memory import Ledger, block_of
 from fepipe.debug._walkthrough import Walkthrough
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import Node, Part
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node
 
 
 @dataclass

@@ -12,7 +12,11 @@ from fepipe._core.values import Facts, facts_of, leaves
 from fepipe.backends._primitives import Call, Watch, identifier, watching
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Tensor
 from fepipe.debug._sites import Site, around_layers, users_line
-from fepipe.ops._runner import Node, Part
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node
+
+# Max-pooling on TensorFlow, and nan_to_num, turn a non-finite value into the largest float, which soon overflows again.
+_DISGUISED = 1e30
 
 
 def non_finite_rows(array: np.ndarray) -> list[int]:
@@ -112,9 +116,19 @@ class BirthRegister(Watch):
             return
         self._latest_call = call if call.inputs else self._latest_call
         for identity, tensor in call.outputs:
-            if not np.isfinite(self._values(tensor)).all():
+            if not np.isfinite(values := self._values(tensor)).all():
                 self.latest = self._inherit(call, tensor)
                 self._births[identity] = self.latest, tensor
+            elif float(np.abs(values).max(initial=0)) > _DISGUISED and (birth := self._behind_disguise(call)):
+                self._births[identity] = birth, tensor
+
+    def _behind_disguise(self, call: Call) -> Birth | None:
+        """Return the birth behind an input that is not finite, or that is huge because an earlier value was not."""
+        for identity, tensor in call.inputs:
+            birth = self._births.get(identity, (None,))[0]
+            if birth and not birth.meant and not float(np.abs(self._values(tensor)).max(initial=0)) <= _DISGUISED:
+                return birth
+        return None
 
     def _inherit(self, call: Call, tensor: Tensor) -> Birth:
         """Return the birth that an output owes its state to: one of its inputs', or else a new one."""
@@ -124,6 +138,8 @@ class BirthRegister(Watch):
         suspects = [birth for facts, birth in inputs if facts.nan] or [birth for facts, birth in inputs if facts.inf]
         if guilty := next((birth for birth in suspects if birth is not None and not birth.meant), None):
             return guilty
+        if not suspects and (disguised := self._behind_disguise(call)):
+            return disguised
         site = self._backward_site(call) if call.backward else call.site or Site()
         if site.layer in self._flaws and (None in suspects or not inputs):
             return self._stored_birth(site)

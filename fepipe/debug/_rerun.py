@@ -16,7 +16,7 @@ from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Tensor
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import Observer
+from fepipe.ops._observing import Observer
 from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch, own_generators
 from fepipe.ops.tensorop._update import Update

@@ -20,7 +20,8 @@ from fepipe.debug._listing import Form, Listed, Listing, counted, form_of
 from fepipe.debug._model_summary import ModelSummary, call_from, elements
 from fepipe.debug._walkthrough import Walkthrough
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import Node, Part, keys_needed, walk
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node, keys_needed, walk
 from fepipe.ops.tensorop import ModelOp
 from fepipe.ops.tensorop._step import looking, models_of
 

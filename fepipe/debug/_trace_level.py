@@ -16,7 +16,8 @@ from fepipe.backends._registry import tensors_of
 from fepipe.debug._looks import statistics, values_of
 from fepipe.debug._taps import Tap, places, tapping
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import Node, Part
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node
 
 
 class _Printer:

@@ -19,7 +19,8 @@ from fepipe._pipeline._work import Work, merged
 from fepipe.debug._births import Birth, non_finite_rows
 from fepipe.debug._rerun import Incident
 from fepipe.debug._sites import Site, users_line
-from fepipe.ops._runner import Node, Part, Stopwatch, lone_node
+from fepipe.ops._observing import Part, Stopwatch
+from fepipe.ops._runner import Node, lone_node
 from fepipe.ops.numpyop._base import run_alone
 from fepipe.ops.numpyop._rows import Rows
 from fepipe.schedule import _at_epoch, _items_ever

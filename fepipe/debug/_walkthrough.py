@@ -16,7 +16,8 @@ from fepipe._pipeline._plan import Plan, is_hidden
 from fepipe._pipeline._request import Request
 from fepipe._pipeline._sources import is_loader
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import Node, Observer, lone_node, walk
+from fepipe.ops._observing import Observer
+from fepipe.ops._runner import Node, lone_node, walk
 from fepipe.ops.numpyop._base import require_sample
 from fepipe.ops.numpyop._rows import Rows
 from fepipe.ops.tensorop._step import Step, StepOptions, backend_of_batch, build_once, looking
@@ -44,7 +45,8 @@ class Walkthrough:
             ds_id = self.pipeline._selected(mode, epoch, ds_id)[0]
         if isinstance(subject, Estimator):
             wiring = Wiring(subject.system, subject._monitored(), mode, epoch, ds_id)
-            self.traces, self.keep = wiring.traces, wiring.keep
+            self.traces = [trace for trace in wiring.traces if trace not in subject.system._extra_traces]
+            self.keep = wiring.keep
         self.ds_id = ds_id
         self.network_plan = None if self.network is None else NetworkPlan(self.network, mode, epoch, ds_id)
         if self.pipeline is not None:

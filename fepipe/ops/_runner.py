@@ -10,7 +10,7 @@ from fepipe._core.blame import add_context, did_you_mean, quoted
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import Declaration, require_initialised, runs_in, runs_on, title, to_list
 from fepipe.errors import ConfigError, MissingKeyError, OutputError
-from fepipe.ops._observing import Observer, Part, Stopwatch  # noqa: F401
+from fepipe.ops._observing import Observer, Part
 from fepipe.ops._op import Op, State
 from fepipe.schedule import _items_at_epoch, _items_ever
 

@@ -250,6 +250,14 @@ class TestBadDefinitions:
         with pytest.warns(FepipeWarning, match="writes 'x_scaled', which nothing reads"):
             estimator(ops=[numpyop.Minmax("x", "x_scaled")]).fit()
 
+    def test_text_labels_and_a_forgotten_batch_size(self, backend):
+        data = blobs()
+        with pytest.raises(Exception, match="The Pipeline has no batch_size"):
+            fe.Estimator(fe.Pipeline(data), network(backend), 1).fit()
+        data["y"] = ["cat"] * 40
+        with pytest.raises(LabelError, match="text"):
+            fe.Estimator(fe.Pipeline(data, batch_size=8), network(backend), 1).fit()
+
     def test_a_late_label_out_of_range_names_its_sample(self, backend):
         data = blobs()
         data["y"] = np.where(np.arange(40) == 37, 3, data["y"])
@@ -316,7 +324,8 @@ class TestPredict:
 
 
 SCRIPT = """
-import time, fepipe as fe
+import signal, time, fepipe as fe
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
 from fepipe.traces import Trace
 class Slow(Trace):
     def on_batch_end(self, data):

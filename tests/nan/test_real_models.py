@@ -1,5 +1,6 @@
 """Faults in the models and data sources that people use, and faults that could mislead the search."""
 
+import importlib
 import io
 
 import numpy as np
@@ -334,3 +335,12 @@ def test_the_debugger_opens_on_the_guilty_values(backend, place, leave, tmp_path
     monkeypatch.setattr("sys.stdin", io.StringIO(f"p 'saw', k.shape[0], float(sum(k.__array__().flat))\n{leave}\n"))
     assert not fe.debug.replay(capsule, run, debugger=True).clean
     assert ("('saw', 1, 0.0)" if place == "sample" else "('saw', 8, 7.0)") in capsys.readouterr().out
+
+
+def test_a_nan_that_max_pooling_turns_into_the_lowest_float_is_still_the_datasets(backend):
+    images = np.random.default_rng(0).random((16, 28, 28), "float32")
+    images[5, 8:20, 8:20] = np.nan
+    fe.enable_deterministic(0)
+    model = fe.build(importlib.import_module(f"fepipe.architectures.{backend}").LeNet, "adam")
+    report = report_of(estimator(model, NumpyDataset({"x": images, "y": np.arange(16) % 3})))
+    assert finding(report) == ("dataset", None, None, None, [5])

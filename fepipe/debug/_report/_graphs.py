@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from fepipe._estimator._estimator import Estimator
 from fepipe.debug._drawing import Graph
@@ -39,7 +40,7 @@ def _models(run: Run, summary: FlowSummary) -> Iterator[Block]:
         yield Folded(f"Model {name}: {counted(model.parameters, 'parameter')}", blocks)
 
 
-def _flow(run: Run, estimator: Estimator, mode: str, ds_id: str, summaries: list[FlowSummary]) -> Iterator[Block]:
+def _flow(run: Run, estimator: Estimator, mode: str, ds_id: str, summaries: list[Any]) -> Iterator[Block]:
     summaries.append(summarize(estimator, mode=mode, epoch=run.epoch, ds_id=ds_id))
     summary = summaries[-1]
     # A Trace with no keys would only stand apart and widen the picture.

@@ -41,7 +41,8 @@ def page_path(path: PathLike) -> Path:
 def _facts(run: Run) -> dict[str, str]:
     system = run.estimator.system
     backend = system.network._backend
-    seconds = list(system.summary.history.get("train", {}).get("total_time(sec)", {}).values())
+    logged: Any = system.summary.history.get("train") or {}
+    seconds = list(logged.get("total_time(sec)", {}).values())
     facts = {
         "started": time.strftime("%Y-%m-%d %H:%M", time.strptime(system.experiment_time, "%Y%m%d-%H%M%S")),
         "epoch": f"{system.epoch_idx} of {system.total_epochs}",

@@ -14,8 +14,9 @@ from fepipe._core.draws import Draws, substreams
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import Op, State
-from fepipe.ops._runner import Node, Observer, keys_after, lone_node, run_ops, walk
+from fepipe.ops._runner import Node, keys_after, lone_node, run_ops, walk
 from fepipe.ops.numpyop._collate import as_array, collate
 from fepipe.ops.numpyop._rows import Column, FilteredData, Rows, as_stack, scatter, take
 from fepipe.ops.numpyop._stack import Fuser, Stack

@@ -6,8 +6,9 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer
+from fepipe.ops._runner import Node
 from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._rows import FilteredData, Rows
 

@@ -10,8 +10,9 @@ from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError, ShapeError
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer
+from fepipe.ops._runner import Node
 from fepipe.ops.numpyop._base import BatchedOp, NumpyOp
 from fepipe.ops.numpyop._imaging import (
     Enhancement,

@@ -11,8 +11,9 @@ from fepipe._core.draws import Draws, substreams
 from fepipe._core.keys import title
 from fepipe.errors import ConfigError
 from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer, lone_node, run_ops, walk
+from fepipe.ops._runner import Node, lone_node, run_ops, walk
 from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of
 from fepipe.ops.numpyop._basic import Batch
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter

@@ -12,8 +12,9 @@ from fepipe._core.draws import Draws, substreams
 from fepipe._core.keys import Names, title, to_list
 from fepipe.errors import ConfigError
 from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer, declared_ops
+from fepipe.ops._runner import Node, declared_ops
 from fepipe.ops.numpyop._affine import ShearX, ShearY, TranslateX, TranslateY, _AlongOneAxis
 from fepipe.ops.numpyop._base import Kind, NumpyOp, UnivariateOp
 from fepipe.ops.numpyop._basic import LambdaOp

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fepipe.backends._protocol import Backend, Model
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import Op, State
-from fepipe.ops._runner import Node, Observer
+from fepipe.ops._runner import Node
 
 
 class StepState(dict[str, Any]):

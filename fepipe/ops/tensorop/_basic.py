@@ -13,8 +13,9 @@ from fepipe.backends._pairing import fits, shape_text
 from fepipe.backends._shapes import RESIZE_MODES, axes_of, volume_shape
 from fepipe.backends._tensors import Tensor
 from fepipe.errors import ConfigError, ShapeError
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer
+from fepipe.ops._runner import Node
 from fepipe.ops.tensorop._base import TensorOp
 
 

@@ -116,9 +116,9 @@ class CrossEntropy(LossOp):
 
 
 def _form_of(y_pred: Tensor, y_true: Tensor) -> str:
-    shape, other = y_pred.shape, y_true.shape
+    shape, other = y_pred.shape, (len(y_true),) if isinstance(y_true, list) else y_true.shape
     if len(shape) == 2 and shape[1] != 1:
-        return "categorical" if len(other) == 2 and other[1] != 1 else "sparse"
+        return "categorical" if len(other) == 2 and other[-1] != 1 else "sparse"
     if len(shape) > 2 and not fits(shape, other):
         axis = label_axis(y_pred, y_true)
         return "sparse" if axis is not None and shape[axis] != 1 else "binary"

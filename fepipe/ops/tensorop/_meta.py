@@ -13,8 +13,9 @@ from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensors
 from fepipe.errors import ConfigError
 from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, Observer, lone_node, run_ops, walk
+from fepipe.ops._runner import Node, lone_node, run_ops, walk
 from fepipe.ops.tensorop._base import StepState, TensorOp
 from fepipe.ops.tensorop._update import UpdateOp
 

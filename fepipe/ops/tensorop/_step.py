@@ -16,7 +16,8 @@ from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import framework_tensors, get_backend, title_of
 from fepipe.backends._shared import LAZY_SEED
 from fepipe.errors import ConfigError, FepipeError
-from fepipe.ops._runner import Node, Observer, Part, keys_after, keys_needed, lone_node, run_ops, walk
+from fepipe.ops._observing import Observer, Part
+from fepipe.ops._runner import Node, keys_after, keys_needed, lone_node, run_ops, walk
 from fepipe.ops.numpyop._base import require_sample
 from fepipe.ops.tensorop._base import StepState, TensorOp
 from fepipe.ops.tensorop._update import UpdateOp
