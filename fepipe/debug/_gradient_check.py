@@ -179,7 +179,7 @@ def _op_runner(op: TensorOp, backend: Backend, training: bool) -> Runner:
 
     def run(inputs: list[Any], tape: Any) -> dict[str, Any]:
         state, store = StepState(), dict(zip(dict.fromkeys(op.inputs), inputs, strict=True))
-        state.backend, state.trial, state.retain, state.observer = backend, True, True, None
+        state.backend, state.trial, state.retain = backend, True, True
         state.update(mode="train" if training else "eval", warmup=False, eager=True, req_grad=True, deferred={})
         state.update(tape=tape, epoch=1, step=1, batch_size=batch_length(store))
         run_ops([node], store, state)

@@ -21,12 +21,11 @@ class StepState(dict[str, Any]):
         updates: takes each UpdateOp's gradients.
     """
 
-    __slots__ = ("backend", "observer", "retain", "trial", "updates")
+    __slots__ = ("backend", "retain", "trial", "updates")
 
     backend: Backend
     trial: bool
     retain: bool
-    observer: Observer | None
     updates: Any
 
 

@@ -210,7 +210,7 @@ class Step:
 
     def _run(self, store: dict[str, Any], counters: Any, observer: Observer | None = None) -> dict[str, Any]:
         backend, options, state = self.backend, self.options, StepState()
-        state.backend, state.trial, state.retain, state.observer = backend, options.trial, self._retain, observer  # type: ignore[assignment]
+        state.backend, state.trial, state.retain = backend, options.trial, self._retain  # type: ignore[assignment]
         state.update(mode=self.mode, warmup=options.warmup, eager=options.eager, req_grad=self._records, deferred={})
         state["epoch"], state["step"], state["batch_size"] = counters[0], counters[1], counters[2]
         if backend is None:
