@@ -40,7 +40,7 @@ def missing_framework(error: ModuleNotFoundError) -> MissingFrameworkError | Non
 def get_backend(name: str) -> Backend:
     framework = FRAMEWORKS[checks.one_of("The backend", name, FRAMEWORKS)]
     import_framework(framework)
-    return importlib.import_module(f"fepipe.backends._{framework}").BACKEND
+    return importlib.import_module(f"fepipe.backends._{framework}._backend").BACKEND
 
 
 def loaded_backends() -> Iterator[Backend]:
@@ -82,4 +82,4 @@ def backend_of_model(model: Any) -> Backend:
 
 def adapter(backend: Backend, part: str) -> Any:
     """Import a part of a backend that only debugging tools need, such as "primitives"."""
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_{part}")
+    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}._{part}")

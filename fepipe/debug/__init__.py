@@ -1,8 +1,5 @@
 """Tools that find what is wrong with a run. Those that take a model work in any training loop."""
 
-from fepipe.debug._allocations import allocations
-from fepipe.debug._capsules import replay
-from fepipe.debug._checked import checked, synchronous_kernels
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
 from fepipe.debug._diagnostics._hooks import maybe_register_inf_check_hooks, register_inf_check_hooks
 from fepipe.debug._diagnostics._model import (
@@ -13,16 +10,19 @@ from fepipe.debug._diagnostics._model import (
 )
 from fepipe.debug._diagnostics._statistics import TensorDiagnostic, TensorDiagnosticOptions
 from fepipe.debug._gradient_check import GradientCheck, check_gradients
-from fepipe.debug._leaks import LeakFinder
-from fepipe.debug._memory import memory_usage
-from fepipe.debug._model_profiler import ModelProfiler
-from fepipe.debug._nan_detector import NaNDetector, NaNFinding
-from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._profile import Profile
+from fepipe.debug._memory._allocations import allocations
+from fepipe.debug._memory._leaks import LeakFinder
+from fepipe.debug._memory._usage import memory_usage
+from fepipe.debug._nan._capsules import replay
+from fepipe.debug._nan._checked import checked, synchronous_kernels
+from fepipe.debug._nan._detector import NaNDetector, NaNFinding
+from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._report._page import report
+from fepipe.debug._speed._model_profiler import ModelProfiler
+from fepipe.debug._speed._profile import Profile
+from fepipe.debug._speed._timer import Timer
 from fepipe.debug._stepper import debug_model
-from fepipe.debug._summaries import graph, summarize
-from fepipe.debug._timer import Timer
+from fepipe.debug._structure._summaries import graph, summarize
 from fepipe.debug._trace_level import trace_level
 
 __all__ = [

@@ -1,7 +1,7 @@
 """The Traces that join every run without being listed."""
 
 from fepipe._estimator._trace import Trace
-from fepipe.debug._out_of_memory import explain
+from fepipe.debug._memory._out_of_memory import explain
 from fepipe.traces._diagnostics import switched_on
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from fepipe._estimator._data import Data
 from fepipe._estimator._trace import Trace
 from fepipe._pipeline._caching import MemoryShelf
-from fepipe.debug._leaks import Leak, LeakFinder
-from fepipe.debug._memory import MemoryUsage, memory_usage
+from fepipe.debug._memory._leaks import Leak, LeakFinder
+from fepipe.debug._memory._usage import MemoryUsage, memory_usage
 from fepipe.ops._runner import lone_node, walk
 from fepipe.schedule import _items_ever
 

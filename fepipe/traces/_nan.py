@@ -18,11 +18,11 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._state import load_states, random_state, states_of
 from fepipe._estimator._trace import PerDSTrace
 from fepipe.backends import to_number
-from fepipe.debug._births import flawed_state
-from fepipe.debug._capsules import save_capsule
-from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._nan_search import ruined_weight, search, unrepeated
-from fepipe.debug._rerun import Incident, Rerun
+from fepipe.debug._nan._births import flawed_state
+from fepipe.debug._nan._capsules import save_capsule
+from fepipe.debug._nan._report import NaNReport
+from fepipe.debug._nan._rerun import Incident, Rerun
+from fepipe.debug._nan._search import ruined_weight, search, unrepeated
 from fepipe.errors import CheckpointError, ConfigError, NonFiniteError
 from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import own_generators

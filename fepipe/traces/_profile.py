@@ -10,7 +10,7 @@ from fepipe._core.table import format_table
 from fepipe._estimator._data import Data
 from fepipe._estimator._trace import Trace
 from fepipe.backends._registry import adapter
-from fepipe.debug._profile import Profile, TimedStep, make_profile
+from fepipe.debug._speed._profile import Profile, TimedStep, make_profile
 from fepipe.ops._observing import Stopwatch, this_lane
 from fepipe.ops.numpyop._base import kind_of
 from fepipe.schedule import _items_at_epoch

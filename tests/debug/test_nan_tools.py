@@ -310,9 +310,9 @@ def test_a_long_loop_under_checked_keeps_nothing_of_past_steps(backend, monkeypa
         return y * y
 
     lines, tensors = [], []
-    monkeypatch.setattr("fepipe.debug._checked.users_line", noted_line)
+    monkeypatch.setattr("fepipe.debug._nan._checked.users_line", noted_line)
     if backend == "torch":
-        monkeypatch.setattr("fepipe.backends._torch_primitives._MOST_SITES", 10)
+        monkeypatch.setattr("fepipe.backends._torch._primitives._MOST_SITES", 10)
     with checked():
         for _ in range(50):
             gradients(backend, square, [1.0])

@@ -81,7 +81,7 @@ def test_a_missing_framework_comes_with_its_install_command():
 
 @pytest.fixture
 def internals():
-    return framework("fepipe.backends._keras_internals")
+    return framework("fepipe.backends._tensorflow._internals")
 
 
 def test_layers_weights_and_buffers_cover_a_keras_model_once(internals):

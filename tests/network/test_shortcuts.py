@@ -116,7 +116,7 @@ def test_a_torch_without_the_private_parts_gives_the_same_bits(monkeypatch, publ
 
     quick = train()
     for name in ("_run_backward", "_add_to_each", "_norm_of_each"):
-        monkeypatch.setattr(f"fepipe.backends._torch_shortcuts.{name}", None)
+        monkeypatch.setattr(f"fepipe.backends._torch._shortcuts.{name}", None)
     np.testing.assert_equal(train(), quick)
     assert len(public_steps) == len(DATA)
 
@@ -130,6 +130,6 @@ def test_a_graph_gives_the_bits_of_tensorflows_public_call(monkeypatch, xla):
         return state_of(model), seen("ce"), seen("p")
 
     quick, traced = train(), []
-    monkeypatch.setattr("fepipe.backends._tensorflow_graph.flat_caller", lambda graph: traced.append(graph) or graph)
+    monkeypatch.setattr("fepipe.backends._tensorflow._graph.flat_caller", lambda graph: traced.append(graph) or graph)
     np.testing.assert_equal(train(), quick)
     assert [hasattr(graph, "_call_flat") for graph in traced] == [True]

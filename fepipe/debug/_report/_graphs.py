@@ -7,11 +7,11 @@ from operator import itemgetter
 from typing import Any
 
 from fepipe._estimator._estimator import Estimator
-from fepipe.debug._drawing import Graph
 from fepipe.debug._listing import counted
 from fepipe.debug._report._blocks import Block, Folded, Gallery, Paragraph, Picture
 from fepipe.debug._report._run import Run, dataset_name
-from fepipe.debug._summaries import FlowSummary, summarize
+from fepipe.debug._structure._drawing import Graph
+from fepipe.debug._structure._summaries import FlowSummary, summarize
 
 # Graphviz takes minutes to lay out thousands.
 _MOST_BOXES = 600

@@ -8,12 +8,12 @@ import numpy as np
 
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
 from fepipe.debug._listing import Listing, counted
-from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._profile import PartTime, Profile
+from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._report._blocks import Bar, Block, Code, Folded, Gallery, Paragraph
 from fepipe.debug._report._history import chart
 from fepipe.debug._report._run import NotCollectedError, Run, described, first_line, traceback_of
 from fepipe.debug._report._samples import guilty_samples
+from fepipe.debug._speed._profile import PartTime, Profile
 
 _MOST_INCIDENTS, _MOST_OPEN_LAYERS = 5, 40
 

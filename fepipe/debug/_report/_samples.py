@@ -11,7 +11,7 @@ from fepipe._pipeline._plan import is_hidden
 from fepipe._pipeline._sources import is_loader
 from fepipe.backends._conversion import to_numpy
 from fepipe.debug._listing import Listing
-from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._report._blocks import Block, Paragraph, Picture, printable
 from fepipe.debug._report._run import NotCollectedError, Run, dataset_name
 from fepipe.debug._walkthrough import Walkthrough

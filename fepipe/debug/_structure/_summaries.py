@@ -15,9 +15,9 @@ from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._plan import is_hidden
 from fepipe.backends._built import built
 from fepipe.backends._registry import backend_of_model
-from fepipe.debug._drawing import Arrow, Box, Graph
 from fepipe.debug._listing import Form, Listed, Listing, counted, form_of
-from fepipe.debug._model_summary import ModelSummary, call_from, elements
+from fepipe.debug._structure._drawing import Arrow, Box, Graph
+from fepipe.debug._structure._model_summary import ModelSummary, call_from, elements
 from fepipe.debug._walkthrough import Walkthrough
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Part

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from fepipe.backends._keras_internals import with_mask_of
 from fepipe.backends._protocol import Tensor
+from fepipe.backends._tensorflow._internals import with_mask_of
 
 
 def tapped(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:

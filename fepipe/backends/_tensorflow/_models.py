@@ -15,10 +15,10 @@ import numpy as np
 
 from fepipe._core import store
 from fepipe.backends._built import attach
-from fepipe.backends._keras_internals import layers_by_place
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
-from fepipe.backends._tensorflow import BACKEND
+from fepipe.backends._tensorflow._backend import BACKEND
+from fepipe.backends._tensorflow._internals import layers_by_place
 from fepipe.errors import CheckpointError
 
 ENDING = ".weights.h5"

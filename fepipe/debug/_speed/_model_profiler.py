@@ -8,10 +8,10 @@ from typing import Self
 from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe.backends._protocol import Model
-from fepipe.debug._layer_meter import LayerMeter
 from fepipe.debug._listing import Form, Listed, Listing, in_units, listed
-from fepipe.debug._model_summary import ModelSummary, depth_of, name_of_model
-from fepipe.debug._out_of_memory import explain_in_layers
+from fepipe.debug._memory._out_of_memory import explain_in_layers
+from fepipe.debug._speed._layer_meter import LayerMeter
+from fepipe.debug._structure._model_summary import ModelSummary, depth_of, name_of_model
 from fepipe.errors import ConfigError
 
 

@@ -16,11 +16,11 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from fepipe.backends import _keras_internals as internals
 from fepipe.backends._parameters import Listener
 from fepipe.backends._protocol import Model
-from fepipe.backends._tensorflow import BACKEND
-from fepipe.backends._tensorflow_models import _NOT_WEIGHTS
+from fepipe.backends._tensorflow import _internals as internals
+from fepipe.backends._tensorflow._backend import BACKEND
+from fepipe.backends._tensorflow._models import _NOT_WEIGHTS
 from fepipe.errors import CheckpointError
 
 _listeners: dict[object, tuple[Model, Listener]] = {}

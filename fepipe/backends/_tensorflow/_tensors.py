@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fepipe.backends._keras_internals import global_seed_state
+from fepipe.backends._tensorflow._internals import global_seed_state
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.errors import ConfigError
 

@@ -11,10 +11,10 @@ from fepipe._core.values import map_leaves
 from fepipe.backends._memory import memory_of
 from fepipe.backends._protocol import Model
 from fepipe.backends._registry import backend_of_model, loaded_backends
-from fepipe.debug._layer_meter import LayerMeter
 from fepipe.debug._listing import in_units, listed
-from fepipe.debug._memory import memory_usage
-from fepipe.debug._model_summary import bytes_of, name_of_model
+from fepipe.debug._memory._usage import memory_usage
+from fepipe.debug._speed._layer_meter import LayerMeter
+from fepipe.debug._structure._model_summary import bytes_of, name_of_model
 from fepipe.ops.tensorop._step import Step
 
 _HEADLINE = "Out of memory."

@@ -10,7 +10,7 @@ from fepipe._core.values import leaves
 from fepipe.backends._primitives import Call, Watch, watching
 from fepipe.backends._protocol import Backend
 from fepipe.debug._listing import Listed, Listing, in_units
-from fepipe.debug._memory import Ledger, block_of
+from fepipe.debug._memory._usage import Ledger, block_of
 from fepipe.debug._walkthrough import Walkthrough
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Part

@@ -15,8 +15,8 @@ from fepipe.backends._registry import backend_of_model
 from fepipe.backends._shared import map_within
 from fepipe.backends._taps import taps_of
 from fepipe.debug._listing import Form, form_of, tensors_in
-from fepipe.debug._memory import Ledger
-from fepipe.debug._model_summary import depth_of
+from fepipe.debug._memory._usage import Ledger
+from fepipe.debug._structure._model_summary import depth_of
 
 Account = tuple[str, str]
 

@@ -11,8 +11,8 @@ import torch
 
 from fepipe.backends._parameters import Listener
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.backends._torch import BACKEND
-from fepipe.backends._torch_models import _read
+from fepipe.backends._torch._backend import BACKEND
+from fepipe.backends._torch._models import _read
 from fepipe.errors import CheckpointError
 
 

@@ -30,7 +30,7 @@ _NAMES = {
 _STORED = frozenset({"_EagerConst", "Const", "ReadVariableOp", "Fill"})
 # The functions in which gradient checkpointing runs forward code again, inside the backward pass.
 _RECOMPUTING = {
-    ("fepipe.backends._tensorflow_recompute", "run"),
+    ("fepipe.backends._tensorflow._recompute", "run"),
     ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"),
 }
 _UNREPLAYABLE = re.compile(r"Random[A-Z]\w*|TruncatedNormal|ParameterizedTruncatedNormal|Multinomial")

@@ -11,9 +11,9 @@ from fepipe._core import seeds
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import backend_of_model, framework_tensors
-from fepipe.debug._drawing import Arrow, Box, Graph
-from fepipe.debug._layer_flow import LayerFlow, Turn
 from fepipe.debug._listing import Form, Listed, Listing, counted, form_of, in_units, listed, tensors_in
+from fepipe.debug._structure._drawing import Arrow, Box, Graph
+from fepipe.debug._structure._layer_flow import LayerFlow, Turn
 from fepipe.errors import ConfigError
 
 

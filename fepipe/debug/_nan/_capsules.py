@@ -18,11 +18,11 @@ from fepipe._estimator._warmup import warm_up
 from fepipe._network._network import NetworkPlan
 from fepipe._pipeline._request import Request
 from fepipe.backends._shared import replacing_methods
-from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._nan_search import search
-from fepipe.debug._rerun import Incident, Rerun
+from fepipe.debug._nan._report import NaNReport
+from fepipe.debug._nan._rerun import Incident, Rerun
+from fepipe.debug._nan._search import search
+from fepipe.debug._nan._upstream import remake_batch
 from fepipe.debug._sites import layer_names
-from fepipe.debug._upstream import remake_batch
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import Node, walk
 

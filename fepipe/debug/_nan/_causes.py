@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe.debug._nan_report import NaNReport
+from fepipe.debug._nan._report import NaNReport
 
 Diagnosis = tuple[str, str]
 

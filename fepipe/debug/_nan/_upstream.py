@@ -16,8 +16,8 @@ from fepipe._pipeline._request import Request
 from fepipe._pipeline._sources import is_loader, members
 from fepipe._pipeline._visits import Delivery
 from fepipe._pipeline._work import Work, merged
-from fepipe.debug._births import Birth, non_finite_rows
-from fepipe.debug._rerun import Incident
+from fepipe.debug._nan._births import Birth, non_finite_rows
+from fepipe.debug._nan._rerun import Incident
 from fepipe.debug._sites import Site, users_line
 from fepipe.ops._observing import Part, Stopwatch
 from fepipe.ops._runner import Node, lone_node

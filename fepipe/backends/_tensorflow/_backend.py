@@ -1,4 +1,4 @@
-"""The TensorFlow adapter, for Keras 3 models."""
+"""The Backend for TensorFlow, with Keras 3 models."""
 
 import functools
 import os
@@ -14,13 +14,13 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.seeds import generators_kept
-from fepipe.backends import _keras_internals as internals
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
-from fepipe.backends._tensorflow_graph import Graph
-from fepipe.backends._tensorflow_recompute import call_recomputing
-from fepipe.backends._tensorflow_tensors import TensorflowTensors
+from fepipe.backends._tensorflow import _internals as internals
+from fepipe.backends._tensorflow._graph import Graph
+from fepipe.backends._tensorflow._recompute import call_recomputing
+from fepipe.backends._tensorflow._tensors import TensorflowTensors
 from fepipe.errors import ConfigError
 
 if keras.backend.backend() != "tensorflow":

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
-from fepipe.backends._keras_internals import flat_caller
+from fepipe.backends._tensorflow._internals import flat_caller
 from fepipe.errors import ConfigError
 
 _TRACES_BEFORE_WARNING = 5

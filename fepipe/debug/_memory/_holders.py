@@ -13,7 +13,7 @@ import numpy as np
 from fepipe._core.files import is_library_file
 from fepipe.backends._memory import memory_of
 from fepipe.backends._registry import framework_tensors, loaded_backends
-from fepipe.debug._memory import Ledger
+from fepipe.debug._memory._usage import Ledger
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _PLAIN = (int, float, complex, type(None), np.generic, str, bytes, bytearray)

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import keras
 
-from fepipe.backends import _keras_internals as internals
 from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._tensorflow import _internals as internals
 from fepipe.errors import ConfigError
 
 

@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from fepipe._core.values import leaves
-from fepipe.backends import _keras_internals as internals
 from fepipe.backends._shared import map_within
+from fepipe.backends._tensorflow import _internals as internals
 from fepipe.errors import ConfigError
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from fepipe._core.values import facts_of
 from fepipe.backends import get_lr
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.debug._births import Birth, BirthRegister
-from fepipe.debug._causes import diagnose
-from fepipe.debug._guilty import guilty_rows, without_rows
-from fepipe.debug._nan_report import NaNReport
-from fepipe.debug._rerun import Outcome, Rerun
-from fepipe.debug._upstream import find_upstream, is_from_loader, numbering
+from fepipe.debug._nan._births import Birth, BirthRegister
+from fepipe.debug._nan._causes import diagnose
+from fepipe.debug._nan._guilty import guilty_rows, without_rows
+from fepipe.debug._nan._report import NaNReport
+from fepipe.debug._nan._rerun import Outcome, Rerun
+from fepipe.debug._nan._upstream import find_upstream, is_from_loader, numbering
 from fepipe.ops._runner import Node, walk
 from fepipe.ops.tensorop import UpdateOp
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
-from fepipe.debug._holders import Holder, census, grown
 from fepipe.debug._listing import in_units
-from fepipe.debug._memory import MemoryUsage, memory_usage
+from fepipe.debug._memory._holders import Holder, census, grown
+from fepipe.debug._memory._usage import MemoryUsage, memory_usage
 
 _STRETCHES = 4
 # Allocators creep for a while in healthy runs, so growth that nothing explains must be this many times larger.

@@ -1,4 +1,4 @@
-"""The PyTorch adapter."""
+"""The Backend for PyTorch."""
 
 import copy
 import itertools
@@ -15,9 +15,9 @@ from torch import nn
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
-from fepipe.backends._torch_recompute import call_recomputing
-from fepipe.backends._torch_shortcuts import backward, joint_norm, step_plain_sgd
-from fepipe.backends._torch_tensors import TorchTensors
+from fepipe.backends._torch._recompute import call_recomputing
+from fepipe.backends._torch._shortcuts import backward, joint_norm, step_plain_sgd
+from fepipe.backends._torch._tensors import TorchTensors
 from fepipe.errors import ConfigError
 
 _OPTIMIZERS = {

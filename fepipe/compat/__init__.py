@@ -1,0 +1,1 @@
+"""FastEstimator's import paths, for scripts that must run unchanged."""

@@ -1,0 +1,1 @@
+"""Find what holds memory."""

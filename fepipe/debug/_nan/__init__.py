@@ -1,0 +1,1 @@
+"""Find where a value stopped being finite."""

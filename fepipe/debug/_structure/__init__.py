@@ -1,0 +1,1 @@
+"""Show what a model or a definition is made of."""
