@@ -1,12 +1,11 @@
 """What each framework can tell about memory."""
 
-import importlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fepipe.backends._protocol import Backend, Tensor
-from fepipe.backends._registry import FRAMEWORKS
+from fepipe.backends._registry import adapter
 
 
 @dataclass(frozen=True)
@@ -48,4 +47,4 @@ class MemoryAdapter(Protocol):
 
 
 def memory_of(backend: Backend) -> MemoryAdapter:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_memory")
+    return adapter(backend, "memory")

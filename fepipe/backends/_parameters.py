@@ -1,6 +1,5 @@
 """Look at a model's parameters: as their gradients arrive, and in files."""
 
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from fepipe.backends._protocol import Model
-from fepipe.backends._registry import FRAMEWORKS, import_framework
+from fepipe.backends._registry import adapter, get_backend
 
 # Called with a parameter's name, its value and its dense gradient. The arrays may be the live ones.
 Listener = Callable[[str, np.ndarray, np.ndarray], None]
@@ -24,5 +23,4 @@ class ParameterAdapter(Protocol):
 
 
 def parameters_of(backend_name: str) -> ParameterAdapter:
-    import_framework(framework := FRAMEWORKS[backend_name])
-    return importlib.import_module(f"fepipe.backends._{framework}_parameters")
+    return adapter(get_backend(backend_name), "parameters")

@@ -1,12 +1,11 @@
 """See the gradient of a tensor as the backward pass goes by, in a training loop that fepipe does not run."""
 
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from fepipe.backends._protocol import Backend, Tensor
-from fepipe.backends._registry import FRAMEWORKS
+from fepipe.backends._registry import adapter
 
 
 class Taps(Protocol):
@@ -21,4 +20,4 @@ class Taps(Protocol):
 
 
 def taps_of(backend: Backend) -> Taps:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_taps")
+    return adapter(backend, "taps")
