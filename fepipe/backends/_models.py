@@ -51,7 +51,7 @@ class ModelAdapter(Protocol):
 
 
 def adapter_of(backend: Backend) -> ModelAdapter:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}_models")
+    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}._models")
 
 
 def get_lr(model: Model) -> float:
