@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fepipe._core.blame import did_you_mean
 from fepipe.errors import ConfigError
 
@@ -47,6 +49,39 @@ def one_of(name: str, value: T, choices: Collection[Any]) -> T:
         hint = did_you_mean(value, choices) if isinstance(value, str) else ""
         raise ConfigError(f"{name} must be one of {listed}, but is {value!r}.{hint}")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (True, False):
+        raise ConfigError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def pair(name: str, value: Any, meaning: str = "(low, high)") -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ConfigError(f"{name} must be a pair {meaning}, but is {value!r}.")
+    return value
+
+
+def shares(name: str, value: Any, count: int, things: str) -> list[float]:
+    found = [number(f"Each of {name}", share, 0, 1) for share in np.ravel(value).tolist()]
+    if len(found) != count or not math.isclose(sum(found), 1, abs_tol=1e-6):
+        raise ConfigError(
+            f"{name} must hold one share for each of the {count} {things} and sum to 1, but is {value!r}."
+        )
+    return found
+
+
+def mean_and_std(mean: Any, std: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Read two sets of channel statistics, either of which may be one number for all, as equally long vectors."""
+    means = [number("mean", value) for value in np.ravel(mean).tolist()]
+    stds = [number("std", value, 0) for value in np.ravel(std).tolist()]
+    if not (means and stds) or (len(means) != len(stds) and min(len(means), len(stds)) != 1):
+        raise ConfigError(
+            f"mean has {len(means)} values and std {len(stds)}. Give one for each channel, or one in all."
+        )
+    channels = max(len(means), len(stds))
+    return np.resize(means, channels), np.resize(stds, channels)
 
 
 def function(name: str, value: Any) -> Callable[..., Any]:

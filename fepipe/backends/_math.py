@@ -13,7 +13,7 @@ import numpy as np
 from fepipe._core import checks
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor
-from fepipe.errors import ConfigError, ShapeError
+from fepipe.errors import ShapeError
 
 _NEAR_BRANCH_POINT = 0.05
 # Lambert's W around -1/e, as a polynomial in sqrt(2 (e x + 1)), highest power first.
@@ -159,7 +159,7 @@ def normalize(
 
     The channels are on the last axis or, if that has another length, on the one after the batch.
     """
-    tensor, (means, stds) = floating(tensor), channel_statistics(mean, std)
+    tensor, (means, stds) = floating(tensor), checks.mean_and_std(mean, std)
     rank = len(tensor.shape)
     if len(means) > 1 and tensor.shape[-1] not in (len(means), None):
         if rank < 2 or tensor.shape[1] != len(means):
@@ -171,14 +171,3 @@ def normalize(
     tensors = tensors_of(tensor)
     spread = np.maximum(stds * max_pixel_value, epsilon)
     return (tensor - tensors.constant(means * max_pixel_value, tensor)) / tensors.constant(spread, tensor)
-
-
-def channel_statistics(mean: Any, std: Any) -> tuple[np.ndarray, np.ndarray]:
-    means = [checks.number("mean", value) for value in np.ravel(mean).tolist()]
-    stds = [checks.number("std", value, 0) for value in np.ravel(std).tolist()]
-    if len(means) != len(stds) and min(len(means), len(stds)) != 1:
-        raise ConfigError(
-            f"mean has {len(means)} values and std {len(stds)}. Give one for each channel, or one in all."
-        )
-    channels = max(len(means), len(stds))
-    return np.resize(means, channels), np.resize(stds, channels)

@@ -66,13 +66,17 @@ def chain_keys(ops: Sequence[Op]) -> tuple[list[str], list[str], list[str]]:
     return inputs, outputs, [key for key in removed if key in inputs]
 
 
+def temporary_keys(ops: Sequence[Op]) -> list[str]:
+    """List the keys that a chain makes and deletes again. One outside that bears such a name must be left alone."""
+    inputs, outputs, _ = chain_keys(ops)
+    return [key for op in ops for key in op._removed_keys() if key not in (*inputs, *outputs)]
+
+
 def thresholds(probs: Sequence[float] | None, count: int) -> np.ndarray:
     """Return the points in (0, 1) at which a uniform draw passes from one op to the next."""
     if probs is None:
         return np.arange(1, count) / count
-    shares = [checks.number("Each of probs", share, 0, 1) for share in np.ravel(probs).tolist()]
-    if len(shares) != count or not math.isclose(sum(shares), 1, abs_tol=1e-6):
-        raise ConfigError(f"probs must hold one share for each of the {count} ops and sum to 1, but is {probs!r}.")
+    shares = checks.shares("probs", probs, count, "ops")
     return np.cumsum(shares)[:-1] / sum(shares)
 
 

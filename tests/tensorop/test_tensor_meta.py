@@ -71,6 +71,7 @@ def test_a_condition_is_asked_after_each_turn(backend):
 def test_a_fuse_keeps_its_temporary_keys_to_itself(kind):
     chain = Fuse([LambdaOp(lambda x: x + 1, "x", "t"), LambdaOp(lambda t: 2 * t, "t", "x"), Delete("t")])
     assert alone(kind, Repeat(Sometimes(chain, 1), 2), x=[1.0]) == {"x": [10]}
+    assert alone(kind, chain, x=[1.0], t=[7.0]) == {"x": [4], "t": [7]}
     assert chain.forward([np.array(1)], {"mode": "train"}) == [4]
 
 

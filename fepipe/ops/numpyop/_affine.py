@@ -10,16 +10,17 @@ from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
-from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._base import Kind
+from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._geometric import GeometricOp
+from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Size, Warp, about_centre, image_size, matrices_of, rotations
-from fepipe.ops.numpyop._resizing import positive_range
+from fepipe.ops.numpyop._ranges import Range, narrowed, positive_range
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import CONSTANT, LINEAR, FillValue, Sampling, border_code, interpolation_code
+from fepipe.ops.numpyop._sampling import CONSTANT, LINEAR, Sampling, border_code, interpolation_code
 from fepipe.ops.numpyop._stack import Stack
 
-Range = tuple[float, float]
-PerAxis = float | Range | Mapping[str, float | Range] | None
+PerAxis = Range | Mapping[str, Range] | None
 _STEEPEST_SHEAR = 89
 
 
@@ -28,7 +29,7 @@ class Rotate(GeometricOp):
 
     def __init__(
         self,
-        limit: float | Range = 90,
+        limit: Range = 90,
         interpolation: int = 1,
         border_mode: int = 4,
         value: FillValue = None,
@@ -54,9 +55,9 @@ class ShiftScaleRotate(GeometricOp):
 
     def __init__(
         self,
-        shift_limit: float | Range = 0.0625,
-        scale_limit: float | Range = 0.1,
-        rotate_limit: float | Range = 45,
+        shift_limit: Range = 0.0625,
+        scale_limit: Range = 0.1,
+        rotate_limit: Range = 45,
         interpolation: int = 1,
         border_mode: int = 4,
         value: FillValue = 0,
@@ -97,7 +98,7 @@ class Affine(GeometricOp):
 
     def __init__(
         self,
-        rotate: float | Range | None = None,
+        rotate: Range | None = None,
         scale: PerAxis = None,
         shear: PerAxis = None,
         translate: PerAxis = None,
@@ -123,8 +124,8 @@ class Affine(GeometricOp):
         shifts = _per_axis("translate", translate, 0)
         self.translate = [checks.number_range("translate", axis) for axis in shifts]
         self._in_pixels = [all(isinstance(bound, Integral) for bound in axis) for axis in shifts]
-        self.fit_output = self._one_at_a_time = checks.one_of("fit_output", fit_output, (True, False))
-        self.keep_ratio = checks.one_of("keep_ratio", keep_ratio, (True, False))
+        self.fit_output = self._one_at_a_time = checks.flag("fit_output", fit_output)
+        self.keep_ratio = checks.flag("keep_ratio", keep_ratio)
         if keep_ratio and self.scale[0] != self.scale[1]:
             raise ConfigError(f"keep_ratio needs one scale for both axes, but scale is {scale!r}.")
         self._boxes_as_ellipses = checks.one_of("rotate_method", rotate_method, ("largest_box", "ellipse")) == "ellipse"
@@ -177,10 +178,8 @@ class _AlongOneAxis(UnivariateOp):
     _limit_name: str
 
     def set_rua_level(self, magnitude_coef: float) -> None:
-        """Narrow the range around its middle, to this share of its width."""
-        low, high = getattr(self, self._limit_name)
-        middle, reach = (low + high) / 2, checks.number("magnitude_coef", magnitude_coef, 0) * (high - low) / 2
-        setattr(self, self._limit_name, (middle - reach, middle + reach))
+        """Narrow the range about its middle, to this share of its width."""
+        setattr(self, self._limit_name, narrowed(getattr(self, self._limit_name), magnitude_coef))
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         raise NotImplementedError
@@ -195,7 +194,7 @@ class _Shear(_AlongOneAxis):
     _limit_name = "shear_coef"
 
     def __init__(
-        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, shear_coef: float | Range = 0.3
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, shear_coef: Range = 0.3
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.shear_coef = checks.number_range("shear_coef", shear_coef)
@@ -221,7 +220,7 @@ class _Translate(_AlongOneAxis):
     _limit_name = "shift_limit"
 
     def __init__(
-        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, shift_limit: float | Range = 0.2
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, shift_limit: Range = 0.2
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.shift_limit = checks.number_range("shift_limit", shift_limit)

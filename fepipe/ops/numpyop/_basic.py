@@ -1,11 +1,12 @@
 """Ops that run a function, remove keys or samples, or mark where batches are made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
+from fepipe.ops._common import DeleteBase, LambdaBase
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
@@ -13,23 +14,8 @@ from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._rows import FilteredData, Rows
 
 
-class LambdaOp(NumpyOp):
+class LambdaOp(LambdaBase, NumpyOp):
     """Call `fn(*inputs)`. After `Batch`, and in a Network's `pops`, it gets whole batches."""
-
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        inputs: Names = None,
-        outputs: Names = None,
-        mode: Names = None,
-        ds_id: Names = None,
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self.fn = checks.function("fn", fn)
-        self.in_list = True
-
-    def forward(self, data: list[Any], state: State) -> Any:
-        return self.fn(*data)
 
     def forward_batch(self, data: list[Any], state: State) -> Any:
         return self.forward(data, state)
@@ -52,7 +38,7 @@ class RemoveIf(NumpyOp):
     ) -> None:
         super().__init__(inputs, None, mode, ds_id)
         self.fn = checks.function("fn", fn)
-        self.replacement = checks.one_of("replacement", replacement, (True, False))
+        self.replacement = checks.flag("replacement", replacement)
         self.in_list = True
 
     def forward(self, data: list[Any], state: State) -> FilteredData | None:
@@ -62,17 +48,11 @@ class RemoveIf(NumpyOp):
         return self.forward(data, state)
 
 
-class Delete(NumpyOp):
+class Delete(DeleteBase, NumpyOp):
     """Remove keys."""
 
     _pure = True
     _batched = True
-
-    def __init__(self, keys: Names, mode: Names = None, ds_id: Names = None) -> None:
-        super().__init__(keys, None, mode, ds_id)
-
-    def _removed_keys(self) -> Sequence[str]:
-        return self.inputs
 
     def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
         for key in self.inputs:
@@ -89,6 +69,8 @@ class Batch(NumpyOp):
         collate_fn: turns a list of samples into one dict, in place of stacking.
     """
 
+    _nests = False
+
     def __init__(
         self,
         batch_size: int | None = None,
@@ -104,6 +86,6 @@ class Batch(NumpyOp):
         if pad_value is not None and pad_value == pad_value and not isinstance(pad_value, bool):  # NaN may pad too.
             checks.number("pad_value", pad_value)
         self.batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
-        self.drop_last = checks.one_of("drop_last", drop_last, (True, False))
+        self.drop_last = checks.flag("drop_last", drop_last)
         self.pad_value = pad_value
         self.collate_fn = None if collate_fn is None else checks.function("collate_fn", collate_fn)

@@ -10,15 +10,8 @@ from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
-from fepipe.ops.numpyop._imaging import (
-    Enhancement,
-    PerImageOp,
-    Range,
-    WholeRange,
-    bounds,
-    filtered,
-    whole_bounds,
-)
+from fepipe.ops.numpyop._imaging import Enhancement, PerImageOp, filtered
+from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
 from fepipe.ops.numpyop._sampling import Sampling
 
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -69,7 +62,7 @@ class Blur(_Sized):
         noise_limit: Range = (0.9, 1.1),
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, blur_limit)
-        self.advanced = checks.one_of("advanced", advanced, (True, False))
+        self.advanced = checks.flag("advanced", advanced)
         self.sigmaX_limit = bounds("sigmaX_limit", sigmaX_limit, 0, 0)
         self.sigmaY_limit = bounds("sigmaY_limit", sigmaY_limit, 0, 0)
         self.rotate_limit = checks.number_range("rotate_limit", rotate_limit)

@@ -80,7 +80,7 @@ class BboxParams:
         for name in ("min_area", "min_width", "min_height", "max_overshoot"):
             checks.number(name, getattr(self, name), 0)
         checks.number("min_visibility", self.min_visibility, 0, 1)
-        checks.one_of("instance_masks", self.instance_masks, (True, False))
+        checks.flag("instance_masks", self.instance_masks)
 
 
 def far_corner(size: Size) -> np.ndarray:

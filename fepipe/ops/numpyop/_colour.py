@@ -14,7 +14,6 @@ from fepipe.ops.numpyop._imaging import (
     Enhancement,
     ImageOp,
     PerImageOp,
-    Range,
     blend,
     converted,
     level,
@@ -24,8 +23,9 @@ from fepipe.ops.numpyop._imaging import (
     rescaled,
     to_unit,
 )
+from fepipe.ops.numpyop._levels import full_scale
+from fepipe.ops.numpyop._ranges import Range
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._scaling import full_scale
 from fepipe.ops.numpyop._stack import Stack
 
 _SEPIA = np.array([[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]], np.float32)

@@ -10,8 +10,9 @@ from fepipe._core.draws import Draws
 from fepipe.errors import ConfigError, ShapeError
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._geometric import BOXES_AND_KEYPOINTS, GeometricOp
+from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Resized, Size, Window, described
-from fepipe.ops.numpyop._sampling import NEAREST, FillValue, Sampling, border_code, interpolation_code
+from fepipe.ops.numpyop._sampling import NEAREST, Sampling, border_code, interpolation_code
 
 
 def require_room(crop: Size, size: Size) -> None:
@@ -197,7 +198,7 @@ class CropAndPad(GeometricOp):
         if percent is not None and min(self._sides[side].low + self._sides[side + 2].low for side in (0, 1)) <= -1:
             raise ConfigError(f"percent={percent!r} can crop away the whole image. It counts in shares: -0.1 is 10%.")
         self._fills = [_Amount("pad_cval", pad_cval), _Amount("pad_cval_mask", pad_cval_mask or 0)]
-        self.keep_size = checks.one_of("keep_size", keep_size, (True, False))
+        self.keep_size = checks.flag("keep_size", keep_size)
         self._kind = Kind.WARP if keep_size else Kind.INDEX_MAP
         self._one_at_a_time = any(amount.low != amount.high for amount in self._sides + self._fills)
         self._sample_with(interpolation_code("interpolation", interpolation), border_code("pad_mode", pad_mode))

@@ -10,11 +10,12 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.draws import Draws
-from fepipe.errors import ConfigError, ShapeError
+from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._geometric import BOXES_AND_KEYPOINTS, GeometricOp
+from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Remap, Size, described
-from fepipe.ops.numpyop._resizing import positive_range
-from fepipe.ops.numpyop._sampling import NEAREST, FillValue
+from fepipe.ops.numpyop._ranges import Range, positive_range
+from fepipe.ops.numpyop._sampling import NEAREST
 
 Source = tuple[np.ndarray, np.ndarray]
 _APPROXIMATE_KERNEL = (17, 17)
@@ -56,8 +57,8 @@ class ElasticTransform(GeometricOp):
         self.alpha = checks.number("alpha", alpha, 0, 1e9)
         self.sigma = checks.number("sigma", sigma, 1e-3, 1e4)
         self.alpha_affine = checks.number("alpha_affine", alpha_affine, 0, 1e9)
-        self.approximate = checks.one_of("approximate", approximate, (True, False))
-        self.same_dxdy = checks.one_of("same_dxdy", same_dxdy, (True, False))
+        self.approximate = checks.flag("approximate", approximate)
+        self.same_dxdy = checks.flag("same_dxdy", same_dxdy)
         self._sample_with(interpolation, border_mode, value, mask_value)
 
     def _noise(self, size: Size, generator: np.random.Generator) -> np.ndarray:
@@ -86,7 +87,7 @@ class GridDistortion(GeometricOp):
     def __init__(
         self,
         num_steps: int = 5,
-        distort_limit: float | tuple[float, float] = 0.3,
+        distort_limit: Range = 0.3,
         interpolation: int = 1,
         border_mode: int = 4,
         value: FillValue = None,
@@ -121,8 +122,8 @@ class OpticalDistortion(GeometricOp):
 
     def __init__(
         self,
-        distort_limit: float | tuple[float, float] = 0.05,
-        shift_limit: float | tuple[float, float] = 0.05,
+        distort_limit: Range = 0.05,
+        shift_limit: Range = 0.05,
         interpolation: int = 1,
         border_mode: int = 4,
         value: FillValue = None,
@@ -153,8 +154,7 @@ class RandomGridShuffle(GeometricOp):
 
     def __init__(self, grid: Sequence[int] = (3, 3), **keys: Any) -> None:
         super().__init__(**keys)
-        if not isinstance(grid, list | tuple) or len(grid) != 2:
-            raise ConfigError(f"grid must be a pair (rows, columns), but is {grid!r}.")
+        checks.pair("grid", grid, "(rows, columns)")
         self.grid = tuple(checks.whole_number("Each of grid", count) for count in grid)
         self._sample_with(NEAREST)
 

@@ -13,10 +13,10 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._base import Kind
-from fepipe.ops.numpyop._imaging import ImageOp, PerImageOp, Range, WholeRange, bounds, mapped, per_sample, whole_bounds
+from fepipe.ops.numpyop._imaging import ImageOp, PerImageOp, mapped, per_sample
+from fepipe.ops.numpyop._levels import FLOAT32, FillValue, channel_values, checked_fill, full_scale
+from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import FillValue, Sampling, channel_values
-from fepipe.ops.numpyop._scaling import FLOAT32, full_scale
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Fill, Linear, channels_of
 
@@ -53,7 +53,7 @@ class CoarseDropout(ImageOp):
         self.holes = whole_bounds("(min_holes, max_holes)", holes, None, 0)
         self.heights = _sides("height", min_height, max_height)
         self.widths = _sides("width", min_width, max_width)
-        self.fill_value = Sampling(value=fill_value).value
+        self.fill_value = checked_fill("fill_value", fill_value)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         size = np.array(stack.shape[:2])
@@ -97,7 +97,7 @@ class ChannelDropout(ImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.channel_drop_range = whole_bounds("channel_drop_range", channel_drop_range, None, 0)
-        self.fill_value = Sampling(value=fill_value).value
+        self.fill_value = checked_fill("fill_value", fill_value)
         self._fewest_channels = self.channel_drop_range[1] + 1
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:

@@ -13,14 +13,16 @@ from fepipe._core.keys import Names, parse_keys
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops.numpyop._annotations import kept_labels, settings_from, thinned
-from fepipe.ops.numpyop._base import BatchedOp, Kind
+from fepipe.ops.numpyop._base import Kind
+from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._boxes import FORMATS, BboxParams, Boxes
 from fepipe.ops.numpyop._collate import as_array
 from fepipe.ops.numpyop._keypoints import KeypointParams, Keypoints
+from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Size, described, image_size
 from fepipe.ops.numpyop._parameters import with_parameters
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import NEAREST, FillValue, Sampling
+from fepipe.ops.numpyop._sampling import NEAREST, Sampling
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Shape, for_each
 

@@ -17,9 +17,10 @@ from fepipe.ops.numpyop._annotations import Annotations
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._crops import SizedOp, pick
 from fepipe.ops.numpyop._geometric import BOXES_AND_KEYPOINTS, GeometricOp, Scene
+from fepipe.ops.numpyop._levels import FillValue, channel_values
 from fepipe.ops.numpyop._maps import CoordinateMap, Region, Resample, Size, Window, described
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import NEAREST, FillValue, Sampling, channel_values
+from fepipe.ops.numpyop._sampling import NEAREST, Sampling
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import channels_of
 

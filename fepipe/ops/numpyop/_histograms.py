@@ -13,13 +13,12 @@ from fepipe.errors import ConfigError, ShapeError
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
-from fepipe.ops.numpyop._base import BatchedOp, NumpyOp
+from fepipe.ops.numpyop._base import NumpyOp
+from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._imaging import (
     Enhancement,
     ImageOp,
     PerImageOp,
-    Range,
-    bounds,
     converted,
     mapped,
     mean_brightness,
@@ -27,9 +26,9 @@ from fepipe.ops.numpyop._imaging import (
     rescaled,
     to_unit,
 )
+from fepipe.ops.numpyop._levels import full_scale, to_dtype
+from fepipe.ops.numpyop._ranges import Range, bounds
 from fepipe.ops.numpyop._rows import Column, Rows
-from fepipe.ops.numpyop._sampling import to_dtype
-from fepipe.ops.numpyop._scaling import full_scale
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear, as_pixels
 
@@ -83,7 +82,7 @@ class Equalize(PerImageOp):
         if not (mask is None or callable(mask) or np.ndim(mask) in (2, 3)):
             raise ConfigError(f"mask must be an (H, W) or (H, W, C) array, or a function, but is {mask!r}.")
         self.eq_mode = checks.one_of("eq_mode", eq_mode, ("cv", "pil"))
-        self.by_channels = checks.one_of("by_channels", by_channels, (True, False))
+        self.by_channels = checks.flag("by_channels", by_channels)
         self.mask = mask
         self._channels = () if by_channels else (1, 3)
         self._pure = not callable(mask)
@@ -146,8 +145,7 @@ class CLAHE(PerImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.clip_limit = bounds("clip_limit", clip_limit, 1, 0)
-        if not isinstance(tile_grid_size, list | tuple) or len(tile_grid_size) != 2:
-            raise ConfigError(f"tile_grid_size must be a pair (across, down), but is {tile_grid_size!r}.")
+        checks.pair("tile_grid_size", tile_grid_size, "(across, down)")
         self.tile_grid_size = tuple(checks.whole_number("tile_grid_size", count) for count in tile_grid_size)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:

@@ -11,17 +11,15 @@ from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names, title
-from fepipe.errors import ConfigError, DataError, ShapeError
-from fepipe.ops.numpyop._base import UnivariateOp
+from fepipe.errors import DataError, ShapeError
+from fepipe.ops.numpyop._batched import UnivariateOp
+from fepipe.ops.numpyop._levels import full_scale, to_dtype
 from fepipe.ops.numpyop._maps import warn_if_channels_first
+from fepipe.ops.numpyop._ranges import Range, narrowed
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import Sampling, to_dtype
-from fepipe.ops.numpyop._scaling import full_scale
+from fepipe.ops.numpyop._sampling import Sampling
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, as_pixels, channels_of
-
-Range = float | tuple[float, float]
-WholeRange = int | tuple[int, int]
 
 IMAGE_DTYPES = ("uint8", "uint16", "float16", "float32", "float64")
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -79,7 +77,7 @@ class PerImageOp(ImageOp):
         images = as_pixels(stack.array())
         clips = self._clips and images.dtype.kind == "f"
         if clips:
-            check_unit_range(self, images)
+            warn_if_off_scale(self, images)
         parameters = [each.tolist() if isinstance(each, np.ndarray) else each for each in self._draw(draws)]
         result = np.empty(images.shape, images.dtype)
         for out, image, *chosen in zip(result, images, *parameters, strict=True):
@@ -100,14 +98,13 @@ class Enhancement(ImageOp):
 
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Narrow the range about its middle, to this share of its width."""
-        middle, reach = (self.limit[0] + self.limit[1]) / 2, (self.limit[1] - self.limit[0]) / 2 * magnitude_coef
-        self.limit = (middle - reach, middle + reach)
+        self.limit = narrowed(self.limit, magnitude_coef)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return (1 + draws.uniform(*self.limit),)
 
 
-def check_unit_range(op: ImageOp, images: np.ndarray) -> None:
+def warn_if_off_scale(op: ImageOp, images: np.ndarray) -> None:
     if images.dtype.kind == "f" and (images.min() < -_FLOAT_SLACK or images.max() > 1 + _FLOAT_SLACK):
         warn(
             f"{title(op)} takes float images to be in 0..1, but got values far outside that range, which it ruins. "
@@ -141,7 +138,7 @@ class _Clipped(Linear):
         self._op = op
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        check_unit_range(self._op, pixels)
+        warn_if_off_scale(self._op, pixels)
         return super().__call__(pixels)
 
 
@@ -183,20 +180,3 @@ def luminance(image: np.ndarray) -> np.ndarray:
 def filtered(image: np.ndarray, kernel: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Run an OpenCV filter, whatever the image's dtype and number of channels."""
     return Sampling().run(lambda part, _: kernel(part), image)
-
-
-def bounds(name: str, value: Any, low: float | None, minimum: float, maximum: float = np.inf) -> tuple[float, float]:
-    """Read a pair (low, high), or one number: the high end of a range from `low`, or for None the whole range."""
-    if not isinstance(value, tuple | list):
-        value = checks.number(name, value, minimum, maximum)
-        value = (value if low is None else min(low, value), value)
-    return checks.number_range(name, value, minimum, maximum)
-
-
-def whole_bounds(name: str, value: Any, low: int | None, minimum: int, maximum: float = np.inf) -> tuple[int, int]:
-    """Do as `bounds` does, for whole numbers."""
-    pair = value if isinstance(value, tuple | list) else (value, value)
-    ends = [checks.whole_number(name, end, minimum, maximum) for end in pair]
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise ConfigError(f"{name} must be a whole number or a pair (low, high) with low <= high, but is {value!r}.")
-    return (ends[0] if pair is value or low is None else min(low, ends[1])), ends[1]

@@ -36,7 +36,7 @@ class KeypointParams:
         checks.one_of("The keypoint format", self.format, FORMATS)
         parse_keys(self.label_fields)
         for name in ("remove_invisible", "angle_in_degrees"):
-            checks.one_of(name, getattr(self, name), (True, False))
+            checks.flag(name, getattr(self, name))
 
 
 class Keypoints:

@@ -7,7 +7,7 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe._core.labels import require_labels
 from fepipe.errors import LabelError
-from fepipe.ops.numpyop._base import UnivariateOp
+from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Stack
 

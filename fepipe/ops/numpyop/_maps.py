@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 
 from fepipe._core.blame import warn
 from fepipe.errors import ShapeError
+from fepipe.ops.numpyop._levels import channel_values
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._sampling import CONSTANT, REFLECT, REPLICATE, WRAP, Sampling, channel_values
+from fepipe.ops.numpyop._sampling import CONSTANT, REFLECT, REPLICATE, WRAP, Sampling
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import OUTSIDE, IndexMap, Shape, channels_of, for_each
 

@@ -15,7 +15,6 @@ from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node, lone_node, run_ops, walk
 from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of
-from fepipe.ops.numpyop._basic import Batch
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter
 from fepipe.ops.numpyop._stack import Stack
 
@@ -28,7 +27,7 @@ class _MetaOp(NumpyOp):
     def _adopt(self, ops: Any) -> None:
         self.ops = wrapping.members(self, ops, NumpyOp)
         for op in self.ops:
-            if isinstance(op, Batch) or not getattr(op, "_nests", True):
+            if not op._nests:
                 raise ConfigError(f"{title(op)} cannot stand inside {type(self).__name__}. List it by itself.")
 
     def _declare(self, inputs: list[str], outputs: list[str]) -> None:
@@ -186,14 +185,13 @@ class Fuse(_MetaOp):
         self._adopt(ops)
         inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
         self._kind = kind_of(self.ops[0]) if all(kind_of(op).fuses for op in self.ops) else Kind.OPAQUE
-        self._temporary = [key for op in self.ops for key in op._removed_keys() if key not in (*inputs, *outputs)]
+        self._temporary = wrapping.temporary_keys(self.ops)
         self._declare(inputs, outputs)
 
     def _removed_keys(self) -> Sequence[str]:
         return self._removed
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
-        # A temporary key may bear the name of one outside, which is none of this op's business.
         hidden = {key: rows.columns[key] for key in self._temporary if key in rows.columns}
         run_ops(node.children, rows, state, observer)
         rows.columns.update(hidden)

@@ -11,17 +11,8 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import DataError
 from fepipe.ops.numpyop._base import Kind
-from fepipe.ops.numpyop._imaging import (
-    PerImageOp,
-    Range,
-    bounds,
-    converted,
-    level,
-    per_sample,
-    rescaled,
-    to_unit,
-    whole_bounds,
-)
+from fepipe.ops.numpyop._imaging import PerImageOp, converted, level, per_sample, rescaled, to_unit
+from fepipe.ops.numpyop._ranges import Range, bounds, whole_bounds
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import Sampling
 from fepipe.ops.numpyop._stack import Stack
@@ -120,8 +111,8 @@ class MultiplicativeNoise(PerImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.multiplier = bounds("multiplier", multiplier, None, 0)
-        self.per_channel = checks.one_of("per_channel", per_channel, (True, False))
-        self.elementwise = checks.one_of("elementwise", elementwise, (True, False))
+        self.per_channel = checks.flag("per_channel", per_channel)
+        self.elementwise = checks.flag("elementwise", elementwise)
         self._kind = Kind.OPAQUE if elementwise else Kind.POINTWISE
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:

@@ -15,12 +15,12 @@ from fepipe._core.blame import did_you_mean, warn
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._common import pair_keys
 from fepipe.ops._op import State
-from fepipe.ops.numpyop._base import NumpyOp, require_paired_keys
+from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._decoding import decode, lossy_format, require_size, upright
 from fepipe.ops.numpyop._imaging import luminance
-from fepipe.ops.numpyop._sampling import to_dtype
-from fepipe.ops.numpyop._scaling import full_scale
+from fepipe.ops.numpyop._levels import full_scale, to_dtype
 
 MAX_PIXELS = 2**28
 _LARGEST_UNCHECKED_BYTES = 32 * 2**20
@@ -84,7 +84,7 @@ class ReadImage(NumpyOp):
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        require_paired_keys(self)
+        pair_keys(self)
         if not isinstance(parent_path, str | os.PathLike):
             raise ConfigError(f"parent_path must be the path of a folder, but is {parent_path!r}.")
         flags: list[Any] = list(color_flag) if isinstance(color_flag, list | tuple) else [color_flag] * len(self.inputs)
@@ -96,8 +96,8 @@ class ReadImage(NumpyOp):
         self.parent_path = os.path.expanduser(parent_path)
         self.color_flag = color_flag
         self.depth = checks.one_of("depth", depth, (None, 8, 16, "stored"))
-        self.keep_alpha = checks.one_of("keep_alpha", keep_alpha, (True, False))
-        self.apply_orientation = checks.one_of("apply_orientation", apply_orientation, (True, False))
+        self.keep_alpha = checks.flag("keep_alpha", keep_alpha)
+        self.apply_orientation = checks.flag("apply_orientation", apply_orientation)
         self.max_pixels = checks.whole_number("max_pixels", max_pixels)
         self._readings = [_FLAGS[checks.one_of("color_flag", flag, _FLAGS)] for flag in flags]
         self._pairs_masks = len({reading.as_ids for reading in self._readings}) > 1

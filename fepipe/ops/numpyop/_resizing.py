@@ -11,16 +11,9 @@ from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._crops import SizedOp, pick, require_room
 from fepipe.ops.numpyop._geometric import GeometricOp
 from fepipe.ops.numpyop._maps import CoordinateMap, Region, Resample, Size
+from fepipe.ops.numpyop._ranges import Range, positive_range
 
 _ATTEMPTS = 10
-
-
-def positive_range(name: str, value: Any, offset: float = 0.0) -> tuple[float, float]:
-    """Read a range like `checks.number_range`, add `offset`, and require that the result is above zero."""
-    low, high = checks.number_range(name, value)
-    if low + offset <= 0:
-        raise ConfigError(f"{name} must be a range that stays above {0 - offset:g}, but is {value!r}.")
-    return low + offset, high + offset
 
 
 def _scaled(size: Size, factor: float) -> Resample:
@@ -71,7 +64,7 @@ class RandomScale(GeometricOp):
 
     _one_at_a_time = True
 
-    def __init__(self, scale_limit: float | tuple[float, float] = 0.1, interpolation: int = 1, **keys: Any) -> None:
+    def __init__(self, scale_limit: Range = 0.1, interpolation: int = 1, **keys: Any) -> None:
         super().__init__(**keys)
         self.scale_limit = scale_limit
         self._factors = positive_range("scale_limit", scale_limit, 1)
@@ -101,10 +94,10 @@ class RandomResizedCrop(SizedOp):
         **keys: Any,
     ) -> None:
         super().__init__(height, width, **keys)
-        self.scale = checks.number_range("scale", _pair("scale", scale), 0)
+        self.scale = checks.number_range("scale", checks.pair("scale", scale), 0)
         if self.scale[1] == 0 or self.scale[0] > 1:
             raise ConfigError(f"scale is the crop's share of the image's area, between 0 and 1, but is {scale!r}.")
-        self.ratio = positive_range("ratio", _pair("ratio", ratio))
+        self.ratio = positive_range("ratio", checks.pair("ratio", ratio))
         self._sample_with(interpolation)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -142,7 +135,7 @@ class RandomSizedCrop(SizedOp):
         **keys: Any,
     ) -> None:
         super().__init__(height, width, **keys)
-        low, high = _pair("min_max_height", min_max_height)
+        low, high = checks.pair("min_max_height", min_max_height)
         low = checks.whole_number("The first of min_max_height", low)
         self.min_max_height = low, checks.whole_number("The second of min_max_height", high, low)
         self.w2h_ratio = positive_range("w2h_ratio", (w2h_ratio, w2h_ratio))[0]
@@ -158,9 +151,3 @@ class RandomSizedCrop(SizedOp):
             height, width = self._part(pick(for_height, *self.min_max_height))
             regions.append((pick(down, 0, size[0] - height), pick(across, 0, size[1] - width), height, width))
         return Resample((self.height, self.width), regions)
-
-
-def _pair(name: str, value: Any) -> Any:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise ConfigError(f"{name} must be a pair (low, high), but is {value!r}.")
-    return value

@@ -12,12 +12,14 @@ from fepipe._core.draws import Draws, substreams
 from fepipe._core.keys import Names, title, to_list
 from fepipe.errors import ConfigError
 from fepipe.ops import _wrapping as wrapping
+from fepipe.ops._common import require_pairs
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node, declared_ops
 from fepipe.ops.numpyop._affine import ShearX, ShearY, TranslateX, TranslateY, _AlongOneAxis
-from fepipe.ops.numpyop._base import Kind, NumpyOp, UnivariateOp
+from fepipe.ops.numpyop._base import Kind, NumpyOp
 from fepipe.ops.numpyop._basic import LambdaOp
+from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._blur import Sharpness
 from fepipe.ops.numpyop._colour import Color
 from fepipe.ops.numpyop._histograms import AutoContrast, Contrast, Equalize
@@ -103,8 +105,7 @@ class RUA(Fuse):
     ) -> None:
         self.level = checks.number("level", level, 0, _TOP_LEVEL)
         keys = NumpyOp(inputs, outputs, mode, ds_id)
-        if not keys.inputs or len(keys.inputs) != len(keys.outputs):
-            raise ConfigError(f"RUA needs one output for each input, but has {keys.inputs} and {keys.outputs}.")
+        require_pairs(self, inputs=keys.inputs, outputs=keys.outputs)
         entries = to_list(choices)
         names = _default_names([entry for entry in entries if isinstance(entry, str)])
         given = declared_ops([entry for entry in entries if not isinstance(entry, str)], NumpyOp, "RUA", "")

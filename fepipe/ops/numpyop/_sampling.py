@@ -1,13 +1,13 @@
 """Resample images of any dtype and any number of channels with OpenCV, which takes only some."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from fepipe._core import checks
-from fepipe.errors import DataError
+from fepipe.ops.numpyop._levels import FillValue, channel_values, checked_fill, to_dtype
 
 NEAREST, LINEAR, CUBIC, AREA, LANCZOS = range(5)
 CONSTANT, REPLICATE, REFLECT, WRAP, REFLECT_101 = range(5)
@@ -22,7 +22,6 @@ _INTERPOLATION_NAMES = {
 }
 _BORDER_NAMES = {"constant": CONSTANT, "edge": REPLICATE, "symmetric": REFLECT, "wrap": WRAP, "reflect": REFLECT_101}
 
-FillValue = float | Sequence[float] | None
 Kernel = Callable[[np.ndarray, tuple[float, ...]], np.ndarray]
 
 
@@ -32,18 +31,6 @@ def interpolation_code(name: str, value: str | int) -> int:
 
 def border_code(name: str, value: str | int) -> int:
     return _BORDER_NAMES[checks.one_of(name, value, _BORDER_NAMES)] if isinstance(value, str) else value
-
-
-def channel_values(value: FillValue, channels: int, dtype: np.dtype) -> np.ndarray:
-    """Return a fill value as one entry a channel, in the image's dtype."""
-    values = np.ravel(0 if value is None else value)
-    if len(values) not in (1, channels):
-        raise DataError(f"The fill value {value!r} has {len(values)} entries, but the image has {channels} channels.")
-    if dtype.kind in "iu":
-        values, limits = np.rint(values) if values.dtype.kind == "f" else values, np.iinfo(dtype)
-        if not limits.min <= values.min() <= values.max() <= limits.max:
-            raise DataError(f"The fill value {value!r} does not fit the image's dtype, {dtype}.")
-    return np.resize(values, channels).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -59,9 +46,7 @@ class Sampling:
         checks.whole_number(
             "border_mode (0 constant, 1 replicate, 2 reflect, 3 wrap, 4 reflect-101)", self.border, 0, 4
         )
-        for entry in np.ravel(0 if self.value is None else self.value).tolist():
-            if entry == entry:  # NaN is a fair fill for floats.
-                checks.number("The fill value", entry)
+        checked_fill("The fill value", self.value)
 
     def _border_value(self, channels: int, dtype: np.dtype) -> tuple[float, ...]:
         return (0,) * 4 if self.value is None else tuple(channel_values(self.value, channels, dtype).tolist())
@@ -122,11 +107,3 @@ class Sampling:
             )
             return image.take(rows, 0).take(columns, 1)
         return self.run(lambda part, _: cv2.resize(part, size[::-1], interpolation=self.interpolation), image)
-
-
-def to_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Cast, rounding and saturating where the dtype is an integer one."""
-    if values.dtype.kind == "f" and dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        values = np.clip(np.rint(values), low, high)
-    return values.astype(dtype, copy=False)

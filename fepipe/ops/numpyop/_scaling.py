@@ -11,13 +11,13 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
-from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._base import Kind
+from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._levels import FLOAT32, full_scale
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Fuser, Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, Regroup, channels_of
-
-FLOAT32 = np.dtype(np.float32)
 
 
 class Minmax(UnivariateOp):
@@ -75,19 +75,14 @@ class Normalize(UnivariateOp):
         max_pixel_value: float = 255.0,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        sizes = {
-            len([checks.number(name, v) for v in np.ravel(x).tolist()]) for name, x in (("mean", mean), ("std", std))
-        }
-        if len(sizes - {1}) > 1 or 0 in sizes:
-            raise ConfigError(f"mean and std must be equally long, but are {mean!r} and {std!r}.")
-        if not np.all(np.multiply(std, checks.number("max_pixel_value", max_pixel_value)) > 0):
-            raise ConfigError(f"std and max_pixel_value must be above 0, but are {std!r} and {max_pixel_value!r}.")
+        if not checks.mean_and_std(mean, std)[1].all():
+            raise ConfigError(f"std must be above 0, but is {std!r}.")
         self.mean = mean
         self.std = std
-        self.max_pixel_value = max_pixel_value
+        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
-        centre, spread = (np.ravel(term) * float(self.max_pixel_value) for term in (self.mean, self.std))
+        centre, spread = (np.ravel(term) * self.max_pixel_value for term in (self.mean, self.std))
         step = Pointwise(Linear(centre, 1 / spread), FLOAT32)
         count = max(len(centre), len(spread))
         if count in (1, channels_of(stack.shape)):
@@ -98,11 +93,6 @@ class Normalize(UnivariateOp):
             f"Normalize has a mean and std for {count} channels, but the sample has shape {stack.shape}. Channels are "
             "the last axis: normalise before ChannelTranspose, and give one number each for a grey image."
         )
-
-
-def full_scale(dtype: np.dtype) -> float:
-    """Return the value that stands for white: an integer type's largest, and 1 for floats."""
-    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
 
 
 class ToFloat(UnivariateOp):

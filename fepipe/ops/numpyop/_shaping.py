@@ -7,7 +7,8 @@ from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError, ShapeError
-from fepipe.ops.numpyop._base import Kind, UnivariateOp
+from fepipe.ops.numpyop._base import Kind
+from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Permute, Regroup

@@ -9,9 +9,10 @@ from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._common import pair_keys
 from fepipe.ops._op import State
-from fepipe.ops.numpyop._base import NumpyOp, require_paired_keys
-from fepipe.ops.numpyop._sampling import channel_values
+from fepipe.ops.numpyop._base import NumpyOp
+from fepipe.ops.numpyop._levels import channel_values
 
 
 class _SequenceOp(NumpyOp):
@@ -19,7 +20,7 @@ class _SequenceOp(NumpyOp):
 
     def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        require_paired_keys(self)
+        pair_keys(self)
 
     def forward(self, data: list[Any], state: State) -> list[Any]:
         return list(map(self._convert, self.inputs, data))
@@ -42,7 +43,7 @@ class Tokenize(_SequenceOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.tokenize_fn = None if tokenize_fn is None else checks.function("tokenize_fn", tokenize_fn)
-        self.to_lower_case = checks.one_of("to_lower_case", to_lower_case, (True, False))
+        self.to_lower_case = checks.flag("to_lower_case", to_lower_case)
         self._pure = tokenize_fn is None
 
     def _convert(self, key: str, value: Any) -> list[str]:
@@ -123,7 +124,7 @@ class PadSequence(_SequenceOp):
         if not isinstance(value, str) and value == value:  # NaN may pad too.
             checks.number("value", value)
         self.value = value
-        self.append = checks.one_of("append", append, (True, False))
+        self.append = checks.flag("append", append)
 
     def _convert(self, key: str, value: Any) -> np.ndarray:
         is_empty_list = isinstance(value, list | tuple) and not value

@@ -12,19 +12,16 @@ from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._imaging import (
     Enhancement,
     ImageOp,
-    Range,
-    WholeRange,
-    bounds,
-    check_unit_range,
     converted,
     level,
     mapped,
     per_sample,
     rescaled,
-    whole_bounds,
+    warn_if_off_scale,
 )
+from fepipe.ops.numpyop._levels import full_scale
+from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
 from fepipe.ops.numpyop._rows import Column
-from fepipe.ops.numpyop._scaling import full_scale
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear
 
@@ -62,7 +59,7 @@ class Solarize(ImageOp):
         threshold = per_sample(draws.uniform(*self.threshold) * level(stack.dtype, self.threshold))
 
         def solarize(x: np.ndarray) -> np.ndarray:
-            check_unit_range(self, x)
+            warn_if_off_scale(self, x)
             return np.where(x < threshold, x, white - x)
 
         return mapped(stack, solarize)
@@ -104,7 +101,7 @@ class Posterize(ImageOp):
         kept = per_sample(-1 << 8 * whole.itemsize - draws.integers(low, high, len(low))).astype(whole)
 
         def posterize(x: np.ndarray) -> np.ndarray:
-            check_unit_range(self, x)
+            warn_if_off_scale(self, x)
             return converted(converted(x, whole) & kept, x.dtype)
 
         return mapped(stack, posterize)
@@ -125,7 +122,7 @@ class RandomGamma(ImageOp):
         gamma, white = per_sample(draws.uniform(*self.gamma_limit) / 100), full_scale(stack.dtype)
 
         def bend(x: np.ndarray) -> np.ndarray:
-            check_unit_range(self, x)
+            warn_if_off_scale(self, x)
             # The last bit of a power depends on the array's layout. Narrowing the result hides that.
             return (np.clip(x / np.float64(white), 0, 1) ** gamma * white).astype(np.float32)
 
@@ -161,7 +158,7 @@ class RandomBrightnessContrast(ImageOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self.brightness_limit = checks.number_range("brightness_limit", brightness_limit)
         self.contrast_limit = checks.number_range("contrast_limit", contrast_limit, -1)
-        self.brightness_by_max = checks.one_of("brightness_by_max", brightness_by_max, (True, False))
+        self.brightness_by_max = checks.flag("brightness_by_max", brightness_by_max)
         self._kind = Kind.POINTWISE if brightness_by_max else Kind.OPAQUE
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:

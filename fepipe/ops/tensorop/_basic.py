@@ -2,50 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fepipe import backends
 from fepipe._core import checks
 from fepipe._core.keys import Names, parse_keys, to_list
-from fepipe.backends._math import alike, channel_statistics, floating
+from fepipe.backends._math import alike, floating
 from fepipe.backends._pairing import fits, shape_text
 from fepipe.backends._shapes import RESIZE_MODES, axes_of, volume_shape
 from fepipe.backends._tensors import Tensor
 from fepipe.errors import ConfigError, ShapeError
+from fepipe.ops._common import DeleteBase, LambdaBase, pair_keys, require_pairs, wrong_keys
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
 from fepipe.ops.tensorop._base import TensorOp
 
 
-class LambdaOp(TensorOp):
+class LambdaOp(LambdaBase, TensorOp):
     """Call `fn(*inputs)` on the batch's tensors."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        inputs: Names = None,
-        outputs: Names = None,
-        mode: Names = None,
-        ds_id: Names = None,
-    ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        self.fn = checks.function("fn", fn)
-        self.in_list = True
 
-    def forward(self, data: list[Any], state: State) -> Any:
-        return self.fn(*data)
-
-
-class Delete(TensorOp):
+class Delete(DeleteBase, TensorOp):
     """Remove keys."""
-
-    def __init__(self, keys: Names, mode: Names = None, ds_id: Names = None) -> None:
-        super().__init__(keys, None, mode, ds_id)
-
-    def _removed_keys(self) -> Sequence[str]:
-        return self.inputs
 
     def _execute(self, node: Node, store: dict[str, Any], state: State, observer: Observer | None) -> None:
         for key in self.inputs:
@@ -57,22 +37,13 @@ class _EachOp(TensorOp):
 
     def __init__(self, inputs: Names, outputs: Names, mode: Names, ds_id: Names) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        require_pairs(self, "inputs", self.inputs, "outputs", self.outputs)
-        self.in_list = self.out_list = True
+        pair_keys(self)
 
     def forward(self, data: list[Any], state: State) -> list[Any]:
         return [self._apply(tensor) for tensor in data]
 
     def _apply(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
-
-
-def require_pairs(op: TensorOp, name: str, keys: list[str], other_name: str, other_keys: list[str]) -> None:
-    if not keys or len(keys) != len(other_keys):
-        raise ConfigError(
-            f"{type(op).__name__} needs one of {other_name} for each of {name}, and at least one, but has "
-            f"{name}={keys} and {other_name}={other_keys}."
-        )
 
 
 class Argmax(_EachOp):
@@ -140,7 +111,7 @@ class Normalize(_EachOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
-        if not channel_statistics(mean, std)[1].all():
+        if not checks.mean_and_std(mean, std)[1].all():
             raise ConfigError(f"std must be above 0, but is {std!r}.")
         self.mean, self.std = mean, std
 
@@ -178,7 +149,7 @@ class Average(TensorOp):
     def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if not self.inputs or len(self.outputs) != 1:
-            raise ConfigError(f"Average needs inputs and one output, but has {self.inputs} and {self.outputs}.")
+            raise wrong_keys(self, "inputs and one output")
         self.in_list = True
 
     def forward(self, data: list[Any], state: State) -> Tensor:
@@ -204,9 +175,9 @@ class Gather(TensorOp):
     ) -> None:
         sources, self.indices = parse_keys(inputs), parse_keys(indices)
         super().__init__([*self.indices, *sources], outputs, mode, ds_id)
-        require_pairs(self, "inputs", sources, "outputs", self.outputs)
+        require_pairs(self, inputs=sources, outputs=self.outputs)
         if len(self.indices) > 1:
-            require_pairs(self, "inputs", sources, "indices", self.indices)
+            require_pairs(self, inputs=sources, indices=self.indices)
         self.out_list = True
 
     def forward(self, data: list[Any], state: State) -> list[Any]:

@@ -10,9 +10,9 @@ from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._registry import tensors_of
 from fepipe.errors import ConfigError
+from fepipe.ops._common import require_pairs, wrong_keys
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
-from fepipe.ops.tensorop._basic import require_pairs
 
 
 class _Recorded(TensorOp):
@@ -26,7 +26,7 @@ class Watch(_Recorded):
     def __init__(self, inputs: Names, mode: Names = None, ds_id: Names = None) -> None:
         keys = parse_keys(inputs)
         if not keys:
-            raise ConfigError("Watch needs at least one key in inputs.")
+            raise wrong_keys(self, "at least one key", inputs=keys)
         super().__init__(keys, keys, mode, ds_id)
 
     def forward(self, data: list[Any], state: State) -> list[Any]:
@@ -56,9 +56,9 @@ class GradientOp(_Recorded):
         if bool(sources) == (model is not None):
             raise ConfigError("GradientOp differentiates by either inputs or a model's weights. Give exactly one.")
         super().__init__([*sources, *self.finals], outputs, mode, ds_id)
-        require_pairs(self, "finals", self.finals, "outputs", self.outputs)
+        require_pairs(self, finals=self.finals, outputs=self.outputs)
         if model is None:
-            require_pairs(self, "finals", self.finals, "inputs", sources)
+            require_pairs(self, finals=self.finals, inputs=sources)
         else:
             built(model, "GradientOp")
         self.model = model
@@ -99,7 +99,7 @@ class FGSM(_Recorded):
         ds_id: Names = None,
     ) -> None:
         super().__init__([data, loss], outputs, mode, ds_id)
-        require_pairs(self, "data", [data], "outputs", self.outputs)
+        require_pairs(self, data=[data], outputs=self.outputs)
         self.epsilon = checks.number("epsilon", epsilon)
         self.clip_low = None if clip_low is None else checks.number("clip_low", clip_low)
         least = -math.inf if self.clip_low is None else self.clip_low

@@ -15,6 +15,7 @@ from fepipe.backends._losses import MASK_ADVICE, REDUCTIONS, focal_alpha
 from fepipe.backends._pairing import checked_shares, fits, paired
 from fepipe.backends._protocol import Tensor
 from fepipe.errors import ConfigError
+from fepipe.ops._common import wrong_keys
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
 
@@ -36,18 +37,17 @@ class LossOp(TensorOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if type(self).forward.__module__.startswith("fepipe.") and (len(self.inputs), len(self.outputs)) != (2, 1):
-            raise ConfigError(
-                f"{type(self).__name__} takes inputs=(prediction, truth) and one output, but has "
-                f"inputs={self.inputs} and outputs={self.outputs}."
-            )
-        self.average_loss = average_loss
+            raise wrong_keys(self, "inputs=(prediction, truth) and one output")
+        self.average_loss = checks.flag("average_loss", average_loss)
 
     @property
     def pred_key(self) -> str:
+        """The key of the prediction."""
         return self.inputs[0]
 
     @property
     def true_key(self) -> str:
+        """The key of the truth."""
         return self.inputs[1]
 
     def _averaged(self, losses: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class CrossEntropy(LossOp):
         class_weights: Mapping[int, float] | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss)
-        self.from_logits = from_logits
+        self.from_logits = checks.flag("from_logits", from_logits)
         self.form = checks.one_of("form", form, (None, *CROSS_ENTROPIES))
         self.class_weights = _checked_weights("class_weights", class_weights)
 
@@ -198,8 +198,8 @@ class FocalLoss(LossOp):
         self.alpha = focal_alpha(alpha)
         self.sample_reduction = checks.one_of("sample_reduction", sample_reduction, REDUCTIONS)
         self.shape_reduction = checks.one_of("shape_reduction", shape_reduction, REDUCTIONS)
-        self.from_logits = from_logits
-        self.normalize = normalize
+        self.from_logits = checks.flag("from_logits", from_logits)
+        self.normalize = checks.flag("normalize", normalize)
 
     def forward(self, data: list[Any], state: State) -> Tensor:
         y_pred, y_true = data
@@ -235,8 +235,8 @@ class DiceLoss(LossOp):
         epsilon: float = 1e-6,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss)
-        self.soft_dice = soft_dice
-        self.channel_average = channel_average
+        self.soft_dice = checks.flag("soft_dice", soft_dice)
+        self.channel_average = checks.flag("channel_average", channel_average)
         self.channel_weights = _checked_weights("channel_weights", channel_weights)
         self.epsilon = checks.number("epsilon", epsilon, 0)
 

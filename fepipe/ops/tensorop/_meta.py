@@ -190,6 +190,7 @@ class Fuse(_MetaOp):
     def __init__(self, ops: TensorOp | Sequence[TensorOp]) -> None:
         self.ops = wrapping.members(self, ops, TensorOp)
         inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
+        self._temporary = wrapping.temporary_keys(self.ops)
         self._declare(inputs, outputs)
         updates = [[update for update in _updates_in([lone_node(op)]) if not update.defer] for op in self.ops]
         # The members that follow an update, and so must see the new weights.
@@ -205,11 +206,10 @@ class Fuse(_MetaOp):
         return self._removed
 
     def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
-        if not (self._changing and isinstance(state, StepState)):
-            run_ops(node.children, store, state, observer)
-            return
+        hidden = {key: store[key] for key in self._temporary if key in store}
         for child, after_update in zip(node.children, self._after_update, strict=True):
-            if after_update and state.updates.waiting:
+            if after_update and isinstance(state, StepState) and state.updates.waiting:
                 with state.backend.not_recording(state["tape"]):
                     state.updates.apply(last=False)
             run_ops([child], store, state, observer)
+        store.update(hidden)

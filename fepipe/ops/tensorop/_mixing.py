@@ -10,7 +10,8 @@ from fepipe.backends._math import floating
 from fepipe.backends._pairing import shape_text
 from fepipe.backends._protocol import Tensor
 from fepipe.backends._registry import tensors_of
-from fepipe.errors import ConfigError, LabelError, ShapeError
+from fepipe.errors import LabelError, ShapeError
+from fepipe.ops._common import wrong_keys
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
 
@@ -21,10 +22,7 @@ class _Mixing(TensorOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if (len(self.inputs), len(self.outputs)) != (2, 2):
-            raise ConfigError(
-                f"{type(self).__name__} takes inputs=(x, y) and two outputs, but has inputs={self.inputs} and "
-                f"outputs={self.outputs}."
-            )
+            raise wrong_keys(self, "inputs=(x, y) and two outputs")
         self.alpha = checks.number("alpha", alpha, 1e-30, 1e6)
 
     def _blendable(self, y: Tensor) -> Tensor:
@@ -62,7 +60,7 @@ class MixUpBatch(_Mixing):
         shared_beta: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, alpha)
-        self.shared_beta = shared_beta
+        self.shared_beta = checks.flag("shared_beta", shared_beta)
 
     def forward(self, data: list[Any], state: State) -> list[Tensor]:
         x, y = data

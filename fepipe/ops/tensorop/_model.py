@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fepipe._core import checks
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.keys import Names, to_list
 from fepipe._core.values import leaves, map_leaves
@@ -16,6 +17,7 @@ from fepipe.backends._shared import LAZY_SEED, map_within
 from fepipe.errors import ConfigError, FepipeError, OutputError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
+from fepipe.ops.tensorop._layer_choice import find_layer, layers_to_recompute
 
 _NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 _MOST_WAYS_TRIED = 8
@@ -71,66 +73,22 @@ class ModelOp(TensorOp):
         if trainable and not gradients:
             raise ConfigError("ModelOp(gradients=False) also needs trainable=False.")
         self.model = model
-        self.trainable = trainable
-        self.gradients = gradients
-        self.channels_last = channels_last
-        self.intermediate_layers = [self._layer(name) for name in to_list(intermediate_layers)]
+        self.trainable = checks.flag("trainable", trainable)
+        self.gradients = checks.flag("gradients", gradients)
+        self.channels_last = checks.flag("channels_last", channels_last)
+        self.intermediate_layers = [find_layer(model, name) for name in to_list(intermediate_layers)]
         if self.intermediate_layers and len(self.outputs) <= len(self.intermediate_layers):
             raise ConfigError(
                 f"outputs needs a key for the model's own output and then one for each of the "
                 f"{len(self.intermediate_layers)} intermediate_layers, but is {self.outputs}."
             )
-        self._recomputed = self._layers_to_recompute(gradient_checkpointing)
+        self._recomputed = layers_to_recompute(model, gradient_checkpointing, self.intermediate_layers)
         self._output_names = list(outputs) if isinstance(outputs, Mapping) else None
         self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else None)
         self._ways: dict[Any, _Way] = {}
 
     def get_fe_models(self) -> set[Model]:
         return {self.model}
-
-    def _layer(self, name: str | int) -> tuple[str, Any]:
-        layers = self._built.backend.layers(self.model)
-        if isinstance(name, int) and -len(layers) <= name < len(layers):
-            return list(layers.items())[name]
-        found = [path for path in layers if path == name] or [path for path in layers if path.endswith(f".{name}")]
-        if len(found) != 1:
-            raise ConfigError(
-                f"{self.model.model_name!r} has {len(found) or 'no'} layers called {name!r}."
-                f"{did_you_mean(name, layers)} Its layers: {quoted(path for path in found or layers if path)}."
-            )
-        return found[0], layers[found[0]]
-
-    def _layers_to_recompute(self, choice: Any) -> list[Any]:
-        if choice is False:
-            return []
-        layers_of = self._built.backend.layers
-        names = None if choice is True else to_list(choice)
-        chosen = self._blocks() if names is None else [self._layer(name)[1] for name in names]
-        # The output of a layer inside a recomputed one would be cut off from the gradients.
-        watched = {id(layer): name for name, layer in self.intermediate_layers}
-        free = [block for block in chosen if not any(id(x) in watched for x in list(layers_of(block).values())[1:])]
-        if names is not None and len(free) < len(chosen):
-            raise ConfigError(
-                f"One of the intermediate_layers ({quoted(watched.values())}) is inside a layer that "
-                "gradient_checkpointing names. Name other layers, or use gradient_checkpointing=True."
-            )
-        if names is None and not free:
-            raise ConfigError(
-                f"gradient_checkpointing=True finds no blocks in {self.model.model_name!r}, and running single layers "
-                "again saves little. Group its layers, as with a Sequential for each few, or name the layers."
-            )
-        return free
-
-    def _blocks(self) -> list[Any]:
-        """A block that is much of the model would save little, so its own blocks stand in for it if it has any."""
-        layers_of = self._built.backend.layers
-        whole, *parts = layers_of(self.model).values()
-        inner = {id(part): list(layers_of(part).values())[1:] for part in (whole, *parts)}
-        return [
-            part
-            for part in parts
-            if (own := inner[id(part)]) and (3 * len(own) <= len(parts) or not any(inner[id(x)] for x in own))
-        ]
 
     def _arrangement(self, names: list[str] | None) -> Callable[[Any], tuple[Sequence[Any], Mapping[str, Any]]]:
         """Decide once how the inputs become the model's arguments."""

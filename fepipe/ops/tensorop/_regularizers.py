@@ -15,6 +15,7 @@ from fepipe.backends._pairing import as_float
 from fepipe.backends._protocol import Backend, Model, Tensor
 from fepipe.backends._registry import get_backend, tensors_of
 from fepipe.errors import ConfigError
+from fepipe.ops._common import wrong_keys
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
 from fepipe.ops.tensorop._losses import LossOp
@@ -37,10 +38,7 @@ class L2Regularizaton(TensorOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if (len(self.inputs), len(self.outputs)) != (1, 1):
-            raise ConfigError(
-                f"L2Regularizaton takes one loss and has one output, but has inputs={self.inputs} and "
-                f"outputs={self.outputs}."
-            )
+            raise wrong_keys(self, "one loss and one output")
         built(model, "L2Regularizaton")
         self.model = model
         self.beta = checks.number("beta", beta, 0)
@@ -85,7 +83,7 @@ class SuperLoss(LossOp):
             checks.one_of("threshold", threshold, ["exp"]) if is_name else checks.number("threshold", threshold)
         )
         self.regularization = checks.number("regularization", regularization, 1e-30)
-        self.average_loss = average_loss
+        self.average_loss = checks.flag("average_loss", average_loss)
         self._backend: Backend | None = None
         # NaN stands for a mode that has seen no batch yet.
         self._means: dict[str, Any] = {mode: np.array(np.nan, np.float32) for mode in MODES if is_name}

@@ -1,0 +1,54 @@
+"""What NumpyOps and TensorOps of the same name share, and the checks on how many keys an op has."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.keys import Names
+from fepipe.errors import ConfigError
+from fepipe.ops._op import Op, State
+
+
+class LambdaBase(Op):
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Names = None,
+        outputs: Names = None,
+        mode: Names = None,
+        ds_id: Names = None,
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        self.fn = checks.function("fn", fn)
+        self.in_list = True
+
+    def forward(self, data: list[Any], state: State) -> Any:
+        return self.fn(*data)
+
+
+class DeleteBase(Op):
+    def __init__(self, keys: Names, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(keys, None, mode, ds_id)
+
+    def _removed_keys(self) -> Sequence[str]:
+        return self.inputs
+
+
+def wrong_keys(op: Op, needs: str, **keys: list[str]) -> ConfigError:
+    """Show the op's inputs and outputs, or else the lists that are given, by their argument's names."""
+    shown = keys or {"inputs": op.inputs, "outputs": op.outputs}
+    found = " and ".join(f"{name}={listed}" for name, listed in shown.items())
+    return ConfigError(f"{type(op).__name__} needs {needs}, but has {found}.")
+
+
+def require_pairs(op: Op, **keys: list[str]) -> None:
+    """Check that two arguments name equally many keys, and at least one."""
+    (name, first), (other_name, second) = keys.items()
+    if not first or len(first) != len(second):
+        raise wrong_keys(op, f"one of {other_name} for each of {name}, and at least one", **keys)
+
+
+def pair_keys(op: Op) -> None:
+    """Check that an op has one output for each input, and have its `forward` take and give lists."""
+    require_pairs(op, inputs=op.inputs, outputs=op.outputs)
+    op.in_list = op.out_list = True

@@ -1,0 +1,132 @@
+"""The bases of the built-in ops that work on many samples at once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import seeds
+from fepipe._core.draws import Draws, substreams
+from fepipe._core.keys import Names
+from fepipe._core.values import facts_of
+from fepipe.errors import DataError
+from fepipe.ops._common import pair_keys
+from fepipe.ops._observing import Observer
+from fepipe.ops._op import State
+from fepipe.ops._runner import Node
+from fepipe.ops.numpyop._base import NumpyOp, is_overridden, samples_of, snapshot
+from fepipe.ops.numpyop._collate import as_array, collate
+from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter, take
+from fepipe.ops.numpyop._stack import Fuser, Stack
+from fepipe.ops.numpyop._steps import Shape
+
+
+class BatchedOp(NumpyOp):
+    """A built-in op whose one implementation, `_apply`, takes many samples. `forward` gives it a batch of one."""
+
+    _pure = True
+    _batched = True
+
+    def _apply(self, columns: list[Any], draws: Draws) -> Sequence[Column]:
+        """Return one column for each output. Array inputs come as Stacks, and the others as lists."""
+        raise NotImplementedError
+
+    def _array_inputs(self) -> Sequence[bool]:
+        """Tell for each input whether it is an array."""
+        return [True] * len(self.inputs)
+
+    def _varies_size(self, shape: Shape) -> bool:
+        """Tell whether samples of this shape can come out in different shapes, and so must go one at a time."""
+        return False
+
+    def forward(self, data: Any, state: State) -> Any:
+        columns: list[Column] = [[value] for value in (data if self.in_list else [data])]
+        results = self._run(columns, np.array([seeds.loose_stream()], np.uint64), None)
+        return self._returned([snapshot(column[0]) for column in results])
+
+    def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
+        if store.dropped or is_overridden(self, store.whole_batch):
+            return super()._execute(node, store, state, observer)
+        columns = [store.columns[key] for key in self.inputs]
+        streams = store.streams ^ np.uint64(node.stream)
+        if store.whole_batch:
+            batches = [samples_of(key, column[0]) for key, column in zip(self.inputs, columns, strict=True)]
+            columns = [batch if isinstance(batch, np.ndarray) else list(batch) for batch in batches]
+            results = self._run(columns, substreams(streams, np.arange(len(columns[0]))), store.fuser)
+            results = [[_as_batch(key, column)] for key, column in zip(self.outputs, results, strict=True)]
+        else:
+            results = self._run(columns, streams, store.fuser)
+        store.columns.update(zip(self.outputs, results, strict=True))
+        return None
+
+    def _run(self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None) -> Sequence[Column]:
+        """Apply the op to each group of samples whose arrays have equal shapes and dtypes."""
+        flags = self._array_inputs()
+        columns = [
+            _arrays(key, column) if flag else column
+            for flag, key, column in zip(flags, self.inputs, columns, strict=True)
+        ]
+        groups = self._groups([column for flag, column in zip(flags, columns, strict=True) if flag], len(streams))
+        results = []
+        for numbers in groups:
+            parts = columns if len(groups) == 1 else [take(column, numbers) for column in columns]
+            prepared = [
+                _with_fuser(part, fuser) if flag else list(part) for flag, part in zip(flags, parts, strict=True)
+            ]
+            results.append(self._apply(prepared, Draws(streams[numbers])))
+        return [scatter(list(zip(groups, parts, strict=True))) for parts in zip(*results, strict=True)]
+
+    def _groups(self, columns: list[Column], count: int) -> list[np.ndarray]:
+        ragged = [column for column in columns if isinstance(column, list)]
+        groups: dict[Any, Any] = {(): np.arange(count)}
+        if ragged:
+            groups = defaultdict(list)
+            for number, items in enumerate(zip(*ragged, strict=True)):
+                groups[tuple((item.shape, item.dtype) for item in items)].append(number)
+        split = []
+        for numbers in map(np.asarray, groups.values()):
+            first = columns[0] if columns else None
+            shape = first.shape if isinstance(first, Stack) else () if first is None else first[numbers[0]].shape
+            split += list(numbers[:, None]) if self._varies_size(shape) else [numbers]
+        return split
+
+
+def _arrays(key: str, column: Column) -> Column:
+    """Return a column as a Stack, or as a list of arrays where their shapes or dtypes differ."""
+    if isinstance(column, list):
+        arrays = [as_array(item) for item in column]
+        for item, array in zip(column, arrays, strict=True):
+            if array is None:
+                advice = " Read a file with ReadImage, or map text to numbers, first." if isinstance(item, str) else ""
+                raise DataError(f"{key!r} must be an array of numbers, but is {facts_of(item)}.{advice}")
+        column = [np.asarray(array) for array in arrays]
+    stack = as_stack(column)
+    return column if stack is None else stack
+
+
+def _with_fuser(column: Any, fuser: Fuser | None) -> Stack:
+    stack = column if isinstance(column, Stack) else Stack(column)
+    stack.fuser = fuser
+    return stack
+
+
+def _as_batch(key: str, column: Column) -> Any:
+    if isinstance(column, list):
+        return collate(key, column)
+    return np.ascontiguousarray(column.array() if isinstance(column, Stack) else column)
+
+
+class UnivariateOp(BatchedOp):
+    """A built-in op that maps each input to the output at the same place, with one draw for all of them."""
+
+    def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        pair_keys(self)
+
+    def _apply(self, columns: list[Stack], draws: Draws) -> Sequence[Column]:
+        return [self._apply_to(stack, draws.again()) for stack in columns]
+
+    def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        """Return `stack.then(step)`, an array with a batch axis, or a list with one array for each sample."""
+        raise NotImplementedError

@@ -1,0 +1,43 @@
+"""What a value means in each dtype: white, rounding, and fill values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fepipe._core import checks
+from fepipe.errors import DataError
+
+FLOAT32 = np.dtype(np.float32)
+FillValue = float | Sequence[float] | None
+
+
+def full_scale(dtype: np.dtype) -> float:
+    """Return the value that stands for white: an integer type's largest, and 1 for floats."""
+    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
+
+
+def to_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Cast, rounding and saturating where the dtype is an integer one."""
+    if values.dtype.kind == "f" and dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        values = np.clip(np.rint(values), low, high)
+    return values.astype(dtype, copy=False)
+
+
+def checked_fill(name: str, value: FillValue) -> FillValue:
+    for entry in np.ravel(0 if value is None else value).tolist():
+        if entry == entry:  # NaN is a fair fill for floats.
+            checks.number(name, entry)
+    return value
+
+
+def channel_values(value: FillValue, channels: int, dtype: np.dtype) -> np.ndarray:
+    """Return a fill value as one entry a channel, in the image's dtype."""
+    values = np.ravel(0 if value is None else value)
+    if len(values) not in (1, channels):
+        raise DataError(f"The fill value {value!r} has {len(values)} entries, but the image has {channels} channels.")
+    if dtype.kind in "iu":
+        values, limits = np.rint(values) if values.dtype.kind == "f" else values, np.iinfo(dtype)
+        if not limits.min <= values.min() <= values.max() <= limits.max:
+            raise DataError(f"The fill value {value!r} does not fit the image's dtype, {dtype}.")
+    return np.resize(values, channels).astype(dtype)
