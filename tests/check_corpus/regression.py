@@ -119,7 +119,7 @@ def missing_values_in_a_column(fw, buggy):
 @bug("non-finite")
 def square_root_in_the_unused_branch_of_a_where(fw, buggy):
     def activation(x):
-        return B.where(x > 0, B.tensor_sqrt(0.25 + (x if buggy else fw.relu(x))) - 0.5, 0.1 * x)
+        return B.where(x > 0, (0.25 + (x if buggy else fw.relu(x))) ** 0.5 - 0.5, 0.1 * x)
 
     return regress(fw, fw.stack((8,), 32, activation, 1), curve())
 
