@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-quick lint docs api setup
 
 # make demo BACKEND=tensorflow
 demo: $(READY)
@@ -11,6 +11,18 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+test-quick: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow"
+
+# The manual, in build/site. It may load nothing from another host.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+	! grep -rEo --include='*.html' '<(script|link|img|iframe)[^>]* (src|href)="(https?:)?//[^"]*' build/site
+
+# Renew the snapshot of the public API.
+api: $(READY)
+	$(BIN)/python tests/docs/test_public_api.py
 
 lint: $(READY)
 	$(BIN)/ruff check

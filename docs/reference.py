@@ -1,0 +1,43 @@
+"""Make the API reference show each public class as `help` does, where its source alone does not tell."""
+
+import importlib
+import inspect
+
+import griffe
+
+# Their classes are plain, and importing them would load a framework.
+LEFT_AS_READ = "fepipe.architectures"
+
+
+def public_classes(module):
+    for name in module.exports or ():
+        if module[str(name)].is_class:
+            yield getattr(importlib.import_module(module.path), str(name)), module[str(name)]
+    for child in list(module.members.values()):
+        if not child.is_alias and child.is_module and child.name[0] != "_" and child.path != LEFT_AS_READ:
+            yield from public_classes(child)
+
+
+def constructor(cls):
+    """Spell out the parameters that a family of ops shares, and those of an inherited `__init__`."""
+    parameters = []
+    for name, parameter in inspect.signature(cls.__init__).parameters.items():
+        default = None if parameter.default is parameter.empty else repr(parameter.default)
+        kind = griffe.ParameterKind[parameter.kind.name.lower()]
+        if name[0] != "_":
+            parameters.append(griffe.Parameter(name, kind=kind, default="..." if "<" in str(default) else default))
+    return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
+
+
+class AsAtRunTime(griffe.Extension):
+    def on_package(self, *, pkg, **_):
+        classes = dict(public_classes(pkg))
+        for cls, read in classes.items():
+            read = read.final_target if read.is_alias else read
+            public_bases = [base for base in cls.__mro__[1:] if base in classes]
+            for name, member in read.inherited_members.items():
+                if name[0] != "_" and not any(hasattr(base, name) for base in public_bases):
+                    read.members[name] = griffe.Alias(name, member.final_target, parent=read)
+                    read.members[name].public = True
+            if inspect.isfunction(cls.__init__):
+                read.set_member("__init__", constructor(cls))
