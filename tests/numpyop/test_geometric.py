@@ -10,6 +10,7 @@ import pytest
 from geometric_ops import CASES, make, parametrized, scene
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fepipe.errors import ShapeError
 from fepipe.ops import numpyop as ops
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "geometric.json").read_text())
@@ -299,3 +300,10 @@ def test_a_mask_stays_in_line_with_its_image(name, arguments):
     offsets = (result["mask"] - result["x"])[inside]
     assert np.abs(offsets).max() <= 0.55
     assert np.abs(offsets.mean(0)).max() < 0.15
+
+
+def test_a_distortion_names_the_longest_side_that_opencv_takes():
+    op = ops.GridDistortion(image_in="x")
+    assert op.transform({"x": np.zeros((2, 32766), np.uint8)})["x"].shape == (2, 32766)
+    with pytest.raises(ShapeError, match="up to 32,766 pixels a side"):
+        op.transform({"x": np.zeros((2, 32767), np.uint8)})

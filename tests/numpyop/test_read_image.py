@@ -156,6 +156,24 @@ def test_16_bits_are_kept_or_scaled_and_never_clipped(read, suffix, pixels):
         assert np.array_equal(read(content), rgb // 256)
 
 
+@pytest.mark.parametrize("white", [1, 15, 100, 255, 1023])
+@pytest.mark.parametrize("variant", ["P2", "P3", "P5", "P6"])
+def test_a_pnm_is_scaled_by_its_own_white_except_as_a_mask(read, variant, white):
+    levels = np.array([0, 1, white // 3, white], "u1" if white < 256 else ">u2")
+    values = levels.repeat(3 if variant in ("P3", "P6") else 1)
+    body = values.tobytes() if variant in ("P5", "P6") else " ".join(map(str, values)).encode()
+    content = f"{variant}\n# 7 7\n4 1\n{white}\n".encode() + body
+    expected = np.rint(levels / white * np.iinfo(levels.dtype).max)
+    assert read(content, depth="stored").tolist() == [[[level] * 3 for level in expected]]
+    assert read(content, color_flag="mask").ravel().tolist() == levels.tolist()
+
+
+def test_a_one_bit_pnm_mask_gives_0_and_1_and_a_value_above_white_is_damage(read):
+    assert read(encoded(IDS > 1, "PPM"), color_flag="mask")[..., 0].tolist() == [[0, 0], [1, 1]]
+    with pytest.raises(DataError, match="200, above its stated maximum of 15"):
+        read(b"P5 2 1 15\n\x00\xc8")
+
+
 def test_mixed_depths_are_reported_once_or_brought_to_one(tmp_path):
     (tmp_path / "a.png").write_bytes(encoded(IDS, "PNG"))
     (tmp_path / "b.png").write_bytes(encoded(DEEP, "PNG"))

@@ -33,7 +33,9 @@ _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_DAMAGE = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST|progression", re.IGNORECASE)
 _JPEG_LEFTOVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _MOST_JPEG_SLACK = 16
-_LOW_BIT_GREY = {"L;2": 85, "L;4": 17}
+# By a grey PNG's bits: what Pillow multiplies its values by.
+_LOW_BIT_GREY = {2: 85, 4: 17}
+_PNM_WHITE = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d+)){3}")
 
 
 class Decoded(NamedTuple):
@@ -60,7 +62,7 @@ def decode(data: bytes, max_pixels: int, as_ids: bool = False) -> Decoded:
             return _png(data, as_ids)
         if name == "TIFF":
             return _tiff(data, as_ids)
-        return Decoded(_with_opencv(data), name) if name == "PNM" else _with_pillow(data, name, as_ids)
+        return _pnm(data, as_ids) if name == "PNM" else _with_pillow(data, name, as_ids)
     except (DataError, MemoryError, Warning):
         raise
     except Image.DecompressionBombError as error:
@@ -189,6 +191,22 @@ def _png(data: bytes, as_ids: bool) -> Decoded:
     return Decoded(pixels, "PNG", image.getexif().get(_ORIENTATION, 1) if b"eXIf" in data else 1)
 
 
+def _pnm(data: bytes, as_ids: bool) -> Decoded:
+    if data[1:2] in b"123":  # OpenCV needs white space after the last number of a text file.
+        data += b"\n"
+    if (header := _PNM_WHITE.match(data)) is None:
+        return Decoded(_with_opencv(data) // np.uint8(255 if as_ids else 1), "PNM")
+    white = int(header[1])
+    full = 255 if white <= 255 else 65535
+    if white == full or not 0 < white < full:
+        return Decoded(_with_opencv(data), "PNM")
+    # OpenCV scales some variants by the header's white and others not, so it is told that there is nothing to scale.
+    pixels = _with_opencv(data[: header.start(1)] + b"%d" % full + data[header.end(1) :])
+    if pixels.max() > white:
+        raise ValueError(f"it holds the value {pixels.max()}, above its stated maximum of {white}")
+    return Decoded(pixels if as_ids else np.rint(pixels * (full / white)).astype(pixels.dtype), "PNM")
+
+
 def _tiff_tags(file: IO[bytes]) -> Any:
     head = file.read(16)
     tags = TiffImagePlugin.ImageFileDirectory_v2(head if b"+" in head[:4] else head[:8])
@@ -221,7 +239,7 @@ def _with_opencv(data: bytes) -> np.ndarray:
 
 def _with_pillow(data: bytes, name: str, as_ids: bool) -> Decoded:
     image = _READERS[name](io.BytesIO(data))
-    stretch = _LOW_BIT_GREY.get(image.tile[0].args, 1) if name == "PNG" else 1
+    stretch = _LOW_BIT_GREY.get(data[24], 1) if name == "PNG" and image.mode == "L" else 1
     if name == "TIFF":  # Pillow applies its limit again when it has to find the memory itself.
         image.im = Image.new(image.mode, (image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT])).im
     image.load()

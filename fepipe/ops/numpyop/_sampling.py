@@ -7,12 +7,14 @@ import cv2
 import numpy as np
 
 from fepipe._core import checks
+from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._levels import FillValue, channel_values, checked_fill, to_dtype
 
 NEAREST, LINEAR, CUBIC, AREA, LANCZOS = range(5)
 CONSTANT, REPLICATE, REFLECT, WRAP, REFLECT_101 = range(5)
 _INTERPOLATED_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
 _MOST_CHANNELS = 4
+_LONGEST_REMAPPED_SIDE = 2**15 - 2
 _INTERPOLATION_NAMES = {
     "nearest_neighbor": NEAREST,
     "bilinear": LINEAR,
@@ -97,6 +99,11 @@ class Sampling:
 
     def remap(self, image: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Read each output pixel at the input's indices `x` and `y`."""
+        if max(image.shape[:2]) > _LONGEST_REMAPPED_SIDE:
+            raise ShapeError(
+                f"OpenCV distorts images of up to {_LONGEST_REMAPPED_SIDE:,} pixels a side, but this one has shape "
+                f"{image.shape}. Crop or resize it first."
+            )
         x, y = np.ascontiguousarray(x, np.float32), np.ascontiguousarray(y, np.float32)
         return self.run(lambda part, fill: cv2.remap(part, x, y, self._warp_flags, None, self.border, fill), image)
 
