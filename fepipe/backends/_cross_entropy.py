@@ -13,7 +13,7 @@ from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor, Tensors
 from fepipe.errors import ConfigError, LabelError, ShapeError
 
-EPSILON = 1e-7
+_EPSILON = 1e-7
 ClassWeights = Mapping[int, float] | None
 _TEXT_LABELS = (
     "The labels are text or other objects, and must be class numbers from 0. Number them in the Pipeline, as with "
@@ -22,7 +22,7 @@ _TEXT_LABELS = (
 
 
 def _clipped(tensors: Tensors, probabilities: Tensor) -> Tensor:
-    return tensors.clip(probabilities, EPSILON, 1 - EPSILON)
+    return tensors.clip(probabilities, _EPSILON, 1 - _EPSILON)
 
 
 def _weights(
@@ -165,7 +165,7 @@ def sparse_categorical_crossentropy(
             losses = -tensors.call("log", _clipped(tensors, tensors.pick(rows, labels)))
     except Exception:
         if tensors.has_value(y_true):
-            check_labels(y_true, rows.shape[-1])
+            _blame_labels(y_true, rows.shape[-1])
         raise
     if at_once:
         return losses
@@ -174,7 +174,8 @@ def sparse_categorical_crossentropy(
     return _reduced(tensors, losses if is_plain else tensors.reshape(losses, layout[:-1]), average_loss)
 
 
-def check_labels(labels: Tensor, classes: int) -> None:
+def _blame_labels(labels: Tensor, classes: int) -> None:
+    """Raise in place of the framework's own error, if a label is its cause."""
     try:
         require_labels(tensors_of(labels).to_numpy(labels), classes, f"the prediction has {classes} classes")
     except Exception as error:

@@ -116,7 +116,7 @@ def dice_score(
 ) -> Tensor:
     """Return 2 * sum(p * y) / (sum(p) + sum(y) + epsilon) for each sample and channel.
 
-    The channels are on axis 1 on torch, and otherwise last.
+    The channels are on axis 1 on torch, and otherwise last. A truth with one channel may have it last on torch too.
 
     Args:
         soft_dice: square p and y in the denominator.

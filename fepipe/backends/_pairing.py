@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from fepipe._core.labels import label_error
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor
-from fepipe.errors import LabelError, ShapeError
+from fepipe.errors import ShapeError
 
 _ROUNDING = 1e-4
 
@@ -29,14 +28,27 @@ def as_float(tensor: Tensor) -> Tensor:
     return tensor if tensors.dtype(tensor) in ("float32", "float64") else tensors.cast(tensor, "float32")
 
 
+def _with_channel_first(y_pred: Tensor, y_true: Tensor) -> Tensor:
+    """Take a mask as it comes from its file, (H, W, 1), for a prediction of (1, H, W). Refuse any other misfit."""
+    shape, tensors = tuple(y_pred.shape), tensors_of(y_pred)
+    is_channels_last = len(shape) > 3 and fits((shape[0], *shape[2:], shape[1]), y_true.shape)
+    if is_channels_last and shape[1] == 1 and tensors.channel_axis == 1:
+        return tensors_of(y_true).reshape(y_true, shape)
+    raise ShapeError(
+        f"The prediction has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. An element-wise loss "
+        "needs equal shapes, or it would broadcast and compare each prediction with other samples' truths. "
+        + (
+            "Move the truth's channels first in the Pipeline, with ChannelTranspose."
+            if is_channels_last
+            else "Give the truth the missing axis in the Pipeline, as with ExpandDims, or reshape the model's output."
+        )
+    )
+
+
 def paired(y_pred: Tensor, y_true: Tensor) -> tuple[Tensor, Tensor]:
     """Return both in the prediction's float type, for a loss that compares them element by element."""
     if not fits(y_pred.shape, y_true.shape):
-        raise ShapeError(
-            f"The prediction has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. An element-wise loss "
-            "needs equal shapes, or it would broadcast and compare each prediction with other samples' truths. "
-            "Give the truth the missing axis in the Pipeline, as with ExpandDims, or reshape the model's output."
-        )
+        y_true = _with_channel_first(y_pred, y_true)
     tensors, y_pred = tensors_of(y_pred, y_true), as_float(y_pred)
     y_true = tensors.constant(y_true, y_pred)
     if any(size is None for size in (*y_pred.shape[1:], *y_true.shape[1:])):
@@ -50,10 +62,7 @@ def checked_labels(labels: Tensor, wrong: Tensor, rule: str) -> Tensor:
     tensors = tensors_of(labels)
 
     def fail() -> None:
-        marks = np.atleast_1d(tensors.to_numpy(wrong))
-        error = LabelError(f"The label {np.atleast_1d(tensors.to_numpy(labels))[marks][0]:g} is out of range: {rule}")
-        error.rows = np.unique(np.nonzero(marks)[0]).tolist()  # type: ignore[attr-defined]
-        raise error
+        raise label_error(tensors.to_numpy(labels), tensors.to_numpy(wrong), rule)
 
     return tensors.checked(labels, wrong, fail)
 

@@ -133,6 +133,19 @@ def test_dice_score_options(kind):
 
 
 @every_kind
+@pytest.mark.parametrize("loss", [DiceLoss, FocalLoss, MeanSquaredError, CrossEntropy])
+def test_a_mask_is_taken_as_it_comes_from_its_file(kind, loss):
+    chances, mask = laid_out(kind, special.expit(SCORES).reshape(2, 1, 3, 4)), BITS.reshape(2, 1, 3, 4)
+    expected = alone(kind, loss(*KEYS), p=chances, y=laid_out(kind, mask))["l"]
+    assert alone(kind, loss(*KEYS), p=chances, y=np.moveaxis(mask, 1, -1))["l"] == expected
+
+
+def test_a_truth_with_several_channels_last_is_refused_on_torch():
+    with pytest.raises(ShapeError, match="ChannelTranspose"):
+        alone("torch", DiceLoss(*KEYS), p=np.ones((2, 3, 4, 5)), y=np.ones((2, 4, 5, 3)))
+
+
+@every_kind
 @pytest.mark.parametrize(("p", "y"), [([[0, 1]], [0]), ([[0, 1]], [[0]]), ([[0, 1]], [[1, 0]]), ([[0]], [1])])
 def test_a_probability_of_zero_is_clipped(kind, p, y):
     assert alone(kind, CrossEntropy(*KEYS), p=np.float32(p), y=y)["l"] == pytest.approx(-math.log(1e-7))
@@ -280,6 +293,7 @@ def test_a_nan_batch_does_not_spoil_the_running_mean(backend):
         (lambda: FocalLoss(*KEYS, alpha=2), "alpha"),
         (lambda: FocalLoss(*KEYS, shape_reduction="max"), "shape_reduction"),
         (lambda: DiceLoss(*KEYS, channel_weights=[1, 2]), "must be a dict"),
+        (lambda: CrossEntropy(*KEYS, from_logits="False"), "from_logits must be True or False"),
         (lambda: CrossEntropy(*KEYS, class_weights={"a": 1}), "key of class_weights"),
         (lambda: SuperLoss(ModelOp), "wraps a LossOp"),
         (lambda: SuperLoss(Hinge(*KEYS), threshold="mean"), "threshold"),

@@ -214,7 +214,8 @@ class FocalLoss(LossOp):
 class DiceLoss(LossOp):
     """The negative Dice score, from -1 to 0, of probabilities against masks of the same shape.
 
-    The channels are on axis 1 on torch and last on TensorFlow. A single mask needs that axis too.
+    The channels are on axis 1 on torch and last on TensorFlow. A single mask needs that axis too, and may
+    keep it last on both, as ReadImage gives it.
 
     Args:
         soft_dice: square the prediction and the truth in the denominator.
