@@ -121,7 +121,8 @@ def image_ops(rng, shape, dtype, count):
         elif choice == 3:
             is_float = True
             spread = [0.2 + 0.1 * channel for channel in range(channels)]
-            chain.append(rng.choice([ops.Normalize("x", "x", mean=spread, std=spread), ops.Minmax("x", "x")]))
+            normalize = ops.Normalize("x", "x", mean=spread, std=spread, max_pixel_value=200)
+            chain.append(rng.choice([normalize, ops.Minmax("x", "x")]))
         else:
             chain.append(wrapped())
     last = ops.ChannelTranspose("x", "x") if len(shape) == 3 else ops.ExpandDims("x", "x", axis=rng.choice([0, -1]))

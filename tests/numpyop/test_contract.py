@@ -42,7 +42,7 @@ ARGUMENTS = {
     "Fuse": ([ops.GaussianNoise("x", "x"), ops.Flip(image_in="x")],),
     "LambdaOp": {"fn": flipped},
     "LongestMaxSize": {"max_size": 30},
-    "Normalize": {"mean": 0.5, "std": 0.2},
+    "Normalize": {"mean": 0.5, "std": 0.2, "max_pixel_value": 2},
     "OneOf": (ops.Brightness("x", "x"), ops.Blur("x", "x")),
     "Onehot": {"num_classes": COUNT},
     "PadIfNeeded": {"min_height": 25, "min_width": 30},

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
+import fepipe as fe
+from fepipe.datasets import NumpyDataset
 from fepipe.errors import ConfigError, DataError, FepipeWarning, ShapeError
 from fepipe.ops import numpyop as ops
 
@@ -352,6 +354,18 @@ def test_to_array_takes_lists_pictures_and_text():
 def test_floats_on_another_scale_are_reported(name):
     with pytest.warns(FepipeWarning, match=f"{name}.*before Normalize"):
         run(name, run("Normalize", PHOTO))
+
+
+@pytest.mark.parametrize("first", [ops.ToFloat, ops.Minmax])
+def test_scaling_twice_is_reported(first):
+    data = NumpyDataset({"x": np.stack([PHOTO] * 4)})
+    with pytest.warns(FepipeWarning, match="Normalize.*scaled already. Pass max_pixel_value=1"):
+        fe.Pipeline(data, batch_size=2, ops=[first("x", "x"), ops.Normalize("x", "x")], num_process=0).get_results()
+
+
+@pytest.mark.parametrize(("image", "white"), [(PHOTO / 255, 1), (PHOTO + 0.5, 255), (PHOTO % 2 * 1.0, 255)])
+def test_floats_that_suit_max_pixel_value_pass_in_silence(image, white):
+    np.testing.assert_allclose(run("Normalize", image, mean=0, std=1, max_pixel_value=white), image / white, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from scipy import stats
 from tensorop_kit import KINDS, alone, laid_out, stepped
 
 import fepipe as fe
-from fepipe.errors import ConfigError, DataError, LabelError, ShapeError
+from fepipe.errors import ConfigError, DataError, FepipeWarning, LabelError, ShapeError
 from fepipe.ops.tensorop import (
     Argmax,
     Average,
@@ -122,3 +122,8 @@ def test_class_numbers_are_not_blended(kind, op):
 def test_wrong_arguments_fail_at_once(make, words):
     with pytest.raises(ConfigError, match=words):
         make()
+
+
+def test_warm_up_reports_scaling_twice(backend):
+    with pytest.warns(FepipeWarning, match="Normalize.*scaled already"):
+        stepped(backend, [Normalize("x", "x")], {"x": IMAGES / np.float32(255)}, ["x"], train=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +12,7 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._common import warn_if_scaled_already
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._collate import as_array
@@ -18,6 +20,9 @@ from fepipe.ops.numpyop._levels import FLOAT32, full_scale
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Fuser, Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, Regroup, channels_of
+
+# Reading the values breaks a fused run, so each op does it once. It is noted here, which leaves the op unchanged.
+_HAVE_LOOKED: "WeakSet[Normalize]" = WeakSet()
 
 
 class Minmax(UnivariateOp):
@@ -82,6 +87,9 @@ class Normalize(UnivariateOp):
         self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
+        if stack.dtype.kind == "f" and self not in _HAVE_LOOKED:
+            _HAVE_LOOKED.add(self)
+            warn_if_scaled_already(self, stack.array, self.max_pixel_value)
         centre, spread = (np.ravel(term) * self.max_pixel_value for term in (self.mean, self.std))
         step = Pointwise(Linear(centre, 1 / spread), FLOAT32)
         count = max(len(centre), len(spread))

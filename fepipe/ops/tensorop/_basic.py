@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fepipe import backends
@@ -13,7 +14,7 @@ from fepipe.backends._pairing import fits, shape_text
 from fepipe.backends._shapes import RESIZE_MODES, axes_of, volume_shape
 from fepipe.backends._tensors import Tensor
 from fepipe.errors import ConfigError, ShapeError
-from fepipe.ops._common import DeleteBase, LambdaBase, pair_keys, require_pairs, wrong_keys
+from fepipe.ops._common import DeleteBase, LambdaBase, pair_keys, require_pairs, warn_if_scaled_already, wrong_keys
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
@@ -114,6 +115,11 @@ class Normalize(_EachOp):
         if not checks.mean_and_std(mean, std)[1].all():
             raise ConfigError(f"std must be above 0, but is {std!r}.")
         self.mean, self.std = mean, std
+
+    def forward(self, data: list[Any], state: State) -> list[Any]:
+        for tensor in data if state.get("warmup") else ():
+            warn_if_scaled_already(self, partial(backends.to_number, tensor), self.max_pixel_value)
+        return super().forward(data, state)
 
     def _apply(self, tensor: Tensor) -> Tensor:
         return backends.normalize(tensor, self.mean, self.std, self.max_pixel_value)
