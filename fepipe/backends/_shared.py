@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +18,16 @@ from fepipe.errors import CheckpointError, ConfigError
 OPTIMIZER_NAMES = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
 # A model that makes weights on its first call has this attribute until then: the seed that they are drawn from.
 LAZY_SEED = "_fepipe_lazy_seed"
+
+
+def private_part(release: str, owner: Any, path: str) -> Any:
+    """Follow a dotted path from an object, or from the module of that name, that a later `release` may have dropped."""
+    try:
+        return operator.attrgetter(path)(importlib.import_module(owner) if isinstance(owner, str) else owner)
+    except (ImportError, AttributeError):
+        raise ConfigError(
+            f"fepipe needs {path}, which {release} lacks. Upgrade fepipe, or install an earlier release."
+        ) from None
 
 
 def parse_device(name: str | None, gpus: int, why_no_gpu: Callable[[], str]) -> int | None:

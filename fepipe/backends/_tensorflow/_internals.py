@@ -1,24 +1,23 @@
-"""Every use of a private part of Keras or TensorFlow, in one place."""
+"""The private parts of Keras and TensorFlow. Only `_primitives` and `_kernels` use others, through `of_tensorflow`."""
 
 import copy
 import random
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import context as eager_context
 
 from fepipe._core.seeds import generators_kept
-from fepipe.errors import ConfigError
+from fepipe.backends._shared import private_part
 
-
-def _private(owner: Any, name: str) -> Any:
-    try:
-        return getattr(owner, name)
-    except AttributeError:
-        raise ConfigError(f"fepipe needs {name}, which Keras {keras.__version__} lacks. Use Keras 3.16.") from None
+_of_keras = partial(private_part, f"Keras {keras.__version__}")
+of_tensorflow = partial(private_part, f"TensorFlow {tf.__version__}")
 
 
 def named_layers(model: Any, name_of: Callable[[Any, int], str]) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def named_layers(model: Any, name_of: Callable[[Any, int], str]) -> dict[str, An
         if id(layer) not in seen:
             seen.add(id(layer))
             found[path if path not in found else f"{path}#{len(found)}"] = layer
-            inner = [each for each in _private(layer, "_layers") if not isinstance(each, keras.layers.InputLayer)]
+            inner = [each for each in _of_keras(layer, "_layers") if not isinstance(each, keras.layers.InputLayer)]
             for place, each in enumerate(inner):
                 visit(f"{path}.{name_of(each, place)}".removeprefix("."), each)
 
@@ -45,20 +44,55 @@ def layers_by_place(model: Any) -> dict[str, Any]:
 
 def stored(variable: Any) -> Any:
     """Return the tf.Variable itself. Under mixed precision, `value` may be a rounded copy."""
-    return _private(variable, "_value") if isinstance(variable, keras.Variable) else variable
+    return _of_keras(variable, "_value") if isinstance(variable, keras.Variable) else variable
 
 
 def with_mask_of(old: Any, new: Any) -> Any:
     """Hand on the padding mask that Keras hangs on a tensor."""
-    masking = _private(keras, "src").backend.common.masking
-    if (mask := _private(masking, "get_keras_mask")(old)) is not None:
-        masking.set_keras_mask(new, mask)
+    if (mask := _of_keras(keras, "src.backend.common.masking.get_keras_mask")(old)) is not None:
+        _of_keras(keras, "src.backend.common.masking.set_keras_mask")(new, mask)
     return new
+
+
+def with_logits_of(old: Any, new: Any) -> Any:
+    """Hand on the logits that a softmax or sigmoid hangs on its result, which Keras's cross-entropies read."""
+    if (logits := getattr(old, "_keras_logits", None)) is not None:
+        new._keras_logits = logits
+    return new
+
+
+def is_working_out_shapes() -> bool:
+    """Tell whether Keras is running layers in a graph that it will throw away."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith("scratch_graph"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+def is_recording(tape: Any) -> bool:
+    """A wrong False only has the tape record the gradient's own steps as well."""
+    return getattr(tape, "_recording", False)
+
+
+def gradient_engine() -> CodeType:
+    """Return the code that runs a tape's backward pass."""
+    return of_tensorflow("tensorflow.python.eager.imperative_grad", "imperative_grad").__code__
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    frame: FrameType | None = sys._getframe(1)
+    engine = gradient_engine()
+    while frame is not None and frame.f_code is not engine:
+        frame = frame.f_back
+    if frame is not None:
+        # A tape has no such hook, but what is left in the engine's frame is freed as that returns.
+        frame.f_locals[f"fepipe {id(callback)}"] = marker = type("Marker", (), {})()
+        weakref.finalize(marker, callback).atexit = False
 
 
 def call_context() -> Callable[[], AbstractContextManager[None]]:
     """Return a way back into what the running layer inherits from its callers: `training`, and the autocast dtype."""
-    state = _private(_private(keras, "src").backend.common, "global_state")
+    state = _of_keras(keras, "src.backend.common.global_state")
     now = {name: copy.copy(state.get_global_attribute(name)) for name in ("current_call_ctx", "autocast_scope")}
 
     @contextmanager
@@ -75,7 +109,7 @@ def call_context() -> Callable[[], AbstractContextManager[None]]:
 @contextmanager
 def eager_seeds_kept() -> Iterator[None]:
     """Once seeded, eager `tf.random` takes a new seed from one generator for each call. Lend the block another."""
-    context = eager_context.context()
+    context = of_tensorflow("tensorflow.python.eager.context", "context")()
     with ExitStack() as stack:
         if (own := getattr(context, "_rng", None)) is not None:
             stack.callback(setattr, context, "_rng", own)
@@ -85,12 +119,12 @@ def eager_seeds_kept() -> Iterator[None]:
 
 def own_weights(layer: Any) -> list[Any]:
     """List the layer's own variables that gradients can train, whether or not it is frozen now."""
-    return list(_private(layer, "_trainable_variables"))
+    return list(_of_keras(layer, "_trainable_variables"))
 
 
 def own_buffers(layer: Any) -> list[Any]:
-    generators = _private(layer, "_seed_generators")
-    return [*_private(layer, "_non_trainable_variables"), *(generator.state for generator in generators)]
+    generators = _of_keras(layer, "_seed_generators")
+    return [*_of_keras(layer, "_non_trainable_variables"), *(generator.state for generator in generators)]
 
 
 def declared_inputs(model: Any) -> list[Any]:
@@ -103,13 +137,13 @@ def computing_in(dtype: str, layers: Iterable[Any], variables: Iterable[Any]) ->
     with ExitStack() as stack:
 
         def lend(owner: Any, name: str, value: Any) -> None:
-            stack.callback(object.__setattr__, owner, name, _private(owner, name))
+            stack.callback(object.__setattr__, owner, name, _of_keras(owner, name))
             object.__setattr__(owner, name, value)
 
         for layer in layers:
             lend(layer, "_dtype_policy", keras.DTypePolicy(dtype))
             # A model casts to the dtype of its symbolic inputs, and a Sequential to that of its InputLayer too.
-            input_layers = [each for each in _private(layer, "_layers") if isinstance(each, keras.layers.InputLayer)]
+            input_layers = [each for each in _of_keras(layer, "_layers") if isinstance(each, keras.layers.InputLayer)]
             for declared in (*declared_inputs(layer), *input_layers):
                 if "float" in declared.dtype:
                     lend(declared, "_dtype", dtype)
@@ -130,4 +164,4 @@ def flat_caller(concrete: Any) -> Callable[..., Any]:
 def global_seed_state() -> Any:
     """Return the variable behind unseeded `keras.random` calls."""
     with generators_kept(), tf.init_scope():  # Making it, on first use, draws from Python's generator.
-        return _private(_private(keras, "src").random.seed_generator, "global_seed_generator")().state
+        return _of_keras(keras, "src.random.seed_generator.global_seed_generator")().state

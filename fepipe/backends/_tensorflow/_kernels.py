@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tensorflow as tf
-from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from fepipe.backends._tensorflow._internals import of_tensorflow
+
+_Space = of_tensorflow("tensorflow.tsl.profiler.protobuf.xplane_pb2", "XSpace")
 
 
 @contextmanager
@@ -18,7 +21,7 @@ def kernel_times(rows: list[tuple[str, int, float]]) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         with tf.profiler.experimental.Profile(folder):
             yield
-        spaces = [xplane_pb2.XSpace.FromString(path.read_bytes()) for path in Path(folder).rglob("*.xplane.pb")]
+        spaces = [_Space.FromString(path.read_bytes()) for path in Path(folder).rglob("*.xplane.pb")]
     for plane in (plane for space in spaces for plane in space.planes):
         for event in (event for line in plane.lines for event in line.events):
             # A kernel's event is called "node:Type", and the runtime's own have "::" or no colon.

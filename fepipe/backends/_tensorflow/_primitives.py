@@ -12,15 +12,11 @@ import tensorflow as tf
 
 from fepipe.backends._primitives import Call, Watch
 from fepipe.backends._protocol import Tensor
-from fepipe.errors import ConfigError
+from fepipe.backends._tensorflow._internals import gradient_engine, of_tensorflow
 
-try:
-    from tensorflow.python.eager.backprop import _gradient_function
-    from tensorflow.python.eager.imperative_grad import imperative_grad
-    from tensorflow.python.framework.op_callbacks import add_op_callback, remove_op_callback
-except ImportError as error:
-    raise ConfigError(f"fepipe cannot watch primitives on TensorFlow {tf.__version__}: {error}.") from None
-
+_add_callback = of_tensorflow("tensorflow.python.framework.op_callbacks", "add_op_callback")
+_remove_callback = of_tensorflow("tensorflow.python.framework.op_callbacks", "remove_op_callback")
+_DIFFERENTIATING = (of_tensorflow("tensorflow.python.eager.backprop", "_gradient_function").__code__, gradient_engine())
 _NAMES = {
     **dict.fromkeys(("real_div", "reciprocal"), "div"),
     **dict.fromkeys(("mat_mul", "batch_mat_mul", "einsum"), "matmul"),
@@ -51,7 +47,7 @@ def _floats(tensors: Sequence[Any]) -> list[tuple[Hashable, Tensor]]:
 
 def _gradient_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in (_gradient_function.__code__, imperative_grad.__code__):
+    while frame is not None and frame.f_code not in _DIFFERENTIATING:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _RECOMPUTING:
             return None
         frame = frame.f_back
@@ -100,9 +96,9 @@ class _Callback:
 @contextmanager
 def watching(watch: Watch) -> Iterator[None]:
     callback = _Callback(watch)
-    add_op_callback(callback)
+    _add_callback(callback)
     try:
         yield
     finally:
-        remove_op_callback(callback)
+        _remove_callback(callback)
         callback._sites.clear()

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from fepipe.backends._protocol import Tensor
-from fepipe.backends._tensorflow._internals import with_mask_of
+from fepipe.backends._tensorflow._internals import is_working_out_shapes, with_logits_of, with_mask_of
 
 
 def tapped(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:
@@ -22,11 +22,7 @@ def tapped(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:
     def forward(value: Tensor) -> Any:
         return tf.identity(value), backward
 
-    result = with_mask_of(tensor, tf.custom_gradient(forward)(tensor))
-    # Keras's cross-entropies read the logits that a softmax or sigmoid hangs on its result.
-    if (logits := getattr(tensor, "_keras_logits", None)) is not None:
-        result._keras_logits = logits
-    return result
+    return with_logits_of(tensor, with_mask_of(tensor, tf.custom_gradient(forward)(tensor)))
 
 
 @contextmanager
@@ -40,7 +36,4 @@ def eagerly() -> Iterator[None]:
 
 
 def only_shapes() -> bool:
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    while graph is not None and not getattr(graph, "name", "").startswith("scratch_graph"):
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    return is_working_out_shapes()

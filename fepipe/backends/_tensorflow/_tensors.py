@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fepipe.backends._tensorflow._internals import global_seed_state
+from fepipe.backends._tensorflow._internals import global_seed_state, is_recording
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.errors import ConfigError
 
@@ -174,7 +174,7 @@ class TensorflowTensors(Eager):
     def gradients(
         self, target: Tensor, sources: Sequence[Tensor], tape: Any, higher_order: bool, retain: bool
     ) -> list[Tensor | None]:
-        is_open = getattr(_required(tape), "_recording", False)
+        is_open = is_recording(_required(tape))
         with tape.stop_recording() if is_open and not higher_order else nullcontext():
             found = tape.gradient(target, list(sources))
         return [gradient if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]

@@ -1,14 +1,13 @@
 """PyTorch's memory, as a `MemoryAdapter`."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import torch
 
-from fepipe._core.values import leaves
 from fepipe.backends._memory import Block, DeviceMemory
 from fepipe.backends._protocol import Tensor
+from fepipe.backends._torch._internals import saved_by
 
 
 def devices() -> list[DeviceMemory]:
@@ -41,12 +40,8 @@ def graph_behind(value: Any, seen: set[Any]) -> tuple[int, list[Tensor]]:
         seen.add(node)
         count += 1
         waiting += [earlier for earlier, _ in node.next_functions]
-        # The raw entries are read, since unpacking a checkpointed one would run its layers again.
-        for name in dir(node):
-            if name.startswith("_raw_saved_"):
-                with suppress(RuntimeError):  # A backward pass has freed them.
-                    saved += [getattr(entry, "data", None) for entry in leaves(getattr(node, name))]
-    return count, [tensor for tensor in saved if isinstance(tensor, torch.Tensor)]
+        saved += saved_by(node)
+    return count, saved
 
 
 def is_out_of_memory(error: BaseException) -> bool:

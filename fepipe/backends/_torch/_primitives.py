@@ -1,4 +1,4 @@
-"""Primitives on PyTorch. This rests on three private parts: the dispatch mode and two autograd counters."""
+"""Primitives on PyTorch. This rests on private parts: the dispatch mode, schemas, and autograd's numbers for nodes."""
 
 import math
 import sys
@@ -13,15 +13,11 @@ import torch
 from fepipe._core.values import leaves
 from fepipe.backends._primitives import Call, Watch
 from fepipe.backends._protocol import Tensor
-from fepipe.errors import ConfigError
+from fepipe.backends._torch._internals import of_torch
 
-try:
-    from torch._C import _current_autograd_node
-    from torch.autograd import _get_sequence_nr
-    from torch.utils._python_dispatch import TorchDispatchMode
-except ImportError as error:
-    raise ConfigError(f"fepipe cannot watch primitives on PyTorch {torch.__version__}: {error}.") from None
-
+_current_autograd_node = of_torch(torch, "_C._current_autograd_node")
+_get_sequence_nr = of_torch(torch.autograd, "_get_sequence_nr")
+_DispatchMode: Any = of_torch("torch.utils._python_dispatch", "TorchDispatchMode")
 _NAMES = {
     **dict.fromkeys(("addmm", "mm", "bmm", "mv", "baddbmm", "dot"), "matmul"),
     "reciprocal": "div",
@@ -62,7 +58,7 @@ def _is_recomputing() -> bool:
     return frame is not None
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(_DispatchMode):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self._watch = watch
@@ -75,7 +71,7 @@ class _Mode(TorchDispatchMode):
         node = _current_autograd_node()
         node = None if node is None or _is_recomputing() else node
         read = [args[1:] if name in _OVERWRITING else args, {k: v for k, v in kwargs.items() if k != "out"}]
-        mutates = function._schema.is_mutable
+        mutates = of_torch(function, "_schema.is_mutable")
         inputs = [(identity(tensor), tensor.detach().clone() if mutates else tensor) for tensor in _floats(read)]
         result = function(*args, **kwargs)
         with self._watch.pause():
@@ -86,7 +82,7 @@ class _Mode(TorchDispatchMode):
                 if len(self._forward) > _MOST_SITES:
                     self._forward.popitem(last=False)
             else:
-                name, site = self._forward.get(node._sequence_nr(), (_NAMES.get(name, name), None))
+                name, site = self._forward.get(of_torch(node, "_sequence_nr")(), (_NAMES.get(name, name), None))
             constant = any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in leaves(read))
             outputs = [(identity(tensor), tensor) for tensor in _floats(result)]
             self._watch.on_call(Call(name, inputs, outputs, node is not None, site, constant))

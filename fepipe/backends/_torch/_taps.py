@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fepipe.backends._protocol import Tensor
+from fepipe.backends._torch._internals import base_of, writes_to
 
 
 def _listen(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> None:
@@ -25,17 +26,17 @@ def _listen(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> None:
     listeners.append(on_gradient)
 
 
-def _listen_to_view(view: Tensor, on_gradient: Callable[[Tensor], None]) -> None:
+def _listen_to_view(view: Tensor, base: Tensor, on_gradient: Callable[[Tensor], None]) -> None:
     """Writing to a view drops its node from the graph. Its gradient is then a part of its base's."""
-    alias, version, base = view.detach(), view._version, view._base
+    alias, version = view.detach(), writes_to(view)
     size, stride, offset = base.size(), base.stride(), view.storage_offset() - base.storage_offset()
 
     def from_view(gradient: Tensor) -> None:
-        if alias._version == version:
+        if writes_to(alias) == version:
             on_gradient(gradient)
 
     def from_base(gradient: Tensor) -> None:
-        if alias._version != version:
+        if writes_to(alias) != version:
             like_base = gradient.new_empty_strided(size, stride).copy_(gradient)
             on_gradient(like_base.as_strided(alias.size(), alias.stride(), offset))
 
@@ -48,8 +49,8 @@ def tapped(tensor: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:
         return tensor
     if tensor.is_leaf:  # A hook on a leaf would outlive the step.
         tensor = tensor.view_as(tensor)
-    if tensor._base is not None and not tensor._base.is_leaf and tensor._base.dtype is tensor.dtype:
-        _listen_to_view(tensor, on_gradient)
+    if (base := base_of(tensor)) is not None and not base.is_leaf and base.dtype is tensor.dtype:
+        _listen_to_view(tensor, base, on_gradient)
     else:
         _listen(tensor, on_gradient)
     return tensor
