@@ -17,9 +17,11 @@ class Scheduler(Generic[T]):
     """A value for each epoch. None switches the item off."""
 
     def get_current_value(self, epoch: int) -> T | None:
+        """Return the value for an epoch, counted from 1."""
         raise NotImplementedError
 
     def get_all_values(self) -> list[T | None]:
+        """Return every value that any epoch can have."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Write files so that they appear whole or not at all."""
+"""Write files so that they appear whole or not at all, and tell where the cache and libraries' code are."""
 
 import os
 import site
@@ -45,5 +45,5 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def cache_folder() -> Path:
     """Return where downloads and compiled kernels are kept: $FEPIPE_CACHE, or fepipe in the user's cache."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("FEPIPE_CACHE") or shared / "fepipe")
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("FEPIPE_CACHE") or shared / "fepipe").expanduser()

@@ -37,6 +37,11 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
+def is_from(library: str, value: Any) -> bool:
+    """Tell whether a value's class, or a base of it, belongs to a library, without importing that."""
+    return any(kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
+
+
 def batch_length(batch: Mapping[str, Any]) -> int:
     """Return the number of samples in a batch: the leading size that most of its values have."""
     shapes: list[Any] = [

@@ -13,10 +13,12 @@ from fepipe.backends._tensors import Tensor
 
 
 def zeros_like(tensor: Tensor, dtype: str | None = None) -> Tensor:
+    """Return zeros in the tensor's shape. `dtype=None` is the tensor's."""
     return cast(tensors_of(tensor).call("zeros_like", tensor), dtype or tensor)
 
 
 def ones_like(tensor: Tensor, dtype: str | None = None) -> Tensor:
+    """Return ones in the tensor's shape. `dtype=None` is the tensor's."""
     return cast(tensors_of(tensor).call("ones_like", tensor), dtype or tensor)
 
 

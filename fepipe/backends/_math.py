@@ -42,19 +42,23 @@ def alike(*values: Any) -> list[Tensor]:
 
 
 def abs(tensor: Tensor) -> Tensor:
+    """Return the absolute values, in the tensor's dtype."""
     tensors = tensors_of(tensor)
     return tensor if tensors.dtype(tensor).startswith("uint") else tensors.call("abs", tensor)
 
 
 def exp(tensor: Tensor) -> Tensor:
+    """Return e to the power of each value."""
     return tensors_of(tensor).call("exp", floating(tensor))
 
 
 def log(tensor: Tensor) -> Tensor:
+    """Return the natural logarithm."""
     return tensors_of(tensor).call("log", floating(tensor))
 
 
 def tensor_sqrt(tensor: Tensor) -> Tensor:
+    """Return the square root."""
     return tensors_of(tensor).call("sqrt", floating(tensor))
 
 
@@ -71,6 +75,7 @@ def tensor_round(tensor: Tensor) -> Tensor:
 
 
 def pow(tensor: Tensor, power: Any) -> Tensor:
+    """Raise each value to a power, which is a number or a tensor."""
     if isinstance(power, int) and power < 0:
         tensor = floating(tensor)
     return tensors_of(tensor, power).call("power", *alike(tensor, power))
@@ -80,6 +85,7 @@ tensor_pow = pow
 
 
 def maximum(tensor1: Tensor, tensor2: Tensor) -> Tensor:
+    """Return the larger of each two values. Either may be a plain number."""
     return tensors_of(tensor1, tensor2).call("maximum", *alike(tensor1, tensor2))
 
 

@@ -16,21 +16,24 @@ _PARTS_OF_A_PERCENT = 10**6
 
 
 def reduce_sum(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Integers and booleans are added up in int64."""
+    """Return the sum along these axes, or all. Integers and booleans are added up in int64."""
     tensors = tensors_of(tensor)
     wide = tensors.cast(tensor, "int64") if tensors.dtype(tensor).startswith(("int", "uint", "bool")) else tensor
     return tensors.reduce("sum", wide, axis, keepdims)
 
 
 def reduce_mean(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the mean along these axes, or all, as a float."""
     return tensors_of(tensor).reduce("mean", floating(tensor), axis, keepdims)
 
 
 def reduce_max(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the largest value along these axes, or all."""
     return tensors_of(tensor).reduce("max", tensor, axis, keepdims)
 
 
 def reduce_min(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the smallest value along these axes, or all."""
     return tensors_of(tensor).reduce("min", tensor, axis, keepdims)
 
 
@@ -40,6 +43,7 @@ def reduce_std(tensor: Tensor, axis: Axes = None, keepdims: bool = False) -> Ten
 
 
 def argmax(tensor: Tensor, axis: int = 0) -> Tensor:
+    """Return the place of the largest value. The default axis is the batch's: for a class, pass `axis=-1`."""
     return tensors_of(tensor).argmax(tensor, axis)
 
 

@@ -39,6 +39,7 @@ def get_image_dims(tensor: Tensor) -> tuple[Any, Any, Any]:
 
 
 def reshape(tensor: Tensor, shape: int | Sequence[Any]) -> Tensor:
+    """Give the same values another shape, in which one size may be -1 for whatever is left."""
     return tensors_of(tensor).reshape(tensor, [shape] if isinstance(shape, int) else shape)
 
 
@@ -51,18 +52,21 @@ def squeeze(tensor: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
 
 
 def expand_dims(tensor: Tensor, axis: int = 1) -> Tensor:
+    """Insert an axis of length 1, by default after the batch axis."""
     sizes = list(get_shape(tensor))
     sizes.insert(checks.whole_number("axis", axis, -len(sizes) - 1, len(sizes)) % (len(sizes) + 1), 1)
     return reshape(tensor, sizes)
 
 
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have."""
     if not len(tensors):
         raise ConfigError("concat needs at least one tensor.")
     return tensors_of(*tensors).concat(alike(*tensors), axis)
 
 
 def permute(tensor: Tensor, permutation: Sequence[int]) -> Tensor:
+    """Reorder the axes. The permutation lists every one, the batch's too."""
     if len(permutation) != len(tensor.shape):
         raise ShapeError(
             f"The permutation {tuple(permutation)} is for {len(permutation)} axes, but the shape is "
@@ -77,10 +81,12 @@ def transpose(tensor: Tensor) -> Tensor:
 
 
 def flip(tensor: Tensor, axis: int | Sequence[int]) -> Tensor:
+    """Reverse the order along one or several axes."""
     return tensors_of(tensor).flip(tensor, axes_of(tensor, axis))
 
 
 def roll(tensor: Tensor, shift: int | Sequence[int], axis: int | Sequence[int]) -> Tensor:
+    """Shift along one or several axes. What leaves at one end comes back at the other."""
     axes = axes_of(tensor, axis)
     return tensors_of(tensor).roll(tensor, list(shift) if isinstance(shift, Sequence) else [shift] * len(axes), axes)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.blame import quoted
-from fepipe._core.checks import number, whole_number
 from fepipe._core.draws import Draws, permutation, stream_of, substreams
 from fepipe.datasets._base import Part
 from fepipe.datasets._wrappers import Wrapper, visit
@@ -35,7 +35,7 @@ class BatchDataset(Wrapper):
         if any(getattr(member, "_gives_batches", False) for member in datasets):
             raise ConfigError("A BatchDataset takes datasets of single samples, but one member gives whole batches.")
         counts: Any = num_samples if np.ndim(num_samples) else [num_samples]
-        self.num_samples = [whole_number("num_samples", count) for count in counts]
+        self.num_samples = [checks.whole_number("num_samples", count) for count in counts]
         self.probability = None if probability is None else self._checked_chances(probability)
         if self.probability is None:
             self.num_samples *= len(datasets) if len(self.num_samples) == 1 else 1
@@ -50,11 +50,7 @@ class BatchDataset(Wrapper):
         self._cache: dict[Any, tuple[Any, np.ndarray]] = {}
 
     def _checked_chances(self, probability: Sequence[float]) -> list[float]:
-        chances = [number("probability", chance, 0, 1) for chance in np.ravel(probability).tolist()]
-        if len(chances) != len(self.datasets) or not math.isclose(sum(chances), 1, abs_tol=1e-6):
-            raise ConfigError(
-                f"probability must be {len(self.datasets)} numbers that sum to 1, but is {probability!r}."
-            )
+        chances = checks.shares("probability", probability, len(self.datasets), "datasets")
         if len(self.num_samples) != 1:
             raise ConfigError(
                 f"With probability, num_samples is one number, the batch size, but is {self.num_samples}."

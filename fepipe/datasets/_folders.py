@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.blame import did_you_mean, quoted, warn
-from fepipe._core.checks import number
 from fepipe._core.files import PathLike
 from fepipe.datasets._base import Dataset, Part, digest_of
 from fepipe.datasets._columns import Column, Texts, is_numeric, pack
@@ -187,7 +187,7 @@ class SiameseDirDataset(Dataset):
     ) -> None:
         distinct_keys(data_key_left=data_key_left, data_key_right=data_key_right, label_key=label_key)
         self._left, self._right, self._label_key = data_key_left, data_key_right, label_key
-        self.percent_matching_data = number("percent_matching_data", percent_matching_data, 0, 1)
+        self.percent_matching_data = checks.number("percent_matching_data", percent_matching_data, 0, 1)
         self._use(LabeledDirDataset(root_dir, data_key_left, label_key, label_mapping, file_extension))
 
     def _use(self, files: LabeledDirDataset) -> Self:
@@ -201,11 +201,6 @@ class SiameseDirDataset(Dataset):
         self._by_class = np.argsort(classes, kind="stable")
         self._starts = np.concatenate([[0], sizes.cumsum()])
         return self
-
-    @property
-    def class_mapping(self) -> dict[str, Any]:
-        """The label of each class folder. Pairs are labelled without it, so splits may hold different classes."""
-        return self._files.mapping
 
     def __len__(self) -> int:
         return len(self._files)

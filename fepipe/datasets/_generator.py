@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from fepipe._core.checks import whole_number
+from fepipe._core import checks
 from fepipe._core.values import map_leaves
 from fepipe.datasets._base import Dataset, Part
 from fepipe.datasets._columns import own_copy
@@ -73,7 +73,7 @@ class GeneratorDataset(Dataset):
         if not isinstance(generator, Iterator):
             remedy = "Call it, and pass the result." if callable(generator) else "Pass iter(...) of it."
             raise ConfigError(f"GeneratorDataset needs a generator, but got a {type(generator).__name__}. {remedy}")
-        self.samples_per_epoch = whole_number("samples_per_epoch", samples_per_epoch)
+        self.samples_per_epoch = checks.whole_number("samples_per_epoch", samples_per_epoch)
         self._feed = _Feed(generator)
 
     def __len__(self) -> int:

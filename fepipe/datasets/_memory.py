@@ -9,16 +9,13 @@ import numpy as np
 
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.files import PathLike
+from fepipe._core.values import is_from
 from fepipe.datasets._base import ColumnDataset, Part, digest_of
 from fepipe.datasets._columns import Column, SparseRows, is_numeric, pack
 from fepipe.datasets._paths import existing_file
 from fepipe.datasets._splitting import choose_parts
 from fepipe.datasets._summary import DatasetSummary, KeySummary, summarize_values
 from fepipe.errors import ConfigError, DataError, MissingKeyError
-
-
-def _is_from(library: str, value: Any) -> bool:
-    return any(kind.__module__.split(".")[0] == library for kind in type(value).__mro__)
 
 
 def distinct_keys(**keys: Any) -> None:
@@ -30,13 +27,13 @@ def distinct_keys(**keys: Any) -> None:
 def _column(key: Any, values: Any) -> Column:
     if not isinstance(key, str):
         raise ConfigError(f"A dataset's keys must be text, but one is {key!r}. Name the column, as in 'x'.")
-    if _is_from("scipy", values) and hasattr(values, "tocsr"):
+    if is_from("scipy", values) and hasattr(values, "tocsr"):
         return Column(SparseRows(values))
     if hasattr(values, "dense_shape") or "sparse" in str(getattr(values, "layout", "")):
         raise ConfigError(f"The key {key!r} is a sparse tensor. Make it dense, or pass a SciPy sparse matrix.")
-    if _is_from("torch", values) and hasattr(values, "detach"):
+    if is_from("torch", values) and hasattr(values, "detach"):
         values = values.detach().cpu()
-    if _is_from("pandas", values):
+    if is_from("pandas", values):
         values = values.to_numpy()
     if isinstance(values, np.ma.MaskedArray):
         raise ConfigError(
@@ -155,7 +152,7 @@ class NumpyDataset(StoredDataset):
     """
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        is_frame = _is_from("pandas", data) and hasattr(data, "columns")
+        is_frame = is_from("pandas", data) and hasattr(data, "columns")
         if not isinstance(data, Mapping) and not is_frame:
             raise ConfigError(
                 "NumpyDataset takes a dict of arrays or lists, as in {'x': images, 'y': labels}, or a DataFrame, "
@@ -177,7 +174,7 @@ class NumpyDataset(StoredDataset):
 
 def as_dataset(source: Any) -> Any:
     """Return a DataFrame as a NumpyDataset, and refuse a Series: pandas takes an index for a label, not a place."""
-    if not _is_from("pandas", source):
+    if not is_from("pandas", source):
         return source
     if not hasattr(source, "columns"):
         raise ConfigError(f"A {type(source).__name__} is no dataset. Name it, as in NumpyDataset({{'x': values}}).")

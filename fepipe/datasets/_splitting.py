@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.checks import whole_number
+from fepipe._core import checks
 from fepipe.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ def split_sizes(fractions: Sequence[Any], length: int) -> list[int]:
     sizes = []
     for fraction in fractions:
         if isinstance(fraction, Integral):
-            sizes.append(whole_number("A count given to split", fraction))
+            sizes.append(checks.whole_number("A count given to split", fraction))
         elif isinstance(fraction, Real) and 0 < float(fraction) < 1:
             # Rounded first, since 0.07 * 100 is just above 7.
             sizes.append(max(1, math.ceil(round(float(fraction) * length, 6))))
@@ -44,7 +44,7 @@ def choose_parts(
             raise ConfigError("split cannot stratify when it is given the indices. Give fractions, or drop stratify.")
         return _given_parts(fractions, length)
     sizes = split_sizes(fractions, length)
-    generator: Any = random if seed is None else random.Random(whole_number("seed", seed, -math.inf))
+    generator: Any = random if seed is None else random.Random(checks.whole_number("seed", seed, -math.inf))
     if classes is None:
         return np.split(np.array(generator.sample(range(length), sum(sizes))), np.cumsum(sizes)[:-1])
     return _stratified_parts(sizes, classes, np.array(generator.sample(range(length), length)))

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+from fepipe._core import checks
 from fepipe._core.blame import add_context, did_you_mean, quoted
-from fepipe._core.checks import whole_number
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import check_ds_id
 from fepipe.datasets._base import Dataset, Part, digest_of
@@ -141,11 +141,12 @@ class ExtendDataset(Wrapper):
     def __init__(self, dataset: Any, spoof_length: int) -> None:
         super().__init__([dataset], at_least=1)
         self._refuse_empty_members()
-        self.spoof_length = whole_number("spoof_length", spoof_length)
+        self.spoof_length = checks.whole_number("spoof_length", spoof_length)
         self._gives_batches = getattr(dataset, "_gives_batches", False)
 
     @property
     def dataset(self) -> Any:
+        """The dataset that is extended."""
         return self.datasets[0]
 
     def __len__(self) -> int:

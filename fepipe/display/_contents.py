@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.values import map_leaves
+from fepipe._core.values import is_from, map_leaves
 from fepipe.backends._conversion import to_numpy
 from fepipe.errors import DataError, ShapeError
 
@@ -35,10 +35,6 @@ def numbers(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def is_torch(value: Any) -> bool:
-    return any(base.__module__ == "torch" for base in type(value).__mro__)
-
-
 def read_text(value: Any) -> str:
     value = map_leaves(to_numpy, value)
     if isinstance(value, np.ndarray | np.generic):
@@ -53,7 +49,7 @@ def read_text(value: Any) -> str:
 def read_image(value: Any) -> np.ndarray:
     """Return (H, W) or (H, W, 3 or 4). Where both ends could be the channels, only torch's come first."""
     image = numbers("image", value)
-    if image.ndim == 3 and len(image) in _CHANNELS and (is_torch(value) or image.shape[2] not in _CHANNELS):
+    if image.ndim == 3 and len(image) in _CHANNELS and (is_from("torch", value) or image.shape[2] not in _CHANNELS):
         image = image.transpose(1, 2, 0)
     if not image.size or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] in _CHANNELS)):
         raise ShapeError(

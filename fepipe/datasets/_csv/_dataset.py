@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.blame import add_context, did_you_mean, quoted, warn
-from fepipe._core.checks import whole_number
 from fepipe._core.files import PathLike
 from fepipe.datasets._columns import Column, pack
 from fepipe.datasets._csv._columns import KEEP_NAN, Typing, column_key, declared_types
@@ -139,7 +139,7 @@ def _skipped_lines(skiprows: Any) -> Callable[[int], bool] | None:
     if skiprows is None or callable(skiprows):
         return skiprows
     many = isinstance(skiprows, list | tuple | set | range | np.ndarray)
-    return (set(skiprows) if many else range(whole_number("skiprows", skiprows, 0))).__contains__
+    return (set(skiprows) if many else range(checks.whole_number("skiprows", skiprows, 0))).__contains__
 
 
 def _read(path: str, delimiter: Any, max_field_size: int, options: dict[str, Any]) -> tuple[Table, str | None]:
@@ -163,7 +163,7 @@ def _read(path: str, delimiter: Any, max_field_size: int, options: dict[str, Any
         _character("escapechar", options.pop("escapechar", None)),
         _character("comment", options.pop("comment", None)),
         _skipped_lines(options.pop("skiprows", None)),
-        whole_number("max_field_size", max_field_size),
+        checks.whole_number("max_field_size", max_field_size),
     )
     names = options.pop("names", None)
     if isinstance(names, str):
@@ -173,10 +173,10 @@ def _read(path: str, delimiter: Any, max_field_size: int, options: dict[str, Any
     if header == "infer":
         header = None if names else header
     elif header is not None:
-        header = whole_number("header", header, 0)
+        header = checks.whole_number("header", header, 0)
     nrows = options.pop("nrows", None)
-    nrows = None if nrows is None else whole_number("nrows", nrows)
-    skipfooter = whole_number("skipfooter", options.pop("skipfooter", 0), 0)
+    nrows = None if nrows is None else checks.whole_number("nrows", nrows)
+    skipfooter = checks.whole_number("skipfooter", options.pop("skipfooter", 0), 0)
 
     def read(dialect: Dialect) -> tuple[Table, str | None]:
         layout = find_layout(dialect, header)

@@ -162,7 +162,7 @@ def _of_weights(weights: Mapping[str, tuple[TensorDiagnostic, TensorDiagnostic]]
             yield LayerFinding(layer, "starved", _orders_beyond(least / gradient) if gradient else 1.0, evidence)
 
 
-def summarise(
+def summarize_layers(
     layers: Mapping[str, LayerWatch],
     containers: set[str],
     weights: Mapping[str, tuple[TensorDiagnostic, TensorDiagnostic]],

@@ -13,7 +13,7 @@ from fepipe._core.files import PathLike
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._registry import backend_of_model
 from fepipe.debug._diagnostics._format import write_text
-from fepipe.debug._diagnostics._health import DiagnosticsSummary, LayerWatch, summarise
+from fepipe.debug._diagnostics._health import DiagnosticsSummary, LayerWatch, summarize_layers
 from fepipe.debug._diagnostics._hooks import Hooks
 from fepipe.debug._diagnostics._statistics import TensorDiagnostic, TensorDiagnosticOptions, Vectors, options_from
 from fepipe.debug._taps import Tap
@@ -79,7 +79,7 @@ class ModelDiagnostic(Hooks):
 
     def summary(self) -> DiagnosticsSummary:
         """Rank the layers that look exploding, dead, saturated or starved of gradient."""
-        return summarise(self._layers, self._containers, self._weights)
+        return summarize_layers(self._layers, self._containers, self._weights)
 
     def should_stop(self, step: int, stop_after_steps: int = 5) -> bool:
         """Tell whether this many steps have run, counting from the first `step` given since the last dump."""

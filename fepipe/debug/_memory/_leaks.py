@@ -94,6 +94,7 @@ class LeakFinder:
         self._suspicion: tuple[str, int, int, Any] | None = None
 
     def step(self) -> None:
+        """Count one turn of the loop, and read the memory if a reading is due."""
         self._step([], 0)
 
     def _step(self, roots: Any, set_aside: int) -> None:
