@@ -2,11 +2,13 @@
 
 import importlib
 import inspect
+import re
 
 import griffe
 
 # Their classes are plain, and importing them would load a framework.
 LEFT_AS_READ = "fepipe.architectures"
+CODE_OR_MARKUP = re.compile(r"(`[^`]*`)|[<*]|(?<=>)_|_(?=<)")
 
 
 def public_classes(module):
@@ -30,14 +32,21 @@ def constructor(cls):
 
 
 class AsAtRunTime(griffe.Extension):
+    def on_instance(self, *, obj, **_):
+        """Keep "<title>" and "*" outside backticks from being read as HTML and emphasis."""
+        if obj.docstring:
+            obj.docstring.value = CODE_OR_MARKUP.sub(lambda m: m[1] or f"&#{ord(m[0])};", obj.docstring.value)
+
     def on_package(self, *, pkg, **_):
         classes = dict(public_classes(pkg))
         for cls, read in classes.items():
             read = read.final_target if read.is_alias else read
             public_bases = [base for base in cls.__mro__[1:] if base in classes]
-            for name, member in read.inherited_members.items():
-                if name[0] != "_" and not any(hasattr(base, name) for base in public_bases):
-                    read.members[name] = griffe.Alias(name, member.final_target, parent=read)
-                    read.members[name].public = True
+            for parent in read.mro():
+                for name, member in parent.members.items():
+                    is_shown = name in read.members and read.members[name].has_docstring
+                    if name[0] != "_" and not is_shown and not any(hasattr(base, name) for base in public_bases):
+                        read.members[name] = griffe.Alias(name, member, parent=read)
+                        read.members[name].public = True
             if inspect.isfunction(cls.__init__):
                 read.set_member("__init__", constructor(cls))
