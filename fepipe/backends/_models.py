@@ -1,6 +1,5 @@
 """Functions on models that come from `build`."""
 
-import importlib
 import sys
 import zlib
 from collections.abc import Iterator
@@ -11,9 +10,9 @@ from typing import Any, Protocol
 from fepipe._core import checks, files
 from fepipe._core.blame import did_you_mean
 from fepipe._core.files import PathLike, replacing
+from fepipe.backends import _registry
 from fepipe.backends._built import built, current_optimizer
 from fepipe.backends._protocol import Backend, Model
-from fepipe.backends._registry import FRAMEWORKS, title_of
 from fepipe.errors import CheckpointError, ConfigError
 
 
@@ -32,7 +31,9 @@ class ModelAdapter(Protocol):
     FOREIGN_ENDINGS: tuple[str, ...]
 
     def write_weights(self, model: Model, path: Path) -> None: ...
-    def read_weights(self, model: Model, path: Path) -> None: ...
+    def read_weights(self, model: Model, path: Path) -> bool:
+        """Return whether they had to be rearranged, from FastEstimator's layout."""
+
     def write_optimizer(self, model: Model, path: Path, origin: dict[str, Any]) -> None: ...
     def read_optimizer(self, path: Path) -> dict[str, Any]:
         """Return the state for `load_optimizer_state`, with the `origin` that it was written with."""
@@ -51,7 +52,7 @@ class ModelAdapter(Protocol):
 
 
 def adapter_of(backend: Backend) -> ModelAdapter:
-    return importlib.import_module(f"fepipe.backends._{FRAMEWORKS[backend.name]}._models")
+    return _registry.adapter(backend, "models")
 
 
 def get_lr(model: Model) -> float:
@@ -161,7 +162,9 @@ def load_model(model: Model, weights_path: PathLike, load_optimizer: bool = Fals
         beside = _existing(_optimizer_file(adapter, path), "the optimizer", " Save with save_optimizer=True.")
     with _explaining(f"Cannot load {path} into {model.model_name!r}."), ExitStack() as undo:
         if path.name.endswith(adapter.FOREIGN_ENDINGS):
-            raise CheckpointError(f"It is a {title_of(backend)} model, and the file is the other framework's.")
+            raise CheckpointError(
+                f"It is a {_registry.title_of(backend)} model, and the file is the other framework's."
+            )
         if optimizer is not None:
             state, origin = adapter.read_optimizer(beside), _origin(optimizer, path)
             stored = state.pop("origin", origin)
@@ -170,7 +173,8 @@ def load_model(model: Model, weights_path: PathLike, load_optimizer: bool = Fals
             if stored != origin:
                 raise CheckpointError(f"{beside.name} was saved with other weights. Load without load_optimizer.")
         undo.callback(backend.snapshot(model, weights=True))
-        adapter.read_weights(model, path)
+        if adapter.read_weights(model, path) and optimizer is not None:
+            raise CheckpointError("The optimizer's file has FastEstimator's layout. Load without load_optimizer.")
         if optimizer is not None:
             backend.load_optimizer_state(optimizer, model, state)
         undo.pop_all()

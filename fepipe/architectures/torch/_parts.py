@@ -1,7 +1,21 @@
 """What the models have in common."""
 
+from typing import Any
+
 import torch
 from torch import nn
+
+
+class KnowsFastEstimator(nn.Module):
+    """A model that knows the state dict of FastEstimator's model of the same name."""
+
+    def _from_fastestimator(self, state: dict[str, Any], prefix: str) -> bool:
+        """If the entries under a prefix are FastEstimator's, turn them into this model's, and say so."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._from_fastestimator(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def as_images(x: torch.Tensor, first_layer: nn.Module) -> torch.Tensor:

@@ -1,13 +1,15 @@
 """ResNet9."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from fepipe._core import checks
 from fepipe.architectures._shapes import RESNET9_STAGES, image_shape
-from fepipe.architectures.torch._parts import as_images, convolution, full_precision
+from fepipe.architectures.torch._parts import KnowsFastEstimator, as_images, convolution, full_precision
+from fepipe.errors import CheckpointError
 
 
 def _unit(channels: int, width: int, pool: bool = False) -> list[nn.Module]:
@@ -20,7 +22,7 @@ class _Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-class ResNet9(nn.Module):
+class ResNet9(KnowsFastEstimator):
     """A stem, three pooling stages with two residual branches, global max-pooling and a dense layer with softmax."""
 
     def __init__(self, input_size: Sequence[int] = (3, 32, 32), classes: int = 10) -> None:
@@ -35,3 +37,11 @@ class ResNet9(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return full_precision(self.fc(self.stages(self.stem(as_images(x, self.stem))).amax((2, 3)))).softmax(-1)
+
+    def _from_fastestimator(self, state: dict[str, Any], prefix: str) -> bool:
+        if f"{prefix}conv0_bn.weight" in state and f"{prefix}residual2.conv1.weight" in state:
+            raise CheckpointError(
+                "The weights are of FastEstimator's ResNet9, which has a third residual branch that this one lacks. "
+                "Load them into a class of your own with those layers, or train again."
+            )
+        return False

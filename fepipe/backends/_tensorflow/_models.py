@@ -65,7 +65,7 @@ def write_weights(model: Model, path: Path) -> None:
         (model.save if path.suffix == ARCHITECTURE_ENDING else model.save_weights)(str(path))
 
 
-def read_weights(model: Model, path: Path) -> None:
+def read_weights(model: Model, path: Path) -> bool:
     if path.name.endswith((ENDING, ARCHITECTURE_ENDING)):
         # Keras passes in silence over layers that only the file has.
         stored = {name: np.broadcast_to(0, shape) for name, shape in _shapes(path).items()}
@@ -74,6 +74,7 @@ def read_weights(model: Model, path: Path) -> None:
             require_same_entries(_shapes(own), stored)
     with _bare(model):
         model.load_weights(str(path))
+    return False
 
 
 def write_optimizer(model: Model, path: Path, origin: dict[str, Any]) -> None:

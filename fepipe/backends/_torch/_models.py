@@ -59,19 +59,25 @@ def write_weights(model: Model, path: Path) -> None:
     _write(state, path)
 
 
-def read_weights(model: Model, path: Path) -> None:
+def read_weights(model: Model, path: Path) -> bool:
     state, live = _read(path), model.state_dict(keep_vars=True)
     if not isinstance(state, Mapping):
         raise CheckpointError(f"It holds a {type(state).__name__}, not a state dict.")
     if state.keys().isdisjoint(live):  # DataParallel and torch.compile put a prefix on every name.
         for prefix in ("module.", "_orig_mod."):
             torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, prefix)
+    rearranged = [
+        layer._from_fastestimator(state, f"{name}." * bool(name))
+        for name, layer in model.named_modules()
+        if hasattr(layer, "_from_fastestimator")
+    ]
     sized = {name for name, value in live.items() if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)}
     require_same_entries(
         {name: value.shape if name in sized else None for name, value in live.items()},
         {name: np.broadcast_to(0, getattr(value, "shape", ())) for name, value in state.items()},
     )
     model.load_state_dict(state)
+    return any(rearranged)
 
 
 def write_optimizer(model: Model, path: Path, origin: dict[str, Any]) -> None:
