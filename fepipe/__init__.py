@@ -27,7 +27,9 @@ _MODULES = {
     "build": "_network._build",
     "enable_deterministic": "backends._determinism",
 }
-_NAMESPACES = ("architectures", "backends", "datasets", "debug", "display", "errors", "ops", "schedule", "traces")
+_NAMESPACES = (
+    "architectures", "backends", "compat", "datasets", "debug", "display", "errors", "ops", "schedule", "traces",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -5,11 +5,13 @@ import sys
 import traceback
 
 from fepipe._core.files import is_library_file
+from fepipe.compat._advice import add_advice
 from fepipe.errors import FepipeError
 
 
 def report(error: BaseException) -> None:
     """Show only the user's frames for fepipe's own errors, unless $FEPIPE_TRACEBACK is set, and all for any other."""
+    add_advice(error)
     summary = traceback.TracebackException.from_exception(error)
     if isinstance(error, FepipeError) and not os.environ.get("FEPIPE_TRACEBACK"):
         link: traceback.TracebackException | None = summary

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
+from fepipe import compat
 from fepipe._cli._options import add_device
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._estimator._estimator import Estimator
@@ -92,6 +93,7 @@ def _load(path: Path) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__loader__ = str(path), loader
     sys.path.insert(0, str(path.parent))
+    compat.install()
     # As with `python FILE`, workers get the script's classes without running it again.
     cloudpickle.register_pickle_by_value(module)
     with _naming_a_missing_framework():

@@ -5,3 +5,6 @@ from typing import Any
 
 # Functions whose Traces join every run.
 EXTRA_TRACES: list[Callable[[], list[Any]]] = []
+# Functions that another process must call before it unpickles this one's objects. Each is importable by its name,
+# and harmless when it is called again.
+WORKER_SETUP: list[Callable[[], None]] = []

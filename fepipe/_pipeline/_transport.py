@@ -19,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from fepipe._core.files import is_library_file
+from fepipe._core.hooks import WORKER_SETUP
 
 Parts = Sequence[bytes | memoryview]
 _ALIGNMENT = 64
@@ -44,7 +45,7 @@ def _known_class(token: int) -> type:
     return _sent_classes[token]
 
 
-def _remember(value: Any, classes: dict[int, type]) -> Any:
+def _remember(_set_up: list[None], value: Any, classes: dict[int, type]) -> Any:
     _sent_classes.update(classes)
     return value
 
@@ -112,14 +113,24 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class _Call:
+    """Calls a function when it is unpickled."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function, ()
+
+
 class _WithClasses:
-    """Unpickles as `value`, after noting the classes that pickling it met."""
+    """Unpickles as `value`, after setting the process up for it. It also notes the classes that pickling it met."""
 
     def __init__(self, value: Any, classes: dict[int, type]) -> None:
         self._value, self._classes = value, classes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _remember, (self._value, self._classes)
+        return _remember, (list(map(_Call, WORKER_SETUP)), self._value, self._classes)
 
 
 def encode(value: Any, *, by_value: bool = False, returning: bool = False) -> Parts:

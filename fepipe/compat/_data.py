@@ -1,0 +1,42 @@
+"""The stock datasets, with FastEstimator's arguments and results."""
+
+import numpy as np
+
+from fepipe import datasets
+from fepipe.datasets import NumpyDataset
+
+
+def mnist(image_key: str = "x", label_key: str = "y") -> tuple[NumpyDataset, NumpyDataset]:
+    """Return MNIST's training and evaluation data, from fepipe's cache."""
+    return datasets.mnist.load_data(None, image_key, label_key)
+
+
+def cifar10(
+    root_dir: str | None = None, image_key: str = "x", label_key: str = "y", channels_last: bool = True
+) -> tuple[NumpyDataset, NumpyDataset]:
+    """Return CIFAR-10's training and evaluation data."""
+    parts = datasets.cifar10.load_data(root_dir, image_key, label_key)
+    for part in () if channels_last else parts:
+        part[image_key] = np.moveaxis(part[image_key], -1, 1)
+    return parts
+
+
+def skl_digits(image_key: str = "x", label_key: str = "y") -> NumpyDataset:
+    """Return all 1,797 of scikit-learn's digits as one dataset, with float64 images."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return NumpyDataset({image_key: digits.images, label_key: digits.target})
+
+
+def breast_cancer() -> tuple[NumpyDataset, NumpyDataset]:
+    """Return scikit-learn's Wisconsin breast cancer data, split as FastEstimator does: 455 and 114 samples."""
+    from sklearn.datasets import load_breast_cancer
+    from sklearn.model_selection import train_test_split
+
+    table = load_breast_cancer()
+    train, evaluation = (
+        NumpyDataset({"x": table.data[rows].astype(np.float32), "y": table.target[rows]})
+        for rows in train_test_split(np.arange(len(table.target)), test_size=0.2, random_state=42)
+    )
+    return train, evaluation

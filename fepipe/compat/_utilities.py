@@ -1,0 +1,130 @@
+"""The small functions and types that FastEstimator's scripts import."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, KeysView, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fepipe._core import keys
+from fepipe._core.machine import usable_cores
+from fepipe._core.values import batch_length
+from fepipe.backends._registry import backend_of_model, framework_tensors, get_backend
+from fepipe.errors import ConfigError
+from fepipe.ops import Op
+from fepipe.ops._runner import lone_node
+from fepipe.ops.numpyop import FilteredData, NumpyOp
+from fepipe.schedule import _items_at_epoch, _items_ever
+
+
+def to_list(data: Any) -> list[Any]:
+    """Return None as no items, a list, tuple or set as its items, and anything else as one item."""
+    return keys.to_list(data)
+
+
+def to_set(data: Any) -> set[Any]:
+    """Like `to_list`, as a set. A dict's keys count as items too."""
+    return set(data if isinstance(data, KeysView) else keys.to_list(data))
+
+
+def cpu_count(limit: int | None = None) -> int:
+    """Return the number of cores that this process may use, up to a limit."""
+    return min(usable_cores(), limit or usable_cores())
+
+
+def get_num_devices() -> int:
+    """Return 1: a process trains on one device. Scripts multiply their batch size by this."""
+    return 1
+
+
+def get_device() -> Any:
+    """Return the torch device that `build` puts models on."""
+    return get_backend("torch").device(os.environ.get("FEPIPE_DEVICE") or None)
+
+
+def get_batch_size(data: Mapping[str, Any]) -> int:
+    """Return the number of samples in a batch."""
+    return batch_length(data)
+
+
+def get_current_items(
+    items: Iterable[Any], run_modes: keys.Names = None, epoch: int | None = None, ds_id: keys.Names = None
+) -> list[Any]:
+    """Resolve Schedulers, and keep what runs in any of the modes and on any of the datasets. None means all."""
+    modes, names = to_set(run_modes), to_set(ds_id)
+
+    def applies(item: Any) -> bool:
+        return not isinstance(item, keys.Declaration) or (
+            (not modes or any(keys.runs_in(item, mode) for mode in modes))
+            and (not names or any(keys.runs_on(item, name) for name in names))
+        )
+
+    return list(filter(applies, _items_ever(list(items)) if epoch is None else _items_at_epoch(items, epoch)))
+
+
+def get_inputs_by_op(op: Op, store: Mapping[str, Any], copy_on_write: bool = False) -> Any:
+    """Return what the op's `forward` takes. With `copy_on_write`, read-only arrays come as copies."""
+    values = [store[key] for key in op.inputs]
+    if copy_on_write:
+        values = [copy.copy(v) if isinstance(v, np.ndarray) and not v.flags.writeable else v for v in values]
+    return lone_node(op).argument(values)
+
+
+def write_outputs_by_op(op: Op, store: MutableMapping[str, Any], outputs: Any) -> None:
+    """Store what the op's `forward` returned under its output keys."""
+    store.update(zip(op.outputs, lone_node(op).results(outputs), strict=True))
+
+
+def forward_numpyop(
+    ops: Sequence[NumpyOp],
+    data: MutableMapping[str, Any],
+    state: dict[str, Any],
+    batched: str | None = None,
+    shared: bool = True,
+) -> FilteredData | None:
+    """Run ops on a sample, or with `batched` on a batch of arrays, in place. `shared` has no effect."""
+    for op in ops:
+        returned = (op.forward_batch if batched else op.forward)(get_inputs_by_op(op, data, True), state)
+        if isinstance(returned, FilteredData):
+            return returned
+        write_outputs_by_op(op, data, returned)
+        for key in op._removed_keys():
+            del data[key]
+    return None
+
+
+class _Recognised(type):
+    """A type for annotations and `isinstance` that needs no framework to be imported."""
+
+    recognises: Callable[[Any], bool]
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return cls.recognises(value)
+
+
+class Tensor(metaclass=_Recognised):
+    """A tensor of either framework."""
+
+    @staticmethod
+    def recognises(value: Any) -> bool:
+        return framework_tensors(value) is not None
+
+
+class Array(metaclass=_Recognised):
+    """A tensor or a NumPy array."""
+
+    @staticmethod
+    def recognises(value: Any) -> bool:
+        return isinstance(value, np.ndarray | Tensor)
+
+
+class Model(metaclass=_Recognised):
+    """A torch Module or a Keras model."""
+
+    @staticmethod
+    def recognises(value: Any) -> bool:
+        with suppress(ConfigError):
+            return bool(backend_of_model(value))
+        return False
