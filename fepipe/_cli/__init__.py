@@ -8,12 +8,12 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fepipe._cli._quiet import quieten_tensorflow
 from fepipe._cli._reporting import report
 
-_COMMANDS = ("demo", "train", "test", "run", "scan", "replay", "diagnostics", "env")
+_COMMANDS = ("demo", "train", "test", "run", "check", "scan", "replay", "diagnostics", "env")
 _INTERRUPTED = 130
 
 
@@ -31,11 +31,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return parser, commands.choices
 
 
-def _paired(words: Sequence[str]) -> list[str]:
+def _paired(words: Sequence[str], switches: Collection[str]) -> list[str]:
     """Join `--name value` into one word, since argparse cannot know that an option of the script's takes a value."""
     paired: list[str] = []
     for word in words:
-        if paired and paired[-1].startswith("--") and "=" not in paired[-1] and not word.startswith("--"):
+        is_open = paired and paired[-1].startswith("--") and "=" not in paired[-1] and paired[-1] not in switches
+        if is_open and not word.startswith("--"):
             paired[-1] += f"={word}"
         else:
             paired.append(word)
@@ -47,7 +48,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     command = commands.get(words[0]) if words else None
     if command is None or command.get_default("script_options") is None or "--help" in words:
         return parser.parse_args(words or ["--help"])
-    args, unknown = command.parse_known_args(_paired(words[1:]))
+    args, unknown = command.parse_known_args(_paired(words[1:], command.get_default("switches") or ()))
     if stray := [word for word in unknown if not word.startswith("--")]:
         command.error(f"unexpected {stray[0]!r}; give the script's arguments as --name value")
     args.script_options = unknown

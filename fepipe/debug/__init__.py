@@ -1,5 +1,10 @@
 """Tools that find what is wrong with a run. Those that take a model work in any training loop."""
 
+from fepipe.debug._check._entry import check
+from fepipe.debug._check._findings import CheckResult, Finding
+from fepipe.debug._check._loop_watch import watch_loop
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._registry import register_check
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
 from fepipe.debug._diagnostics._hooks import maybe_register_inf_check_hooks, register_inf_check_hooks
 from fepipe.debug._diagnostics._model import (
@@ -26,7 +31,9 @@ from fepipe.debug._structure._summaries import graph, summarize
 from fepipe.debug._trace_level import trace_level
 
 __all__ = [
+    "CheckResult",
     "DiagnosticsSummary",
+    "Finding",
     "GradientCheck",
     "LeakFinder",
     "ModelDiagnostic",
@@ -34,12 +41,14 @@ __all__ = [
     "NaNDetector",
     "NaNFinding",
     "NaNReport",
+    "Probe",
     "Profile",
     "TensorDiagnostic",
     "TensorDiagnosticOptions",
     "Timer",
     "allocations",
     "attach_diagnostics",
+    "check",
     "check_gradients",
     "checked",
     "debug_model",
@@ -48,10 +57,12 @@ __all__ = [
     "maybe_attach_diagnostics",
     "maybe_register_inf_check_hooks",
     "memory_usage",
+    "register_check",
     "register_inf_check_hooks",
     "replay",
     "report",
     "summarize",
     "synchronous_kernels",
     "trace_level",
+    "watch_loop",
 ]

@@ -173,7 +173,7 @@ def _backend_for(models: Sequence[Model], inputs: Sequence[Any], name: str | Non
     return get_backend(name)
 
 
-def _op_runner(op: TensorOp, backend: Backend, training: bool) -> Runner:
+def op_runner(op: TensorOp, backend: Backend, training: bool) -> Runner:
     node = lone_node(op)
     build_once([op], backend, None)
 
@@ -272,7 +272,7 @@ def check_gradients(
     def call(arguments: list[Any], tape: Any) -> dict[str, Any]:
         return {"output": chosen.forward(subject, arguments, {}, training, None) if is_model else subject(*arguments)}
 
-    run = _op_runner(subject, chosen, training) if is_op else call
+    run = op_runner(subject, chosen, training) if is_op else call
     with in_float64(chosen, models):
         function = _Function(chosen, models, run, dict(zip(names, inputs, strict=True)))
         if result := _compare(function, *limits, max_elements):

@@ -4,6 +4,7 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import PerDSTrace, Trace
 from fepipe.traces._adapting import EarlyStopping, LRScheduler, ReduceLROnPlateau, TerminateOnNaN
+from fepipe.traces._check import CheckTrace
 from fepipe.traces._classification import (
     MCC,
     Accuracy,
@@ -34,6 +35,7 @@ __all__ = [
     "BatchDisplay",
     "BestModelSaver",
     "CSVLogger",
+    "CheckTrace",
     "ClassificationReport",
     "ConfusionMatrix",
     "Data",

@@ -79,6 +79,15 @@ def gradient_engine() -> CodeType:
     return of_tensorflow("tensorflow.python.eager.imperative_grad", "imperative_grad").__code__
 
 
+def running_custom_gradient() -> tuple[Any, list[Any]] | None:
+    """Return the function and the arguments of the tf.custom_gradient whose forward pass is running, if one is."""
+    caller = of_tensorflow("tensorflow.python.ops.custom_gradient", "_eager_mode_decorator").__code__
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not caller:
+        frame = frame.f_back
+    return None if frame is None else (frame.f_locals["f"], list(frame.f_locals["args"]))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     frame: FrameType | None = sys._getframe(1)
     engine = gradient_engine()

@@ -1,8 +1,10 @@
 """The private parts of PyTorch. Only `_primitives`, through `of_torch`, and `_shortcuts` use others."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,3 +38,15 @@ def saved_by(node: Any) -> list[Tensor]:
             with suppress(RuntimeError):  # A backward pass has freed them.
                 saved += [getattr(entry, "data", None) for entry in leaves(getattr(node, name))]
     return [tensor for tensor in saved if isinstance(tensor, torch.Tensor)]
+
+
+def is_differentiating() -> bool:
+    return of_torch(torch, "_C._current_autograd_node")() is not None
+
+
+def running_function() -> tuple[Any, list[Any]] | None:
+    """Return the class and the arguments of the autograd.Function whose forward pass is running, if one is."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__func__.__code__:
+        frame = frame.f_back
+    return None if frame is None else (frame.f_locals["cls"], list(frame.f_locals["args"]))

@@ -20,6 +20,7 @@ from fepipe.errors import ConfigError
 # A section yields blocks. It is left out if it yields none, and listed as missing if it raises NotCollectedError.
 SECTIONS: dict[str, Callable[[Run], Iterable[Block]]] = {
     "Error": _results.error,
+    "Findings": _results.findings,
     "NaN incidents": _results.incidents,
     "Curves": _history.curves,
     "Profile": _results.profile,
@@ -134,8 +135,8 @@ class Report:
 def report(estimator: Estimator, path: PathLike | None = None, *, error: BaseException | None = None) -> Report:
     """Make one self-contained HTML page about the Estimator's latest run. Nothing changes.
 
-    It has the curves, sample batches and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace and
-    MemoryTrace found. A part that fails gives a warning, and leaves the others whole.
+    It has the curves, sample batches and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace,
+    MemoryTrace and `check` found. A part that fails gives a warning, and leaves the others whole.
 
     Args:
         path: the .html file to write. Without one, `.save` the result or show it in a notebook.

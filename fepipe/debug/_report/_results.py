@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from fepipe.debug._check._findings import Finding
+from fepipe.debug._check._running import LATEST
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
 from fepipe.debug._listing import Listing, counted
 from fepipe.debug._nan._report import NaNReport
@@ -28,6 +30,33 @@ def error(run: Run) -> Iterator[Block]:
         if rest:
             yield Code("\n".join(rest))
         yield traceback_of(run.error)
+
+
+def _finding(finding: Finding, when: str = "") -> Iterator[Block]:
+    yield Paragraph(finding.headline + when, "bad" if finding.level == "error" else "warning")
+    yield Code(textwrap.dedent(str(finding).removeprefix(finding.headline)).strip("\n"))
+    if finding.symptoms:
+        yield Folded("Its symptoms", [Code("\n\n".join(map(str, finding.symptoms)))])
+
+
+def findings(run: Run) -> Iterator[Block]:
+    result = LATEST.get(run.estimator.system)
+    traces = [trace for trace in run.traces("CheckTrace") if trace.result is not None]
+    if result is None and not traces:
+        raise NotCollectedError(
+            "Call fepipe.debug.check(estimator), or add fepipe.traces.CheckTrace(), to see bugs that raise no error."
+        )
+    if result is not None:
+        for finding in result.findings:
+            yield from _finding(finding)
+        yield Paragraph(f"Check: {result._tally()}", "plain" if result.findings else "good")
+        yield from (Paragraph(line, "muted") for line in result._not_run())
+    for trace in traces:
+        for step, found in trace.findings.items():
+            for finding in found:
+                yield from _finding(finding, f" (step {step})")
+        if not trace.findings:
+            yield Paragraph("CheckTrace found nothing.", "good")
 
 
 def _incident(run: Run, report: NaNReport) -> list[Block]:

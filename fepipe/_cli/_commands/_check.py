@@ -1,0 +1,53 @@
+"""Try a file's Estimator for a few seconds, and find the bugs that raise no error.
+
+The exit status is 1 if a finding is an error, and 0 if there are only warnings.
+"""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+
+from fepipe._cli._script import Script, add_script
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_script(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, and all else on stderr")
+    parser.set_defaults(switches=("--json",))
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="CODE", help="leave a code out; repeat it, or use commas"
+    )
+    parser.add_argument("--epoch", type=int, default=1, help="the epoch whose data and ops to use (default: 1)")
+    parser.add_argument("--report", metavar="FILE.html", help="also write the HTML report")
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def execute(args: Namespace) -> int:
+    from fepipe.debug import check, report
+
+    codes = [code.strip() for entry in args.ignore for code in entry.split(",")]
+    with _printing_to_stderr() if args.json else nullcontext():
+        estimator = Script.from_args(args).estimator()
+        try:
+            result = check(estimator, epoch=args.epoch, ignore=codes)
+            if args.report:
+                report(estimator, args.report)
+        finally:
+            estimator.pipeline.close()
+    print(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    return 0 if result.ok else 1

@@ -1,0 +1,87 @@
+"""What `check` asks of PyTorch."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from fepipe._core.seeds import users_classes
+from fepipe._core.values import leaves
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._torch import _internals as internals
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def custom_gradient_call() -> tuple[str, Callable[..., Any], list[Any]] | None:
+    """Return the name, the function and the arguments of a user's autograd.Function that is running now."""
+    owner, arguments = internals.running_function() or (None, [])
+    return (owner.__name__, owner.apply, arguments) if owner and users_classes(owner) else None
+
+
+is_differentiating = internals.is_differentiating
+
+
+def has_gradient(weight: Any) -> bool:
+    gradient = weight.grad
+    return gradient is not None and bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
+
+
+def held_by(optimizer: Any) -> list[Any] | None:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_scheduled(optimizer: Any) -> bool:
+    return any("initial_lr" in group for group in optimizer.param_groups)
+
+
+@contextmanager
+def lent(optimizer: Any, model: Model) -> Iterator[Any]:
+    """Yield an optimizer that goes on from where this one is, and leave no trace of its steps."""
+    with ExitStack() as stack:
+        stack.callback(setattr, optimizer, "state", optimizer.state)
+        state = copy.copy(optimizer.state)
+        state.update({weight: copy.deepcopy(slots) for weight, slots in state.items()})
+        optimizer.state = state
+        for group in optimizer.param_groups:
+            stack.callback(group.update, dict(group))
+            for weight in group["params"]:  # A gradient left over from the user's own loop would be applied too.
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
+        yield optimizer
+
+
+def devices(model: Model) -> dict[str, str]:
+    return {name: str(tensor.device) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def unregistered(model: Model) -> list[str]:
+    """Name the plain lists and dicts that hold trainable layers or weights, which `parameters()` does not see."""
+    known, names = set(map(id, model.parameters())), []
+    for path, layer in model.named_modules():
+        for name, value in vars(layer).items():
+            if isinstance(value, list | tuple | dict) and name not in _OF_EVERY_MODULE:
+                parts = [leaf for leaf in leaves(value) if isinstance(leaf, torch.nn.Module | torch.nn.Parameter)]
+                weights = [w for part in parts for w in ([part] if torch.is_tensor(part) else part.parameters())]
+                if any(weight.requires_grad and id(weight) not in known for weight in weights):
+                    names.append(f"{path}.{name}".removeprefix("."))
+    return names
+
+
+class _Marker:
+    pass
+
+
+def graph_behind(tensor: Tensor) -> Callable[[], Any] | None:
+    """Return a function that gives None once the graph that made the tensor has been freed."""
+    if getattr(tensor, "grad_fn", None) is None:
+        return None
+    return weakref.ref(tensor.grad_fn.metadata.setdefault("fepipe marker", _Marker()))
+
+
+def as_loss(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a loss of this framework's custom as a function of the prediction and the truth."""
+    return loss

@@ -1,0 +1,1 @@
+"""Try a definition out, and find the bugs that raise no error."""

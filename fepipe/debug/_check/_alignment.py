@@ -1,0 +1,112 @@
+"""Checks that each sample keeps its own label, and its place in the batch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import batch_length
+from fepipe.debug._check._data import source_keys
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._heads import heads_of
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._recording import is_numbers
+from fepipe.debug._check._registry import register_check
+from fepipe.debug._check._samples import (
+    Change,
+    changes_by_op,
+    copied,
+    feeding,
+    origins,
+    random_keys,
+    same,
+    sample_pass,
+)
+from fepipe.ops._runner import lone_node, walk
+from fepipe.ops.numpyop._base import run_alone
+from fepipe.ops.numpyop._geometric import GeometricOp
+
+
+def _order(before: Any, after: Any) -> str | None:
+    """Say "kept" or "shuffled" where an op left the same rows, as a name for their order."""
+    if not (is_numbers(before) and is_numbers(after)) or before.shape != after.shape or not before.ndim:
+        return None
+    old, new = ([row.tobytes() for row in each.astype(np.float64).reshape(len(each), -1)] for each in (before, after))
+    return None if sorted(old) != sorted(new) else "kept" if old == new else "shuffled"
+
+
+def _torn_apart(before: Mapping[str, Any], after: Mapping[str, Any], keys: list[str]) -> str | None:
+    """Return a key whose rows were shuffled, if the other keys' rows did not go with them."""
+    orders = {key: _order(before.get(key), after.get(key)) for key in keys}
+    known = [key for key, order in orders.items() if order]
+    if "shuffled" not in orders.values():
+        return None
+    rows = (
+        np.hstack([each[key].reshape(len(each[key]), -1).astype(np.float64) for key in known])
+        for each in (before, after)
+    )
+    return None if _order(*rows) else next(key for key in known if orders[key] == "shuffled")
+
+
+@register_check
+def labels_stay_with_samples(probe: Probe) -> Iterator[Finding]:
+    truths = {key: head for head in heads_of(probe) for key in head.visit.batch_keys(head.true_key)}
+    keys, values = sorted({*source_keys(probe), *truths}), dict(probe._batch)
+    shuffled = "It changes the order of the rows of {!r}, and not that of the other keys in the same way."
+    for visit in probe._first_run.visits:
+        values |= visit.outputs
+    if key := _torn_apart(probe._batch, values, keys):
+        writer = next(visit for visit in probe._first_run.visits if key in visit.outputs)
+        yield found("labels-misaligned", shuffled.format(key), writer.node, key=key)
+    plan, delivery = sample_pass(probe, "train").plan, probe._deliveries("train")[0]
+    if plan.on_batches or plan.batch.collate_fn:
+        samples = []
+        for ref in delivery.refs():
+            own_plan, rows = probe.pipeline._revisit(ref)
+            run_alone(own_plan.on_samples, rows, "train")
+            samples.append(copied(rows.row()))
+        even = (key for key in keys if len({np.shape(sample.get(key, 0)) for sample in samples}) == 1)
+        stacked = {key: np.array([sample.get(key) for sample in samples]) for key in even}
+        writers = [node for node in plan.on_batches if set(node.op.outputs) & set(keys)] or [lone_node(plan.batch)]
+        if key := _torn_apart(stacked, delivery.data, keys):
+            yield found("labels-misaligned", shuffled.format(key), writers[-1], key=key)
+        elif 0 < batch_length(delivery.data) < len(samples) and not getattr(delivery.source, "is_unbatched", False):
+            evidence = f"{len(samples)} samples go into the batch, and {batch_length(delivery.data)} come out."
+            yield found("samples-dropped", evidence, writers[-1], level="warning")
+    yield from _moved_without_mask(probe, [key for key, head in truths.items() if head.prediction.ndim > 2])
+
+
+def _moves_pixels(change: Change, key: str) -> bool:
+    """Tell whether the op's draws decide where the values go."""
+    if any(isinstance(node.op, GeometricOp) for node in walk([change.node])):
+        return True
+    first, second = change.after[key], change.redrawn[key]
+    return not same(first, second) and same(np.sort(first, axis=None), np.sort(second, axis=None))
+
+
+def _moved_without_mask(probe: Probe, masks: list[str]) -> Iterator[Finding]:
+    nodes = sample_pass(probe, "train").plan.on_samples
+    for place, (node, changes) in enumerate(changes_by_op(probe, "train").items()):
+        for mask in masks:
+            # A truth that is made later, from the moved image, moves with it.
+            sources = origins(nodes[place + 1 :], [mask])
+            if sources & set(node.op.outputs) or not any(
+                np.ndim(changes[0].before.get(key, 0)) >= 2 for key in sources
+            ):
+                continue
+            for key in set(random_keys(changes)) & feeding(probe, "train"):
+                if np.ndim(changes[0].after[key]) >= 2 and any(_moves_pixels(change, key) for change in changes):
+                    evidence = f"It moves the pixels of {key!r} at random, and leaves those of {mask!r} where they are."
+                    fix = "Move both in one op, as with mask_in."
+                    yield found("labels-misaligned", evidence, node, key=mask, fix=fix)
+
+
+@register_check
+def every_sample_is_evaluated(probe: Probe) -> Iterator[Finding]:
+    source = sample_pass(probe, "eval")
+    size, length = source.plan.batch_size, source.order.length
+    if source.plan.batch.drop_last and size and length % size:
+        evidence = f"drop_last leaves the last {length % size} of {length:,} evaluation samples out of every metric."
+        fix = "Give that Batch mode='train'."
+        yield replace(found("samples-dropped", evidence, lone_node(source.plan.batch), fix=fix), level="warning")

@@ -1,0 +1,79 @@
+"""Checks of the data as it reaches the models."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fepipe._core.values import leaves
+from fepipe.debug._check._failures import non_finite
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._fitting import fit, own_fit, trained_losses
+from fepipe.debug._check._heads import is_fresh
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._recording import WEIGHTED, Run, Visit, is_floats, is_numbers, rms
+from fepipe.debug._check._registry import register_check
+
+
+def model_inputs(run: Run) -> list[tuple[Visit, str]]:
+    """List the inputs that models get from the data, rather than from other models."""
+    visits = (visit for visit in run.visits if visit.node.op._PART_KIND == "forward")
+    return [(v, key) for v in visits for key in v.inputs if key not in v.learned_keys() and is_numbers(v.inputs[key])]
+
+
+def source_keys(probe: Probe) -> list[str]:
+    return sorted({name for visit, key in model_inputs(probe._first_run) for name in visit.batch_keys(key)})
+
+
+@register_check(cheap=True)
+def finite_values(probe: Probe) -> Iterator[Finding]:
+    for mode in ("train", "eval"):
+        for number, batch in enumerate(probe.batches(mode)):
+            floats = (leaf for leaf in leaves(batch) if is_floats(leaf))
+            if number and all(np.isfinite(leaf).all() for leaf in floats):
+                continue
+            run = probe._run(batch, mode)
+            losses = [run.values[key] for key in probe.network.get_loss_keys() if key in run.values]
+            # A loss scaler deals with gradients that overflow.
+            scaled = any(model._fepipe.scaling for model in probe.network.models)
+            if not all(np.isfinite(value).all() for value in (*losses, *(() if scaled else run.gradients.values()))):
+                yield non_finite(probe, batch, f"in {mode} batch {number + 1}", mode=mode)
+                return
+            if number:  # These are a mask, or gaps that the Network fills.
+                break
+
+
+@register_check
+def input_scale(probe: Probe) -> Iterator[Finding]:
+    run = probe._first_run
+    for visit, key in model_inputs(run):
+        values = visit.inputs[key].astype(np.float64)
+        first = next((event for event in run.events if event.visit is visit and event.name in WEIGHTED), None)
+        if first is None or values.ndim < 2 or len(values) < 2 or not np.isfinite(values).all():
+            continue
+        spreads = values.std(0)[values.std(0) > 0] if values.ndim == 2 else np.zeros(0)
+        if rms(values) > 20 and first.input_rms > 20:
+            evidence = f"{key!r} reaches the first layer with an RMS of {rms(values):.3g}"
+        elif 0 < values.std() < 0.005 and is_floats(visit.inputs[key]):
+            evidence = f"{key!r} has a standard deviation of only {values.std():.2g}"
+        elif spreads.size and spreads.max() > max(10, 1000 * spreads.min()) and first.input_rms > 0.3 * rms(values):
+            evidence = f"The features of {key!r} have spreads from {spreads.min():.3g} to {spreads.max():.3g}"
+        else:
+            continue
+        if is_fresh(probe) and (gain := _gain_from_standardising(probe, visit, key)) is not None:
+            yield found("inputs-unscaled", f"{evidence}.{gain}", **first.place, key=key)
+
+
+def _gain_from_standardising(probe: Probe, visit: Visit, key: str) -> str | None:
+    """Return None if it makes no difference, as where a normalising layer follows the first."""
+    if visit.makers[key] is not None:
+        return ""
+    values = probe._batch[key].astype(np.float32)
+    axis = 0 if values.ndim == 2 else None
+    standard = (values - values.mean(axis)) / np.maximum(values.std(axis), 1e-3 * values.std(axis).mean() + 1e-30)
+    loss = next(iter(trained_losses(probe)))
+    own, other = own_fit(probe, loss), fit(probe, loss, probe._batch | {key: standard})
+    if abs(own.start) > 2 * abs(other.start):
+        return f" Standardised, the first loss is {other.start:.3g} in place of {own.start:.3g}."
+    if other.fall > 0.02 and own.fall < other.fall / 3:
+        return f" Standardised, a short fit brings the loss to {other.end:.3g} in place of {own.end:.3g}."
+    return None

@@ -1,0 +1,71 @@
+"""Turn a crash, or a value that is not finite, into a finding."""
+
+import re
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from fepipe._core.files import is_library_file
+from fepipe._core.values import batch_length
+from fepipe._estimator._state import random_state
+from fepipe._pipeline._visits import Delivery
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._probe import Batch, Probe
+from fepipe.debug._nan._rerun import Incident, Rerun
+from fepipe.debug._nan._search import search
+from fepipe.errors import DisconnectedLossError, NonFiniteError
+from fepipe.ops._runner import walk
+from fepipe.ops.tensorop._step import own_generators
+
+# What fepipe and the frameworks say of bugs that have a code.
+_MESSAGES = {
+    "device-mismatch": r"same device|different devices|not on the expected device|meta tensor|is on (meta|cpu|cuda)",
+    "broadcast": r"would broadcast|Using a target size|Target size .* must be the same",
+    "not-probabilities": r"expects probabilities|elements of input should be between 0 and 1",
+    "loss-mismatch": r"is out of range|cross-entropy needs|of target should be between|Target \S+ is out of bounds",
+    "inputs-unscaled": r"seem to be scaled already",
+    "batch-norm": r"more than 1 value per channel",
+    "not-updated": r"Unknown variable: ",
+    "kept-graph": r"backward through the graph a second time",
+}
+_SHAPES = re.compile(r"prediction has shape \((\d+).* truth \((\d+)|batch_size \((\d+)\).*batch_size \((\d+)\)")
+
+
+def code_of(error: BaseException) -> str:
+    message = str(error)
+    if isinstance(error, DisconnectedLossError):
+        return "no-gradient"
+    if isinstance(error, NonFiniteError):
+        return "non-finite"
+    if (shapes := _SHAPES.search(message)) and len({int(size) for size in shapes.groups() if size}) > 1:
+        return "samples-dropped"
+    return next((code for code, pattern in _MESSAGES.items() if re.search(pattern, message)), "step-failed")
+
+
+def crashed(error: BaseException) -> Finding:
+    story = "".join(traceback.format_exception_only(error)).strip().removeprefix("fepipe.errors.")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f"{frame.filename}:{frame.lineno}" for frame in frames if not is_library_file(frame.filename)]
+    declared = re.findall(r"declared at (.+?:\d+)\)", story)
+    source = own[-1] if own else next(iter(declared), None)
+    return found(code_of(error), story, op=getattr(error, "fepipe_op", None), source=source)
+
+
+def non_finite(probe: Probe, batch: Batch, when: str, delivery: Delivery | None = None, mode: str = "train") -> Finding:
+    """Search a step that is not finite with the present weights. `delivery` is where the batch came from."""
+    ops = [node.op for node in walk(probe._nodes)]
+    deliveries = probe._deliveries(mode)
+    place = next((n for n, each in enumerate(deliveries) if each is delivery or each.data is batch), None)
+    cursor = deliveries[place - 1].cursor if place else None
+    samples = [] if place is None else deliveries[place].refs()
+    random = random_state(probe._backend, own_generators(ops))
+    request: Any = probe._request(mode)
+    incident = Incident(replace(request, peek=True), cursor, 0, batch, batch_length(batch), samples, random, {})
+    if (result := search(Rerun(probe.pipeline, probe.network, incident))) is None:
+        return found("non-finite", f"A loss or a gradient was not finite {when}, and is finite when it is run again.")
+    report, node = result
+    guilty = f" Samples: {'; '.join(lines)}." if (lines := report._sample_lines()) else ""
+    evidence = f"{report.headline.rpartition(' (')[0]}, {when}.{guilty} {report.cause}"
+    return found(
+        "non-finite", evidence, node, fix=report.remedy, layer=report.layer, key=report.key, source=report.source
+    )

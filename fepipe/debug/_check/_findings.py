@@ -1,0 +1,148 @@
+"""What a check finds, and how findings are put in order."""
+
+import linecache
+import os
+import textwrap
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from fepipe._core import checks
+from fepipe.debug._check._codes import CODES
+from fepipe.debug._listing import counted
+from fepipe.ops._runner import Node
+
+_WIDTH = 110
+_RANKS = {code: rank for rank, code in enumerate(CODES)}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong.
+
+    Attributes:
+        code: a name that stays the same in later releases, such as "double-activation".
+        evidence: what was measured.
+        fix: what to do about it.
+        level: "error", or "warning" where it rests on statistics or may be meant.
+        op: the class name of the op or Trace. `layer` is a dotted name, and `key` a key of the batch or the Network.
+        source: "file:line" of the user's code.
+        symptoms: the findings that this one probably causes.
+    """
+
+    code: str
+    evidence: str
+    fix: str = ""
+    level: str = "error"
+    op: str | None = None
+    layer: str | None = None
+    key: str | None = None
+    source: str | None = None
+    symptoms: tuple["Finding", ...] = ()
+
+    def __post_init__(self) -> None:
+        checks.one_of("A finding's level", self.level, ("error", "warning"))
+
+    @property
+    def place(self) -> str:
+        """The layer, op and key, as far as they are known."""
+        parts = self.layer and f"layer {self.layer!r}", self.op, self.key and f"key {self.key!r}"
+        return ", ".join(part for part in parts if part)
+
+    @property
+    def headline(self) -> str:
+        """The level, the code and the place."""
+        return f"{self.level} {self.code}" + f": {self.place}" * bool(self.place)
+
+    def __str__(self) -> str:
+        file, _, line = (self.source or "").rpartition(":")
+        code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+        fields = {
+            "line": [text for text in ((self.source or "").removeprefix(os.getcwd() + os.sep), code[:_WIDTH]) if text],
+            "found": _wrapped(self.evidence),
+            "fix": _wrapped(self.fix),
+            "causes": _wrapped(", ".join(dict.fromkeys(symptom.code for symptom in self.symptoms))),
+        }
+        lines = [f"  {name * (not n):<8}{text}" for name, texts in fields.items() for n, text in enumerate(texts)]
+        return "\n".join([self.headline, *lines])
+
+
+def _wrapped(text: str) -> list[str]:
+    lines = text.splitlines()
+    return [part for line in lines for part in textwrap.wrap(line, _WIDTH - 10, break_long_words=False)]
+
+
+def found(code: str, evidence: str, node: Node | None = None, **details: Any) -> Finding:
+    """Make a finding with its code's usual level and fix. The line is the op's, unless a nearer one is given."""
+    known: dict[str, Any] = {"fix": CODES[code].fix, "level": CODES[code].level}
+    if node is not None:
+        known |= {"op": type(node.op).__name__, "source": node.op._origin}
+    return Finding(code, evidence, **known | {name: value for name, value in details.items() if value})
+
+
+def folded(findings: Iterable[Finding], ignore: Collection[str] = ()) -> list[Finding]:
+    """Put each symptom under its first possible cause, which takes the worst of their levels. Errors come first."""
+    roots: list[Finding] = []
+    kept: list[Finding] = []
+    for finding in sorted(findings, key=lambda each: _RANKS.get(each.code, len(_RANKS))):
+        if finding.code in ignore or any(_repeats(earlier, finding) for earlier in kept):
+            continue
+        kept.append(finding)
+        causes = (n for n, root in enumerate(roots) if _explains(root, finding))
+        if (place := next(causes, None)) is None:
+            roots.append(finding)
+        else:
+            level = "error" if finding.level == "error" else roots[place].level
+            roots[place] = replace(roots[place], level=level, symptoms=(*roots[place].symptoms, finding))
+    return sorted(roots, key=lambda root: root.level != "error")
+
+
+def _explains(root: Finding, other: Finding) -> bool:
+    return root.code in CODES and root.code != other.code and other.code in CODES[root.code].symptoms
+
+
+def _repeats(first: Finding, second: Finding) -> bool:
+    """Two checks may meet one fault from different sides."""
+    if first.code != second.code or (first.level, second.level) == ("warning", "error"):
+        return False
+    shared = (first.key and first.key == second.key) or (first.layer and first.layer == second.layer)
+    return first == second or (first.code in CODES and bool(shared or not second.place))
+
+
+@dataclass
+class CheckResult:
+    """What `check` found. Print it to read it.
+
+    Attributes:
+        findings: root causes, errors first.
+        passed: the names of the checks that ran and found nothing.
+        skipped: why each of the others could not run, by name.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.level != "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as plain values, as `fepipe check --json` prints it."""
+        return {"ok": self.ok, **asdict(self)}
+
+    def _tally(self) -> str:
+        errors = sum(finding.level == "error" for finding in self.findings)
+        counts = f"{counted(errors, 'error')}, {counted(len(self.findings) - errors, 'warning')}"
+        return f"{counts}. {counted(len(self.passed), 'check')} passed, and {len(self.skipped)} could not run."
+
+    def _not_run(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for name, reason in self.skipped.items():
+            names.setdefault(reason, []).append(name)
+        return [f"Not run, because {reason}: {', '.join(each)}." for reason, each in names.items()]
+
+    def __repr__(self) -> str:
+        not_run = [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in self._not_run()]
+        return "\n\n".join([*map(str, self.findings), "\n".join([*not_run, self._tally()])])

@@ -1,0 +1,205 @@
+"""Train for a few steps on one batch, and take it all back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.seeds import reachable_from, users_classes
+from fepipe._core.values import batch_length
+from fepipe._estimator._wiring import active_traces
+from fepipe.backends import get_lr, to_number
+from fepipe.backends._built import attach, built
+from fepipe.backends._registry import adapter
+from fepipe.debug._check._failures import non_finite
+from fepipe.debug._check._findings import Finding
+from fepipe.debug._check._heads import every_head
+from fepipe.debug._check._probe import Batch, Probe, Weight, model_of
+from fepipe.debug._check._recording import Run
+from fepipe.debug._check._registry import NotRunError
+from fepipe.ops._runner import Node, walk
+from fepipe.ops.tensorop import UpdateOp
+from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch
+from fepipe.ops.tensorop._updates import WAS_FINITE, saved_variables
+
+STEPS = 20
+
+
+@dataclass
+class Fit:
+    """`before` and `after` are trial steps with the same draws, so that dropout does not blur their difference.
+
+    Attributes:
+        losses: of each step, before its update.
+        failure: where a value stopped being finite, which ended the fit.
+    """
+
+    key: str
+    before: Run
+    after: Run
+    losses: list[float] = field(default_factory=list)
+    weights: dict[Weight, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    failure: Finding | None = None
+
+    @property
+    def start(self) -> float:
+        return self.before.loss(self.key)
+
+    @property
+    def end(self) -> float:
+        end = self.after.loss(self.key)
+        return end if self.failure is None and np.isfinite(end) else np.inf
+
+    @property
+    def fall(self) -> float:
+        """The share of the loss that went."""
+        return (self.start - self.end) / max(abs(self.start), 1e-30)
+
+
+def trained_losses(probe: Probe) -> dict[str, list[Node]]:
+    losses: dict[str, list[Node]] = {}
+    for node in probe._updates:
+        losses.setdefault(node.op.inputs[0], []).append(node)
+    if not losses:
+        raise NotRunError("no UpdateOp is active")
+    return losses
+
+
+def _schedulers(probe: Probe, model: Any) -> list[Any]:
+    """List the LRSchedulers of a model, by their form, since they lie in the layer above."""
+    traces: list[Any] = active_traces(probe._system, "train", probe.epoch)
+    return [trace for trace in traces if hasattr(trace, "_clock") and trace.model is model]
+
+
+def rate_may_rise(probe: Probe, model: Any) -> bool:
+    """Tell whether the first steps' rate may say little about the run's, as in a warm-up."""
+    traces = active_traces(probe._system, "train", probe.epoch)
+    held = [value for trace in traces if users_classes(type(trace)) for value in reachable_from(trace)]
+    if model.optimizer is not model.current_optimizer or any(x is model or x is model.optimizer for x in held):
+        return True
+    if adapter(probe._backend, "checks").is_scheduled(model.current_optimizer):
+        return True
+    with _lent(probe, model, None):
+        for trace in _schedulers(probe, model):
+            by_step = trace._clock.name == "step"
+            rates = []
+            for time in np.geomspace(1, planned_steps(probe) if by_step else probe._system.total_epochs, 30):
+                trace._apply(max(round(time), 1 if by_step else probe.epoch))
+                rates.append(get_lr(model))
+            if max(rates) > 2 * rates[0]:
+                return True
+    return False
+
+
+def planned_steps(probe: Probe) -> int:
+    system = probe._system
+    return (system.train_steps_per_epoch or probe._deliveries("train")[0].source.steps() or 1000) * system.total_epochs
+
+
+@contextmanager
+def _lent(probe: Probe, model: Any, adam_rate: float | None) -> Iterator[None]:
+    """Let the block step the model's optimizer, or a new Adam, and put all back after it."""
+    backend = probe._backend
+    with ExitStack() as stack:
+        stack.callback(attach, model, optimizer=model.optimizer, current_optimizer=model.current_optimizer)
+        if adam_rate is None:
+            optimizer = stack.enter_context(adapter(backend, "checks").lent(model.current_optimizer, model))
+        else:
+            backend.set_lr(optimizer := backend.optimizer(model, "adam"), adam_rate)
+        attach(model, optimizer=optimizer, current_optimizer=optimizer)
+        stack.callback(saved_variables(backend, built(model).scaling))
+        yield
+
+
+@contextmanager
+def _training(probe: Probe, step: Step, updates: list[Node], adam_rate: float | None) -> Iterator[None]:
+    """Only these UpdateOps act within the block, so that a GAN's rivals are tried one at a time."""
+    ops: list[Any] = [node.op for node in updates]
+    others = [node.op for node in walk(probe._nodes) if isinstance(node.op, UpdateOp)]
+    with looking(probe._backend, step.models, step.every_op, weights=True), ExitStack() as stack:
+        for model in step.models:
+            if any(op.model is model for op in ops):
+                stack.enter_context(_lent(probe, model, adam_rate))
+                built(model).in_trial = False
+            else:
+                stack.callback(attach, model, current_optimizer=model.current_optimizer)
+                attach(model, current_optimizer=None)
+        for op in others:
+            stack.callback(vars(op).update, dict(vars(op)))
+            # Accumulation over copies of one batch would only take longer.
+            vars(op).update(merge_grad=1, _totals={}, _names={})
+        step.begin()
+        yield
+
+
+def fit(
+    probe: Probe,
+    key: str,
+    batch: Batch | None = None,
+    steps: int = STEPS,
+    *,
+    factor: float = 1.0,
+    adam_rate: float | None = None,
+    enough: Callable[[Run], bool] | None = None,
+) -> Fit:
+    """Train on one loss.
+
+    Args:
+        factor: stretch each update by this much, which stands for another rate on any optimizer and schedule.
+        adam_rate: use a new Adam with this rate, in place of the models' optimizers.
+        enough: asked every few steps; ends the fit early.
+    """
+    backend, updates = probe._backend, trained_losses(probe)[key]
+    batch = probe._batch if batch is None else batch
+    weights = [weight for node in updates for weight in probe._trained(node)]
+    schedulers = [] if adam_rate else [trace for node in updates for trace in _schedulers(probe, model_of(node))]
+    step = Step(probe._nodes, backend, "train", {key}, StepOptions(eager=True, guard=True))
+    result = Fit(key, before := probe._run(batch), before)
+    first = [weight.values() for weight in weights]
+    with _training(probe, step, updates, adam_rate):
+        last = first
+        for number in range(1, steps + 1):
+            for trace in schedulers:
+                trace._apply(number if trace._clock.name == "step" else probe.epoch)
+            outputs = step(own_batch(batch, backend), probe.epoch, number, batch_length(batch))
+            if not outputs[WAS_FINITE]:
+                result.failure = non_finite(probe, batch, f"in step {number} on one batch")
+                break
+            result.losses.append(float(np.mean(to_number(outputs.get(key, batch.get(key))))))
+            if factor != 1:
+                with np.errstate(over="ignore"):
+                    last = [old + (weight.values() - old) * factor for weight, old in zip(weights, last, strict=True)]
+                for weight, value in zip(weights, last, strict=True):
+                    backend.assign(weight.live, np.asarray(value))
+            if enough is not None and number % 10 == 0 and enough(probe._run(batch)):
+                break
+        result.weights = {weight: (old, weight.values()) for weight, old in zip(weights, first, strict=True)}
+    with probe._with_weights({weight: new for weight, (_, new) in result.weights.items()}):
+        result.after = probe._run(batch)
+    return result
+
+
+def own_fit(probe: Probe, key: str, factor: float = 1.0) -> Fit:
+    """The fit that several checks share: the first batch, with the definition's own optimizer."""
+    return probe._once(("fit", key, factor), lambda: fit(probe, key, factor=factor))
+
+
+def diverges(probe: Probe, key: str) -> Fit | None:
+    """Return a gentler fit that does better, if the loss leaps up at the definition's own rate."""
+    own = own_fit(probe, key)
+    # A model that has converged starts near 0, so its loss on the wrong samples' truths gives the scale.
+    scale = max(abs(own.start), _loss_by_chance(probe, key))
+    if max([*own.losses, own.end]) < own.start + 2 * scale:
+        return None
+    for factor in (1e-2, 1e-4):
+        gentle = own_fit(probe, key, factor)
+        if gentle.end < gentle.start and max(gentle.losses) < own.start + 2 * scale:
+            return gentle if gentle.end < own.end or max([*own.losses, own.end]) > own.start + 10 * scale else None
+    return None
+
+
+def _loss_by_chance(probe: Probe, key: str) -> float:
+    heads = [head for head in every_head(probe) if key in head.losses]
+    return max((abs(head.loss(np.roll(head.prediction, 1, 0))) for head in heads), default=0.0)

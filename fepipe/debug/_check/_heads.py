@@ -1,0 +1,291 @@
+"""Find the ops that compare a prediction with a truth, and learn by experiment what each expects and gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fepipe.debug._check._probe import Probe, Weight
+from fepipe.debug._check._recording import Run, Visit, is_floats, is_numbers
+from fepipe.debug._check._registry import NotRunError
+from fepipe.ops.tensorop import UpdateOp
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A family of losses, known by the direction of its gradient.
+
+    Attributes:
+        takes: "logits", "probabilities", "log-probabilities" or "values".
+        one_class: each row has one right class.
+    """
+
+    takes: str
+    one_class: bool
+    gradient: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def _total(truth: np.ndarray) -> np.ndarray:
+    return truth.sum(-1, keepdims=True)
+
+
+_SOFTMAX = Kind("logits", True, lambda p, t: _softmax(p) * _total(t) - t)
+_SIGMOID = Kind("logits", False, lambda p, t: 1 / (1 + np.exp(-p)) - t)
+NORMALISING = Kind("probabilities", True, lambda p, t: _total(t) / _total(p) - t / p)
+_KINDS = (
+    _SOFTMAX,
+    _SIGMOID,
+    NORMALISING,
+    Kind("log-probabilities", True, lambda p, t: -t),
+    Kind("probabilities", True, lambda p, t: -t / p),
+    Kind("probabilities", False, lambda p, t: (p - t) / (p * (1 - p))),
+    Kind("values", False, lambda p, t: p - t),
+    Kind("values", False, lambda p, t: np.sign(p - t)),
+    Kind("values", False, lambda p, t: np.clip(p - t, -1, 1)),
+)
+
+
+def _agreement(measured: np.ndarray, expected: np.ndarray) -> float:
+    """The cosine, row by row where rows have several columns, so that class weights and masks do not matter."""
+    if measured.shape[1] == 1:
+        measured, expected = measured.T, expected.T
+    norms = np.linalg.norm(measured, axis=1) * np.linalg.norm(expected, axis=1)
+    live = norms > 0
+    return float(np.nan_to_num(np.mean((measured * expected).sum(1)[live] / norms[live]))) if live.any() else 0.0
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The limits of a prediction, whatever the weights, and predictions that were made near them."""
+
+    low: float
+    high: float
+    examples: list[np.ndarray]
+
+    def __str__(self) -> str:
+        return f"{self.low:.3g} to {self.high:.3g}"
+
+    def sums_to_one(self, axis: int, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> bool:
+        return all(np.allclose(convert(example).sum(axis), 1, atol=0.03) for example in self.examples)
+
+
+class Head:
+    """An op with one input that a model has predicted, and one that it has not."""
+
+    def __init__(self, probe: Probe, visit: Visit, key: str, true_key: str) -> None:
+        self._probe, self.visit, self.node, self.key, self.true_key = probe, visit, visit.node, key, true_key
+        self.prediction, self.truth = visit.inputs[key], visit.inputs[true_key]
+        self.axis = self._class_axis()
+
+    def _class_axis(self) -> int | None:
+        """None is for a prediction with no such axis."""
+        shape, truth = self.prediction.shape, self.truth
+        axes = [self._probe._backend.tensors.channel_axis, -1] if len(shape) > 3 else [-1, 1]
+        if len(shape) < 2:
+            return None
+        if truth.size == self.prediction.size:
+            return axes[0] if len(shape) > 3 or truth.ndim == len(shape) or shape[-1] == 1 else None
+        plain = tuple(size for size in truth.shape if size != 1)
+        fitting = (axis for axis in axes if tuple(n for n in np.delete(shape, axis) if n != 1) == plain)
+        return next(fitting, next((axis for axis in axes if truth.size * shape[axis] == self.prediction.size), None))
+
+    def as_rows(self, values: np.ndarray) -> np.ndarray:
+        if self.axis is None:
+            return values.reshape(-1, 1).astype(np.float64)
+        return np.moveaxis(values, self.axis, -1).reshape(-1, values.shape[self.axis]).astype(np.float64)
+
+    def from_rows(self, rows: np.ndarray) -> np.ndarray:
+        like = self.prediction if self.axis is None else np.moveaxis(self.prediction, self.axis, -1)
+        values = rows.reshape(like.shape).astype(like.dtype)
+        return values if self.axis is None else np.ascontiguousarray(np.moveaxis(values, -1, self.axis))
+
+    @cached_property
+    def targets(self) -> np.ndarray | None:
+        """The truth in the rows and columns of the prediction, or None if it cannot be put so."""
+        if self.truth.size == self.prediction.size:
+            return self.as_rows(self.truth.reshape(self.prediction.shape))
+        if self.axis is None or (self.truth != np.round(self.truth)).any():
+            return None
+        return (self.truth.reshape(-1, 1) == np.arange(self.prediction.shape[self.axis])).astype(np.float64)
+
+    def loss(self, prediction: np.ndarray, truth: np.ndarray | None = None) -> float:
+        changes = {self.key: prediction} | ({} if truth is None else {self.true_key: truth})
+        return float(np.mean(self._probe._call(self.visit, changes)))
+
+    def gradient(self, prediction: np.ndarray) -> np.ndarray:
+        return self._probe._call(self.visit, {self.key: prediction}, by=self.key)
+
+    @cached_property
+    def _gradients(self) -> dict[bool, tuple[np.ndarray, np.ndarray]]:
+        """Predictions and their gradients, by whether they are probabilities. The op may refuse either."""
+        shape, rng, measured = self.as_rows(self.prediction).shape, np.random.default_rng(0), {}
+        shares = rng.uniform(0.1, 0.9, shape)
+        for are_shares, rows in ((False, rng.normal(0, 3, shape)), (True, shares / _total(shares) ** (shape[1] > 1))):
+            try:
+                measured[are_shares] = rows, self.as_rows(self.gradient(self.from_rows(rows)))
+            except Exception:
+                continue
+        return measured
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether no prediction changes the loss."""
+        return bool(self._gradients) and all(np.abs(gradient).max() < 1e-7 for _, gradient in self._gradients.values())
+
+    @cached_property
+    def kind(self) -> Kind | None:
+        if self.targets is None:
+            return None
+        scores = {}
+        for kind in _KINDS:
+            if (measured := self._gradients.get(kind.takes == "probabilities")) is not None:
+                scores[kind] = _agreement(measured[1], kind.gradient(measured[0], self.targets))
+        # In a row of one right class, two kinds point the same way, and only their lengths tell them apart.
+        if max(scores.values(), default=0) > 0.98:
+            near = [kind for kind, score in scores.items() if score > max(scores.values()) - 1e-3]
+            return max(near, key=self._overall_agreement)
+        return _SIGMOID if getattr(self.node.op, "from_logits", None) is True else None
+
+    def _overall_agreement(self, kind: Kind) -> float:
+        rows, measured = self._gradients[kind.takes == "probabilities"]
+        return _agreement(measured.reshape(-1, 1), kind.gradient(rows, self.targets).reshape(-1, 1))  # type: ignore[arg-type]
+
+    @property
+    def takes(self) -> str | None:
+        return self.kind and self.kind.takes  # type: ignore[return-value]
+
+    def perfect(self, takes: str | None = None) -> np.ndarray:
+        targets: Any = self.targets
+        shares = np.clip(targets, 1e-4, 1 - 1e-4)
+        forms = {"logits": np.log(shares / (1 - shares)), "probabilities": shares, "log-probabilities": np.log(shares)}
+        if (takes := takes or self.takes) == "logits" and self.kind is _SOFTMAX:
+            takes = "log-probabilities"
+        return self.from_rows(forms.get(takes or "", targets))
+
+    @property
+    def varies(self) -> bool:
+        """Whether the samples' truths differ, as a GAN's do not."""
+        return self.targets is not None and len(self.truth) > 1 and bool((self.truth != self.truth[:1]).any())
+
+    def skill(self, run: Run) -> float:
+        """How far a run's predictions are on the way from other samples' predictions, 0, to perfect ones, 1."""
+        twin = Head(self._probe, run.visit_of(self.node) or self.visit, self.key, self.true_key)
+        twin.kind = self.kind
+        shifts = range(1, min(len(twin.prediction), 4))
+        chance = np.mean([twin.loss(np.roll(twin.prediction, shift, 0)) for shift in shifts])
+        gap = chance - twin.loss(twin.perfect())
+        return float((chance - twin.loss(twin.prediction)) / gap) if gap > 0 else 0.0
+
+    @cached_property
+    def losses(self) -> list[str]:
+        """The trained losses that it is a part of."""
+        updates = (visit for visit in self._probe._first_run.visits if isinstance(visit.node.op, UpdateOp))
+        return [visit.node.op.inputs[0] for visit in updates if self.visit in visit.upstream]
+
+    def _predicted_with(self, weights: dict[Weight, np.ndarray]) -> np.ndarray:
+        with self._probe._with_weights(weights):
+            visit = self._probe._run(until=self.node).visit_of(self.node)
+        return self.prediction if visit is None else visit.inputs[self.key]
+
+    @cached_property
+    def last_weights(self) -> list[Weight]:
+        """Those of the last layer that the prediction depends on, then any that the layers around it hold."""
+        probe, rng = self._probe, np.random.default_rng(0)
+        ended = list(dict.fromkeys(reversed(probe._first_run.layers)))
+        models = {model for visit in self.visit.upstream for model in visit.node.op.get_fe_models()}  # type: ignore[attr-defined]
+        around: list[Weight] = []
+        for name in ended:
+            own = [weight for weight in probe._weights if weight.layer == name and weight.model in models]
+            if len(probe._backend.layers(probe._layers[name])) > 1:
+                around += own
+            elif own:
+                changed = self._predicted_with({w: rng.normal(0, 1, tuple(w.live.shape)) for w in own})
+                if not np.array_equal(changed, self.prediction) or np.ptp(changed) == 0:
+                    return own + around
+        return around
+
+    @cached_property
+    def reach(self) -> Reach:
+        """Drive the last weights far out, twice. A limit that both tries end at is a bound."""
+        if not (weights := self.last_weights):
+            raise NotRunError(f"no layer with weights was found behind {self.key!r}")
+        rng, tries = np.random.default_rng(0), []
+        for scale in (3e2, 1e4):
+            drawn = {weight: rng.normal(0, scale, tuple(weight.live.shape)) for weight in weights}
+            mirrored = {w: -value if w.layer == weights[0].layer else value for w, value in drawn.items()}
+            tries.append(np.stack([self._predicted_with(drawn), self._predicted_with(mirrored)]))
+
+        def bound(extreme: Callable[[np.ndarray], Any], otherwise: float) -> float:
+            first, second = (float(extreme(each)) for each in tries)
+            return round(second, 4) + 0.0 if np.isfinite(second) and abs(first - second) < 1e-4 else otherwise
+
+        examples = [self.prediction, *(each for each in tries[0] if np.isfinite(each).all())]
+        return Reach(bound(np.min, -np.inf), bound(np.max, np.inf), examples)
+
+    @property
+    def truths_place(self) -> dict[str, Any]:
+        return {"node": self.node, "key": self.true_key}
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """Where the prediction got its final form."""
+        events = [event for event in self._probe._first_run.events if event.visit in self.visit.upstream]
+        same = [event for event in events if np.prod(event.shape) == self.prediction.size]
+        shaping = [event for event in same if event.name not in ("reshape", "identity", "squeeze", "cast", "clone")]
+        return (shaping[-1].place if shaping else {"node": self.node}) | {"key": self.key}
+
+
+def _candidate(probe: Probe, visit: Visit) -> Head | None:
+    learned = visit.learned_keys()
+    if visit.runs_model or len(learned) != 1 or not is_floats(output := next(iter(visit.outputs.values()), None)):
+        return None
+    if len(visit.outputs) > 1 and output.ndim and not visit.outputs.keys().isdisjoint(visit.inputs):
+        return None
+    prediction = visit.inputs[learned[0]]
+    if not is_floats(prediction) or not prediction.ndim:
+        return None
+    others = ((key, value) for key, value in visit.inputs.items() if key not in learned and is_numbers(value))
+    truth = next((key for key, value in others if value.ndim and prediction.size % value.size == 0), None)
+    return None if truth is None else Head(probe, visit, learned[0], truth)
+
+
+def _find(probe: Probe) -> list[Head]:
+    visits = probe._first_run.visits
+    if not all(np.isfinite(probe._first_run.values.get(key, 0)).all() for key in probe.network.get_loss_keys()):
+        # Predictions that are finite may still be of a kind that the loss cannot take.
+        made = (value for visit in visits if visit.runs_model for value in visit.outputs.values() if is_floats(value))
+        if any(np.isnan(value).any() for value in made):
+            raise NotRunError("a step is not finite")
+    feeding = {earlier for visit in visits if visit.runs_model for earlier in visit.upstream}
+    heads = [head for visit in visits if visit not in feeding and (head := _candidate(probe, visit))]
+    # What masks a prediction comes before the real loss, and what weighs a loss after it.
+    heads = [head for head in heads if head.kind or not any(head.visit in o.visit.upstream and o.kind for o in heads)]
+    return [head for head in heads if not any(other.visit in head.visit.upstream for other in heads)]
+
+
+def every_head(probe: Probe) -> list[Head]:
+    return probe._once("heads", lambda: _find(probe))
+
+
+def heads_of(probe: Probe) -> list[Head]:
+    """Return those that something trains on."""
+    if heads := [head for head in every_head(probe) if head.losses]:
+        return heads
+    raise NotRunError("no loss op compares one prediction with a truth")
+
+
+def is_fresh(probe: Probe) -> bool:
+    """Tell whether the models have yet to learn: their predictions suit other samples as well as their own."""
+
+    def measure() -> bool:
+        heads = [head for head in every_head(probe) if head.losses and head.varies]
+        return probe._system._loop is None and all(not head.skill(probe._first_run) > 0.3 for head in heads)
+
+    return probe._once("fresh", measure)

@@ -1,0 +1,138 @@
+"""Checks of the labels: their balance, their order, and whether they follow the inputs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fepipe._pipeline._sources import is_loader, members
+from fepipe.debug._check._data import source_keys
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._heads import Head, heads_of
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._recording import rms
+from fepipe.debug._check._registry import NotRunError, register_check
+
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_FEATURES = 200, 1024, 4096
+# An association of this many standard deviations is no accident.
+_CLEAR = 4
+
+
+def _truths(probe: Probe, head: Head, mode: str = "train") -> np.ndarray | None:
+    """The batch's column that a head's truth comes from, if that is one label or a few numbers for each sample."""
+    keys = head.visit.batch_keys(head.true_key)
+    column = probe._column(keys.pop(), mode) if len(keys) == 1 else None
+    return None if column is None or column.ndim > 2 else column.reshape(len(column), -1)
+
+
+def _classes(probe: Probe, head: Head, mode: str = "train") -> np.ndarray | None:
+    truths = _truths(probe, head, mode)
+    if truths is None or head.takes in (None, "values") or head.true_key not in probe._batch:
+        return None
+    if truths.shape[1] == 1:
+        return truths[:, 0].astype(np.int64) if (truths == np.round(truths)).all() else None
+    return truths.argmax(1) if head.kind and head.kind.one_class and head.prediction.ndim == 2 else None
+
+
+@register_check
+def class_balance(probe: Probe) -> Iterator[Finding]:
+    for head in heads_of(probe):
+        if (labels := _classes(probe, head)) is None or len(labels) < 64:
+            continue
+        names, counts = np.unique(labels, return_counts=True)
+        shares, place = counts / len(labels), head.truths_place
+        source = probe.pipeline._source(probe._request("train"))  # type: ignore[arg-type]
+        keeps_order = is_loader(source) or any(getattr(member, "_sequential", False) for member in members(source))
+        sizes = np.cumsum([delivery.size for delivery in probe._deliveries("train")])
+        pure = [len(set(batch)) == 1 for batch in np.split(labels, sizes[:-1])]
+        by_chance = float((shares ** sizes[0]).sum())
+        if sizes[0] >= 4 and np.mean(pure) >= 0.3 and by_chance < 0.01 and sum(pure) > 1:
+            evidence = (
+                f"{sum(pure)} of the first {len(pure)} batches hold one class alone, out of {len(names)} classes."
+            )
+            yield found("sorted-by-label", evidence, **place)
+        elif len(names) == 1 and keeps_order:
+            yield found("sorted-by-label", f"The first {len(labels):,} samples are all of class {names[0]}.", **place)
+        elif shares.max() > 0.985 and len(labels) >= _FEWEST_SAMPLES and not _weighs_classes(head):
+            evidence = f"{shares.max():.1%} of {len(labels):,} samples are of class {names[shares.argmax()]}."
+            yield found("skewed-classes", evidence, **place)
+
+
+def _weighs_classes(head: Head) -> bool:
+    """Tell whether two wrong answers, for two classes, cost clearly different amounts."""
+    if head.targets is None or head.truth.size != len(head.truth):
+        return bool(getattr(head.node.op, "class_weights", None))
+    undecided = np.full_like(head.prediction, 0 if head.takes == "logits" else 1 / max(head.targets.shape[1], 2))
+    costs = [abs(head.loss(undecided, np.full_like(head.truth, label))) for label in (0, 1)]
+    return max(costs) > 2 * min(costs)
+
+
+def _features(columns: list[np.ndarray]) -> np.ndarray:
+    parts = []
+    for column in (column[:_MOST_SAMPLES].reshape(len(column[:_MOST_SAMPLES]), -1) for column in columns):
+        if column.dtype.kind == "i" and column.min() >= 0:  # They may be ids, which only count by their presence.
+            bags = np.zeros((len(column), min(int(column.max()) + 1, _MOST_FEATURES)), np.float32)
+            np.add.at(bags, (np.arange(len(column))[:, None], column % _MOST_FEATURES), 1)
+            parts.append(bags)
+        parts.append(
+            np.nan_to_num(column[:, :: -(-column.shape[1] // _MOST_FEATURES)].astype(np.float32), posinf=0, neginf=0)
+        )
+    features = np.concatenate(parts, axis=1)
+    features -= features.mean(0)
+    return np.clip(features / (features.std(0) + 1e-12), -4, 4)
+
+
+def _association(features: np.ndarray, truths: np.ndarray) -> float:
+    """By how many standard deviations similar samples have more similar truths than chance would give them."""
+    truths = truths[: len(features)] - truths[: len(features)].mean(0)
+    alike, linear = truths @ truths.T, features @ features.T
+    distances = np.add.outer(np.diag(linear), np.diag(linear)) - 2 * linear
+    np.fill_diagonal(distances, np.inf)
+    near = (distances <= np.partition(distances, 9, axis=1)[:, 9:10]).astype(np.float32)
+    scores = []
+    np.fill_diagonal(alike, 0)
+    for kernel in (linear, linear**2, near + near.T):
+        kernel = kernel.astype(np.float64)
+        np.fill_diagonal(kernel, 0)
+        kernel = kernel - kernel.mean(0) - kernel.mean(1, keepdims=True) + kernel.mean()
+        np.fill_diagonal(kernel, 0)
+        scores.append((kernel * alike).sum() / (np.sqrt(2 * (kernel**2).sum()) * rms(alike) + 1e-30))
+    return float(max(scores))
+
+
+def _unrelated(head: Head, scores: dict[str, tuple[float, int]]) -> Iterator[Finding]:
+    """`scores` has each mode's association and its number of samples, with which it grows."""
+    for mode, (score, count) in scores.items():
+        expected = [other * min(1, count / n) for other, n in scores.values() if other >= _CLEAR]
+        if score < _CLEAR and (not expected or expected[0] > 4 * _CLEAR):
+            evidence = (
+                f"Among {min(count, _MOST_SAMPLES):,} {mode} samples, similar inputs have no more similar labels than "
+                f"by chance (z = {score:.1f})"
+            ) + (", while they clearly do in the other data." if expected else ". A hard task can look the same.")
+            level = "error" if expected else "warning"
+            yield found("labels-misaligned", evidence, head.node, key=head.true_key, level=level)
+            return
+
+
+@register_check
+def labels_follow_inputs(probe: Probe) -> Iterator[Finding]:
+    judged = False
+    for head in heads_of(probe):
+        scores = {}
+        for mode in ("train", "eval"):
+            columns: list[Any] = [probe._column(key, mode) for key in source_keys(probe)]
+            labels, truths = _classes(probe, head, mode), _truths(probe, head, mode)
+            if labels is not None:
+                truths = labels[:, None] == np.unique(labels)
+            if truths is None or not columns or any(column is None for column in columns):
+                continue
+            if (
+                len(truths) >= max(_FEWEST_SAMPLES / (1 if mode == "train" else 2), 10 * truths.shape[1])
+                and truths.std()
+            ):
+                scores[mode] = _association(_features(columns), np.nan_to_num(truths.astype(np.float64))), len(truths)
+        judged |= "train" in scores
+        if "train" in scores:
+            yield from _unrelated(head, scores)
+    if not judged:
+        raise NotRunError(f"it needs {_FEWEST_SAMPLES} samples of one shape, with one label each")

@@ -1,0 +1,182 @@
+"""Checks that train for a few steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import batch_length
+from fepipe.backends import get_lr
+from fepipe.backends._registry import adapter
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._fitting import (
+    STEPS,
+    Fit,
+    diverges,
+    fit,
+    own_fit,
+    planned_steps,
+    rate_may_rise,
+    trained_losses,
+)
+from fepipe.debug._check._heads import Head, every_head, heads_of, is_fresh
+from fepipe.debug._check._probe import Probe, model_of, rows_of
+from fepipe.debug._check._recording import Run
+from fepipe.debug._check._registry import NotRunError, register_check
+from fepipe.debug._check._weights import at, listed
+from fepipe.ops._runner import walk
+from fepipe.ops.tensorop import UpdateOp
+
+_FEW_SAMPLES, _MOST_STEPS, _ENOUGH_SKILL = 16, 100, 0.3
+
+
+@register_check(cheap=True)
+def models_are_updated(probe: Probe) -> Iterator[Finding]:
+    parts = adapter(probe._backend, "checks")
+    ever = {model for model in probe.network.models if model.loss_name}
+    updates_itself = any(n.op.fe_retain_graph() and not isinstance(n.op, UpdateOp) for n in walk(probe._nodes))  # type: ignore[attr-defined]
+    for model in probe.network.models:
+        node = probe._model_node(model)
+        if node and model not in ever and model.current_optimizer is not None and not updates_itself:
+            # Beside a model that is trained, this one may be a teacher.
+            level = "warning" if ever else "error"
+            evidence = f"{model.model_name!r} has an optimizer, but no UpdateOp."
+            fix = "Add an UpdateOp. If the model is to stay as it is, build it with optimizer_fn=None."
+            if not ever or getattr(node.op, "trainable", True):
+                yield found("not-updated", evidence, node, level=level, fix=fix)
+        for name in parts.unregistered(model) if model in ever else ():
+            evidence = f"{name!r} is a plain container, so the optimizer never sees the weights in it."
+            yield found("not-updated", evidence, node, layer=name, fix="Use nn.ModuleList or nn.ModuleDict.")
+    for node in probe._updates:
+        optimizer = model_of(node).current_optimizer
+        if (held := parts.held_by(optimizer)) is None:
+            continue
+        known, gradients = set(map(id, held)), probe._first_run.gradients
+        if left := [w for w in probe._trained(node) if id(w.live) in gradients and id(w.live) not in known]:
+            evidence = f"{listed(left)} get gradients, but are not among the weights of the {type(optimizer).__name__}."
+            yield found("not-updated", evidence, **at(probe, left[0]))
+    if not ever and not updates_itself and all(m.current_optimizer is None for m in probe.network.models):
+        yield found("not-updated", "No model has an optimizer.", fix="Give build an optimizer_fn, and add an UpdateOp.")
+
+
+@register_check
+def rate_is_not_too_high(probe: Probe) -> Iterator[Finding]:
+    for key, updates in trained_losses(probe).items():
+        own, node = own_fit(probe, key), updates[0]
+        if not own.losses:
+            raise NotRunError("a step is not finite")
+        if gentle := diverges(probe, key):
+            peak = "is no longer finite" if own.failure else f"rises to {max(*own.losses, own.end):.3g}"
+            evidence = (
+                f"On one batch at a rate of {get_lr(model_of(node)):.3g}, the loss starts at {own.start:.3g} and "
+                f"{peak} within {STEPS} steps. With far shorter steps it falls to {gentle.end:.3g}."
+            )
+            yield found("rate-too-high", evidence, node, key=key)
+        if own.failure is not None:
+            yield own.failure
+
+
+@register_check
+def rate_is_not_too_low(probe: Probe) -> Iterator[Finding]:
+    for key, updates in trained_losses(probe).items():
+        own, model = own_fit(probe, key), model_of(updates[0])
+        if own.failure is not None or not is_fresh(probe):
+            raise NotRunError("the model has been trained" if own.failure is None else "a step is not finite")
+        # The run as a whole must not be able to make up for it.
+        if not -1e-3 < own.fall < min(2e-3, 0.3 * STEPS / planned_steps(probe)):
+            continue
+        if rate_may_rise(probe, model):
+            raise NotRunError("the learning rate is scheduled")
+        faster = fit(probe, key, adam_rate=1e-3)
+        if faster.fall > max(20 * own.fall, 0.01):
+            evidence = (
+                f"{STEPS} steps on one batch at a rate of {get_lr(model):.3g} lower the loss by "
+                f"{max(own.fall, 0):.4%}. Adam at 0.001 lowers it by {faster.fall:.0%}."
+            )
+            yield found("rate-too-low", evidence, updates[0], key=key)
+
+
+def _task_loss(heads: list[Head], run: Run) -> float:
+    visits = filter(None, (run.visit_of(head.node) for head in heads))
+    return float(sum(np.mean(next(iter(visit.outputs.values()))) for visit in visits))
+
+
+def _flat(gradients: dict[int, np.ndarray], order: list[int]) -> np.ndarray:
+    return np.concatenate([np.ravel(gradients[number]).astype(np.float64) for number in order])
+
+
+def _shrinking(own: Fit) -> float:
+    """The cosine between a fit's whole change and the way to zero."""
+    old, new = (np.concatenate([pair[side].ravel() for pair in own.weights.values()]) for side in (0, 1))
+    return float(old @ (old - new) / (np.linalg.norm(old) * np.linalg.norm(old - new) + 1e-30))
+
+
+@register_check
+def penalty_leaves_room(probe: Probe) -> Iterator[Finding]:
+    every = heads_of(probe)
+    for key, updates in trained_losses(probe).items():
+        heads = [head for head in every if key in head.losses]
+        if len(heads) != 1 or not is_fresh(probe) or (own := own_fit(probe, key)).failure is not None:
+            continue
+        before, after = _task_loss(heads, own.before), _task_loss(heads, own.after)
+
+        def cut_off(store: dict[str, Any], head: Head = heads[0]) -> None:
+            store[head.key] = store[head.key] * 0 + probe._backend.tensors.detach(store[head.key])
+
+        rest = probe._run(alter=(heads[0].node, cut_off)).gradients
+        order = [id(w.live) for node in updates for w in probe._trained(node) if id(w.live) in rest]
+        penalty = _flat(rest, order)
+        sizes = np.linalg.norm(penalty), np.linalg.norm(_flat(own.before.gradients, order) - penalty)
+        if heads[0].skill(own.after) > _ENOUGH_SKILL / 3 or _shrinking(own) < 0.5:
+            continue
+        change = f"In {STEPS} steps on one batch, the task's loss goes from {before:.3g} to {after:.3g}"
+        if sizes[0] > 5 * sizes[1]:
+            evidence = f"The penalty's gradient has a norm of {sizes[0]:.3g}, and the task's {sizes[1]:.3g}. {change}."
+            yield found("penalty-dominates", evidence, updates[0], key=key)
+        elif _shrinking(own) > 0.8 and not diverges(probe, key):
+            yield found("penalty-dominates", f"{change}, while the weights do little but shrink.", updates[0], key=key)
+
+
+@register_check
+def can_overfit(probe: Probe) -> Iterator[Finding]:
+    heads = [head for head in every_head(probe) if head.losses and head.varies and head.key not in probe._batch]
+    heads = [head for head in heads if head.visit.batch_keys(head.true_key)]
+    if not heads:
+        raise NotRunError("no loss op compares one prediction with a truth")
+    for key in dict.fromkeys(head.losses[0] for head in heads if head.losses[0] in trained_losses(probe)):
+        own = [head for head in heads if key in head.losses]
+
+        def skill(run: Run, own: list[Head] = own) -> float:
+            return max(head.skill(run) for head in own)
+
+        if own_fit(probe, key).failure is not None:
+            raise NotRunError("a step is not finite")
+        if skill(own_fit(probe, key).after) > _ENOUGH_SKILL:
+            continue
+        batch, best = _few_samples(probe, own[0]), -np.inf
+        for rate in (3e-3, 3e-2, 3e-4):
+            trial = fit(probe, key, batch, _MOST_STEPS, adam_rate=rate, enough=lambda run: skill(run) > _ENOUGH_SKILL)
+            if (best := max(best, skill(trial.after))) > _ENOUGH_SKILL:
+                break
+        else:
+            evidence = (
+                f"After {_MOST_STEPS} steps of Adam on {batch_length(batch)} samples, at each of three rates, the "
+                f"predictions have come at most {max(best, 0):.0%} of the way from chance to perfect."
+            )
+            yield found(
+                "cannot-overfit", evidence, probe._model_node(model_of(trained_losses(probe)[key][0])), key=own[0].key
+            )
+
+
+def _few_samples(probe: Probe, head: Head) -> dict[str, Any]:
+    """Take a few samples, with as many different truths as there are. A model may need the whole batch."""
+    size = batch_length(probe._batch)
+    if size <= _FEW_SAMPLES or len(head.truth) != size:
+        return probe._batch
+    firsts = np.unique(head.truth.reshape(size, -1), axis=0, return_index=True)[1]
+    few = rows_of(probe._batch, list(dict.fromkeys([*sorted(firsts), *range(size)]))[:_FEW_SAMPLES])
+    try:
+        probe._run(few)
+    except Exception:
+        return probe._batch
+    return few

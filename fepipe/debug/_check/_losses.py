@@ -1,0 +1,194 @@
+"""Checks of the losses and metrics themselves."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import batch_length
+from fepipe._estimator._wiring import active_traces
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._fitting import diverges, trained_losses
+from fepipe.debug._check._heads import Head, every_head, heads_of
+from fepipe.debug._check._probe import Probe, rows_of
+from fepipe.debug._check._recording import Visit, is_floats, is_numbers
+from fepipe.debug._check._registry import register_check
+from fepipe.errors import DataError
+
+
+def _scored_heads(probe: Probe) -> list[Head]:
+    """The heads of losses, and of values that are only logged."""
+    logged = [head for head in every_head(probe) if probe._monitored & head.visit.outputs.keys()]
+    return list(dict.fromkeys([*heads_of(probe), *logged]))
+
+
+@register_check
+def broadcasting(probe: Probe) -> Iterator[Finding]:
+    for head in _scored_heads(probe):
+        prediction, truth = head.prediction, head.truth
+        if prediction.size == truth.size and prediction.shape != truth.shape and len(truth) > 1:
+            trial = truth.reshape(prediction.shape).astype(prediction.dtype) * 0.5 + 0.25
+            try:
+                given, aligned = head.loss(trial), head.loss(trial, truth.reshape(prediction.shape))
+            except Exception:  # The op aligns the two by itself, and takes no other shape.
+                continue
+            grown = np.broadcast_shapes(prediction.shape, truth.shape) if prediction.ndim != truth.ndim else None
+            seen = any(event.visit is head.visit and event.shape == grown for event in probe._first_run.events)
+            if not np.isclose(given, aligned, rtol=1e-4) and seen and np.prod(grown) > truth.size:  # type: ignore[arg-type]
+                evidence = (
+                    f"{head.key!r} {prediction.shape} and {head.true_key!r} {truth.shape} grow to {grown}, so each "
+                    f"prediction meets every sample's truth. That gives {given:.4g} in place of {aligned:.4g}."
+                )
+                yield found("broadcast", evidence, head.node, key=head.key)
+
+
+def _comes_straight_from_a_model(head: Head) -> bool:
+    maker = head.visit.makers[head.key]
+    while maker is not None and not maker.runs_model and len(maker.inputs) == 1:
+        maker = next(iter(maker.makers.values()))
+    return maker is not None and maker.runs_model
+
+
+def _loss_given(probe: Probe, head: Head, key: str, prediction: np.ndarray) -> float:
+    def replace(store: dict[str, Any]) -> None:
+        tensors, own = probe._backend.tensors, store[head.key]
+        store[head.key] = own * 0 + tensors.constant(prediction, own)
+
+    return probe._run(alter=(head.node, replace)).loss(key)
+
+
+@register_check
+def perfect_beats_shuffled(probe: Probe) -> Iterator[Finding]:
+    heads = _scored_heads(probe)
+    for head in (head for head in heads if head.varies and _comes_straight_from_a_model(head)):
+        forms = [head.takes] if head.kind else _possible_forms(head)
+        if not head.kind and _is_a_distance(head):
+            continue
+        # Beside other heads, one may be meant to work against the model, as in domain adaptation.
+        alone = [key for key in head.losses if sum(key in other.losses for other in heads) == 1]
+        scores = []
+        for perfect in (head.perfect(form) for form in forms):
+            pair = perfect, np.roll(perfect, 1, 0)
+            scores.append([_loss_given(probe, head, alone[0], p) if alone else head.loss(p) for p in pair])
+        right, wrong = np.array(scores).T
+        same = np.isclose(right, wrong, rtol=1e-4, atol=1e-6)
+        if np.isfinite(scores).all() and (same | (right > wrong) if head.losses else same).all():
+            evidence = f"Perfect predictions score {right[0]:.4g}, and those of other samples {wrong[0]:.4g}."
+            yield found(
+                "wrong-loss" if head.losses else "wrong-metric", evidence, head.node, key=head.node.op.outputs[0]
+            )
+
+
+def _possible_forms(head: Head) -> list[str | None]:
+    """Where the loss is of no known kind, the truth and the prediction's range say what a perfect one may be."""
+    if head.truth.size == head.prediction.size and (head.truth.min() < 0 or head.truth.max() > 1):
+        return ["values"]
+    if head.reach.low >= 0 and head.reach.high <= 1:
+        return ["probabilities"]
+    return ["log-probabilities"] if head.reach.high == 0 else ["values", "logits"]
+
+
+def _is_a_distance(head: Head) -> bool:
+    """A contrastive loss wants a small distance where its truth is 1."""
+    return head.reach.low >= 0 and head.reach.high > 1 and bool(np.isin(head.truth, (0, 1)).all())
+
+
+@register_check
+def loss_is_stable(probe: Probe) -> Iterator[Finding]:
+    """Try the loss on the confident predictions that training will come to."""
+    for head in heads_of(probe):
+        if head.targets is None or head.takes not in ("logits", "probabilities"):
+            continue
+        if head.takes == "probabilities" and (head.reach.low, head.reach.high) != (0, 1):
+            continue
+        sure = np.round(np.clip(head.targets, 0, 1))
+        confident = head.from_rows(sure if head.takes == "probabilities" else 120 * sure - 60)
+        if not (np.isfinite(head.loss(confident)) and np.isfinite(head.gradient(confident)).all()):
+            events = [e for e in probe._first_run.events if e.visit is head.visit and e.name in ("log", "exp", "div")]
+            evidence = "The loss or its gradient is not finite once a prediction is both right and sure."
+            place = next((event.place for event in events if event.name == "log"), {"node": head.node})
+            yield found("non-finite", evidence, level="warning", key=head.key, **place)
+
+
+def _growth(probe: Probe, visit: Visit, size: int) -> float | None:
+    """By how much an op's one number grows when every sample is there twice, if it reduces a batch."""
+    output = next(iter(visit.outputs.values()), None)
+    batched = {key: value for key, value in visit.inputs.items() if is_numbers(value) and value.shape[:1] == (size,)}
+    if not (is_floats(output) and output.size == 1 and batched and abs(output) > 1e-12):
+        return None
+    doubled = {key: np.concatenate([value, value]) for key, value in batched.items()}
+    return float(probe._call(visit, doubled).item() / probe._call(visit, {}).item())
+
+
+@register_check
+def loss_reduction(probe: Probe) -> Iterator[Finding]:
+    run, size = probe._first_run, batch_length(probe._batch)
+    heads = {head.visit for head in every_head(probe) if head.kind}
+    for key, updates in trained_losses(probe).items():
+        upstream = (run.visit_of(updates[0]) or run.visits[-1]).upstream
+        visits = [visit for visit in run.visits if visit in upstream and visit.is_learned and not visit.runs_model]
+        growths = {visit: growth for visit in visits if (growth := _growth(probe, visit, size)) is not None}
+        sums = [visit for visit, growth in growths.items() if abs(growth - 2) < 0.01]
+        means = [visit for visit, growth in growths.items() if abs(growth - 1) < 0.01]
+        for visit, growth in growths.items():
+            doubling = f"When each sample is there twice, {visit.node.op.outputs[0]!r} grows {growth:.3g}-fold"
+            if visit in sums and means:
+                evidence = (
+                    f"{doubling} and {means[0].node.op.outputs[0]!r} stays, so their balance follows the batch size."
+                )
+            elif visit in sums and diverges(probe, key):
+                evidence = f"{doubling}: it is a sum, which makes each step {size} times as long as a mean would."
+            elif abs(growth - 0.5) < 0.01:
+                evidence = f"{doubling}: it is divided by the batch size twice."
+            elif 1.05 < growth < 1.99 and (visit in heads or _is_linear_in_the_batch(probe, visit, growth, size)):
+                evidence = f"{doubling}: it adds a sum to a mean, so their balance follows the batch size."
+            else:
+                continue
+            yield found("loss-reduction", evidence, visit.node, key=visit.node.op.outputs[0])
+
+
+def _is_linear_in_the_batch(probe: Probe, visit: Visit, growth: float, size: int) -> bool:
+    """A contrastive loss grows with the batch too, but by its logarithm."""
+    tripled = rows_of(visit.inputs, np.tile(np.arange(size), 3))
+    return bool(np.isclose(probe._call(visit, tripled) / probe._call(visit, {}), 2 * growth - 1, rtol=1e-3))
+
+
+@register_check
+def metrics(probe: Probe) -> Iterator[Finding]:
+    """Try fepipe's metrics on perfect predictions. A user's own Trace is never fired."""
+    run = probe._run(next(iter(probe.batches("eval")), None), "eval")
+    learned = {key for visit in run.visits if visit.is_learned for key in visit.outputs}
+    heads = {(head.key, head.true_key): head for head in every_head(probe) if head.varies and head.kind}
+    traces: list[Any] = active_traces(probe._system, "eval", probe.epoch)
+    for trace in (
+        trace for trace in traces if type(trace).__module__.startswith("fepipe.") and hasattr(trace, "_tally")
+    ):
+        place: dict[str, Any] = {"op": type(trace).__name__, "source": trace._origin, "key": trace.pred_key}
+        if trace.true_key in learned and trace.pred_key not in learned:
+            yield found(
+                "wrong-metric", f"The keys are swapped: the truth, {trace.true_key!r}, is the model's.", **place
+            )
+        elif trace.pred_key in run.values and trace.pred_key not in learned and not probe.network.postprocessing:
+            yield found("wrong-metric", f"The prediction {trace.pred_key!r} does not depend on any model.", **place)
+        elif (head := heads.get((trace.pred_key, trace.true_key))) is not None:
+            yield from _score_of_perfection(probe, head, copy.copy(trace), place)
+
+
+def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str, Any]) -> Iterator[Finding]:
+    metric._channel_axis = probe._backend.tensors.channel_axis
+    # Predictions that are only just right show a threshold meant for probabilities being used on logits.
+    barely = 0.3 * np.sign(head.perfect("values") - 0.5) if head.takes == "logits" else head.perfect()
+    try:
+        sure, right, wrong = (
+            metric._results(metric._tally(head.truth, each))[metric.output_name]
+            for each in (head.perfect(), barely, np.roll(head.perfect(), 1, 0))
+        )
+    except DataError as error:
+        yield found("wrong-metric", f"It refuses perfect predictions: {error}", **place)
+        return
+    if np.array_equal(sure, wrong) and not np.array_equal(head.truth, np.roll(head.truth, 1, 0)):
+        yield found("wrong-metric", f"Perfect predictions and those of other samples both score {sure}.", **place)
+    elif getattr(metric, "from_logits", None) is False and not np.allclose(sure, right):
+        evidence = f"{head.key!r} holds logits, which it reads as probabilities: right answers score {right}."
+        yield found("wrong-metric", evidence, fix="Give the metric from_logits=True.", **place)

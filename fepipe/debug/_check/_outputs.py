@@ -1,0 +1,147 @@
+"""Checks of how a prediction, its truth and their loss fit together."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._heads import NORMALISING, Head, heads_of
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._recording import rms
+from fepipe.debug._check._registry import register_check
+
+
+def _all_truths(probe: Probe, head: Head) -> np.ndarray:
+    """The truth of every batch that was read, if it reaches the loss unchanged, and else the first batch's."""
+    column = probe._column(head.true_key) if head.visit.makers[head.true_key] is None else None
+    return head.truth if column is None else column
+
+
+@register_check
+def softmax_axis(probe: Probe) -> Iterator[Finding]:
+    for event in probe._first_run.events:
+        if "softmax" in event.name and "entropy" not in event.name and event.visit.is_learned and event.rms in (0, 1):
+            evidence = f"A softmax over an axis of length 1 gives the same value for every input, in {event.shape}."
+            yield found("softmax-axis", evidence, **event.place)
+    for head in heads_of(probe):
+        reach, size = head.reach, len(head.prediction)
+        if reach.low == reach.high == 1:
+            evidence = f"{head.key!r} is 1 whatever the weights, as a softmax over one unit is."
+            yield found("softmax-axis", evidence, **head.place)
+        elif size > 1 and (reach.sums_to_one(0) or (reach.high == 0 and reach.sums_to_one(0, np.exp))):
+            evidence = f"{head.key!r} sums to 1 over the {size} samples of the batch, so they compete with each other."
+            yield found("softmax-axis", evidence, **head.place)
+        elif head.kind and head.kind.one_class and head.axis is not None and not reach.sums_to_one(head.axis):
+            for axis in (axis for axis in range(1, head.prediction.ndim) if reach.low == 0 and reach.sums_to_one(axis)):
+                evidence = f"{head.key!r} {head.prediction.shape} sums to 1 along axis {axis}, not along the classes."
+                yield found("softmax-axis", evidence, **head.place)
+
+
+@register_check
+def loss_suits_task(probe: Probe) -> Iterator[Finding]:
+    for head in heads_of(probe):
+        if (targets := head.targets) is None:
+            continue
+        kind, columns, place = head.kind, targets.shape[1], head.truths_place
+        several = float(np.mean(targets.sum(1) > 1.05))
+        if columns == 1 and (head.is_flat or (kind and kind.one_class and kind.takes != "log-probabilities")):
+            if (
+                not head.is_flat
+                or len(np.unique([head.loss(np.full_like(head.prediction, v)) for v in (0.2, 0.8)])) < 2
+            ):
+                evidence = f"The loss chooses among classes, but {head.key!r} has one column, so there is no choice."
+                yield found("loss-mismatch", evidence, **place)
+        elif kind is None:
+            continue
+        elif kind.takes == "values":
+            if columns > 2 and np.isin(targets, (0, 1)).all() and (targets.sum(1) == 1).all():
+                evidence = f"A squared or absolute error is taken on one-hot labels of {columns} classes."
+                yield found("loss-mismatch", evidence, level="warning", **place)
+        elif targets.min() < -0.01 or targets.max() > 1.01:
+            evidence = f"Cross-entropy needs truths from 0 to 1, but has {targets.min():.3g} to {targets.max():.3g}."
+            yield found("loss-mismatch", evidence, **place)
+        elif (
+            several
+            and columns > 1
+            and (kind.one_class or (head.reach.low == 0 and head.reach.sums_to_one(head.axis or -1)))
+        ):
+            evidence = f"{several:.0%} of the truths name several classes, but the classes share a probability of 1."
+            yield found("loss-mismatch", evidence, **place)
+
+
+def _is_probability(head: Head) -> bool:
+    return head.reach.low >= 0 and head.reach.high <= 1 and head.reach.low < head.reach.high
+
+
+def _reads_the_logits_behind(probe: Probe, head: Head) -> bool:
+    """Keras hangs the logits on a softmax's result, and its own losses use them. A copy of the values has none."""
+    in_the_step = float(np.mean(next(iter(head.visit.outputs.values()))))
+    return probe._backend.name == "tf" and not np.isclose(in_the_step, head.loss(head.prediction), rtol=1e-4)
+
+
+@register_check
+def last_activation(probe: Probe) -> Iterator[Finding]:
+    for head in heads_of(probe):
+        if head.kind is None or head.takes == "values":
+            continue
+        reach, axis = head.reach, head.axis or -1
+        span = f"{head.key!r} can only run from {reach}, whatever the weights"
+        loss = type(head.node.op).__name__
+        if head.takes == "logits":
+            if _is_probability(head) and not _reads_the_logits_behind(probe, head):
+                evidence = f"{span}, but {loss} takes it for logits and applies a softmax or sigmoid again."
+                yield found("double-activation", evidence, **head.place)
+            elif reach.low == 0 and reach.high > 1:
+                yield found("relu-before-logits", f"{span}, but {loss} needs negative logits too.", **head.place)
+            elif reach.low < 0 and reach.high - reach.low <= 2:
+                yield found("output-range", f"{span}, which as logits is never a clear answer.", **head.place)
+        elif head.takes == "log-probabilities":
+            if head.axis is not None and not reach.sums_to_one(axis, lambda rows: np.exp(np.minimum(rows, 9))):
+                evidence = f"{loss} expects log-probabilities, but the exponentials of {head.key!r} do not sum to 1."
+                yield found("not-probabilities", evidence, **head.place)
+        elif reach.low < 0 or reach.high > 1:
+            now = f"{head.prediction.min():.3g} to {head.prediction.max():.3g}"
+            evidence = f"{loss} expects probabilities, but {head.key!r} runs from {now} now, and can run from {reach}."
+            yield found("not-probabilities", evidence, **head.place)
+        elif reach.low == 0.5 and reach.high == 1:
+            yield found("relu-before-logits", f"{span}: a sigmoid is given no negative logit.", **head.place)
+        elif reach.high < 0.9 and reach.low > 0 and reach.low < reach.high:
+            yield found("double-activation", f"{span}, as after two softmaxes or sigmoids.", **head.place)
+        elif head.kind.one_class and head.axis is not None and not reach.sums_to_one(axis):
+            evidence = f"{loss} expects one probability shared among the classes, but {head.key!r} does not sum to 1."
+            level = "warning" if head.kind is NORMALISING else "error"
+            yield found("not-probabilities", evidence, level=level, **head.place)
+        yield from _rectified_logits(probe, head)
+
+
+def _rectified_logits(probe: Probe, head: Head) -> Iterator[Finding]:
+    """Find a ReLU between the last layer and the model's own softmax, which the range of the result hides."""
+    events = [event for event in probe._first_run.events if event.visit in head.visit.upstream]
+    events = [event for event in events if event.name not in ("reshape", "identity", "cast")]
+    if len(events) < 2 or "softmax" not in events[-1].name:
+        return
+    if (before := events[-2]).firing is not None and before.shape == events[-1].shape:
+        yield found("relu-before-logits", "A ReLU cuts off the logits just before the softmax.", **before.place)
+
+
+@register_check
+def target_range(probe: Probe) -> Iterator[Finding]:
+    for head in heads_of(probe):
+        if head.takes not in ("values", None) or head.truth.size != head.prediction.size:
+            continue
+        truths, reach = _all_truths(probe, head), head.reach
+        margin = 0.05 * float(truths.std())
+        outside = float(np.mean((truths < reach.low - margin) | (truths > reach.high + margin)))
+        if (
+            outside > 0.02
+            and reach.low < reach.high
+            and (head.kind or head.loss(head.perfect()) < head.loss(np.roll(head.perfect(), 1, 0)))
+        ):
+            evidence = (
+                f"{head.key!r} can only run from {reach}, whatever the weights, and {outside:.0%} of the targets lie "
+                f"outside that: they run from {truths.min():.3g} to {truths.max():.3g}."
+            )
+            yield found("output-range", evidence, **head.place)
+        elif head.kind and (size := rms(truths)) > 300 * max(predicted := rms(head.prediction), 0.3):
+            evidence = f"The targets have an RMS of {size:.3g}, and the first predictions one of {predicted:.3g}."
+            yield found("targets-unscaled", evidence, head.node, key=head.true_key)

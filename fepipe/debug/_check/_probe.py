@@ -1,0 +1,263 @@
+"""What a check is given: the data, and ways to try the Network on it."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fepipe._core.values import batch_length, map_leaves
+from fepipe._estimator._system import System
+from fepipe._estimator._wiring import Wiring
+from fepipe._network._network import NetworkPlan
+from fepipe._pipeline._request import Request
+from fepipe._pipeline._visits import Delivery
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Backend, Model
+from fepipe.debug._check._recording import Alteration, Recorder, Run, StoppedError, Visit, is_numbers, rms
+from fepipe.debug._check._registry import NotRunError
+from fepipe.debug._gradient_check import op_runner
+from fepipe.debug._sites import layer_names
+from fepipe.ops._runner import Node, walk
+from fepipe.ops.tensorop import UpdateOp
+from fepipe.ops.tensorop._step import Step, StepOptions, looking, models_of, own_batch
+from fepipe.ops.tensorop._updates import HeldUpdates
+
+T = TypeVar("T")
+Batch = dict[str, Any]
+
+# Reading ends at the first of these limits.
+_MOST_SAMPLES, _MOST_BYTES, _MOST_SECONDS = 2048, 2**28, 5.0
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter, with the dotted name of the innermost layer that holds it."""
+
+    model: Model
+    layer: str
+    name: str
+    live: Any
+    trainable: bool
+
+    def values(self) -> np.ndarray:
+        return np.array(built(self.model).backend.tensors.to_numpy(self.live))
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.name.rpartition('.')[2]}"
+
+
+def model_of(update: Node) -> Model:
+    return update.op.model  # type: ignore[attr-defined]
+
+
+def rows_of(batch: Mapping[str, Any], rows: Sequence[int] | np.ndarray) -> Batch:
+    """Take these rows of every value that has one for each sample."""
+    size = batch_length(batch)
+
+    def take(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value[np.asarray(rows)] if value.shape[:1] == (size,) else value
+        if isinstance(value, Mapping):
+            return {key: take(item) for key, item in value.items()}
+        return [value[row] for row in rows] if isinstance(value, list) and len(value) == size else value
+
+    return {key: take(value) for key, value in batch.items()}
+
+
+class Probe:
+    """A definition under examination, as a check gets it. Nothing that is done through it lasts.
+
+    Attributes:
+        pipeline: the Pipeline. `network` is the Network, and `epoch` and `ds_id` say which of their ops are active.
+    """
+
+    def __init__(
+        self, system: System, monitored: set[str], epoch: int, ds_id: str, given: list[Delivery] | None = None
+    ) -> None:
+        self.pipeline, self.network, self.epoch, self.ds_id = system.pipeline, system.network, epoch, ds_id
+        self._system, self._monitored, self._given = system, monitored, given
+        self._nodes = NetworkPlan(self.network, "train", epoch, ds_id).nodes
+        self._remembered: dict[Any, Any] = {}
+        self._rng = np.random.default_rng(0)
+
+    def batches(self, mode: str = "train") -> list[Batch]:
+        """Return the first batches of a mode, about 2,000 samples in all, or none if it has no data."""
+        return [delivery.data for delivery in self._deliveries(mode)]
+
+    def values(self, batch: Batch | None = None, mode: str = "train") -> dict[str, Any]:
+        """Run one step with no update, by default on the first training batch. Return every key, as NumPy arrays."""
+        return self._run(batch, mode).values
+
+    def gradients(self, batch: Batch | None = None) -> dict[str, np.ndarray]:
+        """Return the gradients of one training step, by the names of the weights that get one."""
+        gradients = self._run(batch).gradients
+        return {str(weight): gradients[id(weight.live)] for weight in self._weights if id(weight.live) in gradients}
+
+    def _once(self, name: Any, make: Callable[[], T]) -> T:
+        """Share a measurement among the checks. A failure is shared too."""
+        if name not in self._remembered:
+            try:
+                self._remembered[name] = make(), None
+            except Exception as error:
+                self._remembered[name] = None, error
+        result, failure = self._remembered[name]
+        if failure is not None:
+            raise failure
+        return result
+
+    # Data
+
+    def _request(self, mode: str) -> Request | None:
+        if not (names := self.pipeline.get_ds_ids(self.epoch, mode)):
+            return None
+        ds_id = self.ds_id if self.ds_id in names else names[0]
+        keep = Wiring(self._system, self._monitored, mode, self.epoch, ds_id).keep
+        settings: dict[str, Any] = {"inline": True, "quiet": True, "uncached": True, "shuffle": True, "keep": keep}
+        return Request(mode, self.epoch, ds_id, self._system._fits, **settings)
+
+    def _deliveries(self, mode: str) -> list[Delivery]:
+        if self._given is not None:
+            return self._given if mode == "train" else []
+        return self._once(("deliveries", mode), lambda: list(self._read(mode)))
+
+    def _read(self, mode: str) -> Iterator[Delivery]:
+        if (request := self._request(mode)) is None:
+            return
+        samples, size, deadline = 0, 0, time.monotonic() + _MOST_SECONDS
+        with self.pipeline._peek(request) as deliveries:
+            for delivery in deliveries:
+                yield replace(delivery, data=own_batch(delivery.data, None))
+                samples += delivery.size
+                size += sum(getattr(value, "nbytes", 0) for value in delivery.data.values())
+                if samples >= _MOST_SAMPLES or size >= _MOST_BYTES or time.monotonic() > deadline:
+                    return
+
+    @property
+    def _batch(self) -> Batch:
+        return self.batches()[0]
+
+    def _column(self, key: str, mode: str = "train") -> np.ndarray | None:
+        """Join one key of all the batches, where their shapes allow that."""
+        parts = [batch.get(key) for batch in self.batches(mode)]
+        fits = parts and all(is_numbers(part) and part.ndim and part.shape[1:] == parts[0].shape[1:] for part in parts)  # type: ignore[union-attr]
+        return np.concatenate(parts) if fits else None  # type: ignore[arg-type]
+
+    # Models
+
+    @property
+    def _backend(self) -> Backend:
+        if self.network._backend is None:
+            raise NotRunError("the Network has no model")
+        return self.network._backend
+
+    @cached_property
+    def _updates(self) -> list[Node]:
+        nodes = (node for node in walk(self._nodes) if isinstance(node.op, UpdateOp))
+        return [node for node in nodes if model_of(node).current_optimizer is not None]
+
+    @cached_property
+    def _layers(self) -> dict[str, Any]:
+        self._first_run  # noqa: B018 - it makes the layers that are built on first use.
+        return dict(layer_names(self._backend, self.network.models))
+
+    @cached_property
+    def _weights(self) -> list[Weight]:
+        backend = self._backend
+        holders = {id(live): name for name, layer in self._layers.items() for live in backend.weights(layer).values()}
+        found: dict[int, Weight] = {}
+        for model in self.network.models:
+            trainable = set(map(id, backend.trainable(model)()))
+            for name, live in backend.weights(model).items():
+                if "float" in backend.tensors.dtype(live):
+                    found.setdefault(id(live), Weight(model, holders[id(live)], name, live, id(live) in trainable))
+        return list(found.values())
+
+    def _trained(self, update: Node) -> list[Weight]:
+        """List the trainable weights of an UpdateOp's model, in the order in which their layers first run."""
+        backend, order = self._backend, {name: -n for n, name in enumerate(reversed(self._first_run.layers))}
+        own = set(map(id, backend.trainable(model_of(update))()))
+        return sorted((w for w in self._weights if id(w.live) in own), key=lambda w: order.get(w.layer, 1))
+
+    def _model_node(self, model: Model) -> Node | None:
+        visits = (visit for visit in self._first_run.visits if visit.runs_model)
+        return next((visit.node for visit in visits if model in visit.node.op.get_fe_models()), None)  # type: ignore[attr-defined]
+
+    @contextmanager
+    def _with_weights(self, values: Mapping[Weight, np.ndarray]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for weight, value in values.items():
+                stack.callback(self._backend.assign, weight.live, old := weight.values())
+                self._backend.assign(weight.live, value.astype(old.dtype))
+            yield
+
+    def _awake(self) -> Any:
+        """Give weights that are all zero some small values, since a zeroed gate or head hides what comes before it."""
+        zeroed = [weight for weight in self._weights if weight.trainable and not rms(weight.values())]
+        rng = np.random.default_rng(0)
+        return self._with_weights({w: rng.normal(0, 0.05, tuple(w.live.shape)) for w in zeroed})
+
+    # Steps
+
+    @property
+    def _first_run(self) -> Run:
+        return self._once("first run", lambda: self._run(primitives=True))
+
+    def _run(
+        self,
+        batch: Batch | None = None,
+        mode: str = "train",
+        *,
+        primitives: bool = False,
+        again: bool = False,
+        alter: Alteration | None = None,
+        until: Node | None = None,
+    ) -> Run:
+        """Every run makes the same draws. With `again` the step runs twice, and the second has new ones."""
+        backend, given = self._backend, self._batch if batch is None else batch
+        nodes, given = (self._nodes, given) if mode == "train" else self._outside_training(mode, given)
+        step = Step(nodes, backend, mode, (), StepOptions(eager=True, trial=True))
+        held = HeldUpdates(backend)
+        step.make_updates = lambda _: held
+        with looking(backend, step.models, step.every_op, weights=False):
+            step.begin()
+            for _ in range(1 + again):
+                recorder, held.waiting = Recorder(backend, alter, until), []
+                with recorder.recording(self.network.models, primitives), suppress(StoppedError):
+                    step(own_batch(given, backend), self.epoch, 1, batch_length(given), recorder)
+            run = recorder.run
+            run.values = {**given, **run.values}
+            run.buffers = {id(b): recorder.copied(b) for model in step.models for b in backend.buffers(model).values()}
+            for update in held.waiting:
+                run.gradients |= zip(map(id, update.weights), recorder.copied(update.gradients), strict=True)
+        return run
+
+    def _outside_training(self, mode: str, batch: Batch) -> tuple[list[Node], Batch]:
+        """Where a mode has no data of its own, keys that only training makes are lent, as a GAN's noise is."""
+        request = self._request(mode)
+        plan = self._once(("plan", mode), lambda: NetworkPlan(self.network, mode, self.epoch, (request or self).ds_id))
+        needed = plan.keys_needed(()) - batch.keys()
+        lent = {key: value for key, value in self._first_run.values.items() if key in needed} if needed else {}
+        present, nodes = {*batch, *lent}, []
+        for node in plan.nodes:
+            if present.issuperset(node.op.inputs):
+                nodes.append(node)
+                present.update(node.op.outputs)
+        return nodes, batch | lent
+
+    def _call(self, visit: Visit, changes: Mapping[str, Any], by: str | None = None) -> np.ndarray:
+        """Run one op again on other values. Return its first output, or that one's gradient by the input `by`."""
+        backend, op, tensors = self._backend, visit.node.op, self._backend.tensors
+        device = built(self.network.models[0]).device
+        given = backend.to_device(own_batch(visit.inputs | dict(changes), None), device)
+        with looking(backend, models_of([op]), [op], weights=False), backend.recording(True) as tape:
+            if by is not None:
+                tensors.watch(source := given[by], tape)
+                given[by] = backend.copy(source)
+            result = op_runner(op, backend, True)(list(given.values()), tape)[op.outputs[0]]  # type: ignore[arg-type]
+            if by is not None and (result := tensors.gradients(result, [source], tape, False, False)[0]) is None:
+                return np.zeros(tuple(source.shape))
+        return np.array(map_leaves(tensors.to_numpy, result))

@@ -1,0 +1,76 @@
+"""The Trace that runs the cheap checks during training."""
+
+from dataclasses import replace
+
+from fepipe._core import checks
+from fepipe._core.blame import warn
+from fepipe._core.keys import Names
+from fepipe._estimator._data import Data
+from fepipe._estimator._trace import Trace
+from fepipe._pipeline._visits import Delivery
+from fepipe.debug._check._findings import CheckResult, Finding
+from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._running import ignored_codes, run_checks
+from fepipe.errors import ConfigError
+from fepipe.ops.tensorop._step import own_batch
+
+_SAMPLES, _MOST_BATCHES = 256, 8
+
+
+class CheckTrace(Trace):
+    """Run those checks of `fepipe.debug.check` that need no training, on the run's own batches. Nothing changes.
+
+    They find what goes wrong on the way, such as units that die, or gradients that vanish. Each finding warns once.
+
+    Args:
+        every_steps: how many training steps lie between two rounds. The first is at the start.
+        action: "stop" raises ConfigError at a finding that is an error. "warn" goes on.
+        ignore: codes to leave out.
+
+    Attributes:
+        findings: each finding of the latest `fit`, by the step at which it was first made.
+        result: the latest round's CheckResult, or None.
+    """
+
+    _explains_itself = True
+
+    def __init__(self, every_steps: int = 1000, action: str = "warn", *, ignore: Names = None) -> None:
+        super().__init__(mode="train")
+        self.every_steps = checks.whole_number("every_steps", every_steps)
+        self.action = checks.one_of("action", action, ("warn", "stop"))
+        self._ignore = ignored_codes(ignore)
+        self.findings: dict[int, list[Finding]] = {}
+        self.result: CheckResult | None = None
+
+    def on_begin(self, data: Data) -> None:
+        self.findings, self.result = {}, None
+        self._gathered: list[Delivery] = []
+        self._due, self._ds_id = 0, ""
+
+    def on_batch_end(self, data: Data) -> None:
+        system, delivery = self.system, self.system._delivery
+        if (system.global_step or 0) < self._due or system.step_dropped or delivery is None or not delivery.size:
+            return
+        if system.ds_id != self._ds_id:
+            self._gathered, self._ds_id = [], system.ds_id
+        self._gathered.append(replace(delivery, data=own_batch(delivery.data, None)))
+        enough = sum(each.size for each in self._gathered) >= _SAMPLES
+        if enough or len(self._gathered) >= min(_MOST_BATCHES, self.every_steps):
+            self._check()
+
+    def on_epoch_end(self, data: Data) -> None:
+        if self._gathered:
+            self._check()
+
+    def _check(self) -> None:
+        system, step = self.system, self.system.global_step or 0
+        gathered, self._gathered = self._gathered, []
+        self._due = (step // self.every_steps + 1) * self.every_steps
+        probe = Probe(system, set(system._loop.monitored), system.epoch_idx, self._ds_id, gathered)
+        self.result = run_checks([probe], self._ignore, cheap=True)
+        known = {finding.headline for found in self.findings.values() for finding in found}
+        for finding in (finding for finding in self.result.findings if finding.headline not in known):
+            self.findings.setdefault(step, []).append(finding)
+            if self.action == "stop" and finding.level == "error":
+                raise ConfigError(f"At step {step}, CheckTrace found the {finding}")
+            warn(f"At step {step}, CheckTrace found the {finding}")
