@@ -1,6 +1,7 @@
 """The Trace that runs the cheap checks during training."""
 
 from dataclasses import replace
+from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
@@ -45,22 +46,32 @@ class CheckTrace(Trace):
     def on_begin(self, data: Data) -> None:
         self.findings, self.result = {}, None
         self._gathered: list[Delivery] = []
+        self._before: dict[str, Any] | None = None
         self._due, self._ds_id = 0, ""
+
+    def on_batch_begin(self, data: Data) -> None:
+        system, delivery = self.system, self.system._delivery
+        is_wanted = (system.global_step or 0) >= self._due and delivery is not None and delivery.size
+        # An op may write to the batch in place.
+        self._before = own_batch(delivery.data, None) if is_wanted else None  # type: ignore[union-attr]
 
     def on_batch_end(self, data: Data) -> None:
         system, delivery = self.system, self.system._delivery
-        if (system.global_step or 0) < self._due or system.step_dropped or delivery is None or not delivery.size:
+        if self._before is None or delivery is None or system.step_dropped:
             return
         if system.ds_id != self._ds_id:
             self._gathered, self._ds_id = [], system.ds_id
-        self._gathered.append(replace(delivery, data=own_batch(delivery.data, None)))
+        self._gathered.append(replace(delivery, data=own_batch(delivery.data, None) | self._before))
         enough = sum(each.size for each in self._gathered) >= _SAMPLES
         if enough or len(self._gathered) >= min(_MOST_BATCHES, self.every_steps):
             self._check()
 
     def on_epoch_end(self, data: Data) -> None:
-        if self._gathered:
+        # The next epoch's ops may differ. A round that is cut short starts again there, unless that would be no longer.
+        first_step = (self.system.global_step or 0) - (self.system.batch_idx or 0) + 1
+        if self._gathered and self._due <= first_step:
             self._check()
+        self._gathered = []
 
     def _check(self) -> None:
         system, step = self.system, self.system.global_step or 0

@@ -1,15 +1,18 @@
 """What `check` asks of TensorFlow."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 
 from fepipe._core.files import is_library_file
+from fepipe.backends._built import attach
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._tensorflow._backend import BACKEND
-from fepipe.backends._tensorflow._internals import running_custom_gradient
+from fepipe.backends._tensorflow._internals import of_tensorflow, running_custom_gradient
+from fepipe.errors import ConfigError
 
 
 def custom_gradient_call() -> tuple[str, Callable[..., Any], list[Any]] | None:
@@ -25,20 +28,32 @@ def held_by(optimizer: Any) -> list[Any] | None:
     return None
 
 
+def _rate(optimizer: Any) -> Any:
+    """Return the variable or the schedule. The public attribute gives only its present value."""
+    return of_tensorflow(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate")
+
+
 def is_scheduled(optimizer: Any) -> bool:
-    try:
-        return not isinstance(optimizer.get_config().get("learning_rate"), int | float)
-    except NotImplementedError:  # A user's own schedule need not have a config.
-        return True
+    return callable(_rate(optimizer))
+
+
+def _twin(optimizer: Any) -> Any:
+    if hasattr(optimizer, "inner_optimizer") or not is_scheduled(optimizer):
+        return type(optimizer).from_config(optimizer.get_config())
+    schedule = _rate(optimizer)
+    with ExitStack() as stack:  # A user's own schedule need not have a config.
+        stack.callback(attach, optimizer, _learning_rate=schedule)
+        attach(optimizer, _learning_rate=None)
+        config = optimizer.get_config()
+    return type(optimizer).from_config(config | {"learning_rate": schedule})
 
 
 @contextmanager
 def lent(optimizer: Any, model: Model) -> Iterator[Any]:
     """Yield an optimizer that goes on from where this one is, and leave no trace of its steps."""
-    if not optimizer.built and not is_scheduled(optimizer):  # It could not be unbuilt again.
-        yield type(optimizer).from_config(optimizer.get_config())
+    if not optimizer.built:  # It could not be unbuilt again.
+        yield _twin(optimizer)
         return
-    BACKEND.prepare_update(optimizer, model)
     restore = BACKEND.snapshot(model, False, optimizer)
     try:
         yield optimizer
@@ -61,15 +76,57 @@ def graph_behind(tensor: Tensor) -> Callable[[], Any] | None:
     return None
 
 
-def as_loss(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return a loss of this framework's custom as a function of the prediction and the truth."""
-    losses = keras.tree.map_structure(keras.losses.get, loss)
+def is_lazy(model: Model) -> bool:
+    return not model.built
 
-    def total(prediction: Any, truth: Any) -> Tensor:
-        if callable(losses) and not keras.tree.is_nested(prediction):
-            return losses(truth, prediction)
-        predictions, truths = keras.tree.flatten(prediction), keras.tree.flatten(truth)
-        each = [losses] * len(truths) if callable(losses) else keras.tree.flatten(losses)
-        return sum(keras.ops.mean(one(t, p)) for one, t, p in zip(each, truths, predictions, strict=True))
 
-    return total
+def as_optimizer(optimizer: Any) -> Any:
+    """A loss scaler is left out, since it expects the gradients of a loss that it has scaled."""
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise ConfigError(f"optimizer must be the Keras optimizer that the loop steps, but is {optimizer!r:.60}.")
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def _as_function(loss: Any, factor: float) -> Callable[..., Tensor]:
+    """Treat a loss as `compile` does, which gives a name or a function the truth in the prediction's rank."""
+    try:
+        function = keras.losses.get(loss)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"loss must be a Keras loss, its name or a function, but is {loss!r:.60}.") from error
+
+    def term(prediction: Any, truth: Any, weights: Any = None) -> Tensor:
+        if isinstance(function, keras.losses.Loss):
+            return factor * function(truth, prediction, weights)
+        truth = keras.ops.cast(truth, "float32")
+        prediction = keras.ops.cast(prediction, "float32") if "16" in str(prediction.dtype) else prediction
+        if len(truth.shape) == len(prediction.shape) - 1 and prediction.shape[-1] == 1:
+            truth = truth[..., None]
+        each = function(truth, prediction)
+        if weights is not None:
+            each = keras.ops.transpose(each) * keras.ops.transpose(keras.ops.cast(weights, each.dtype))
+        return factor * keras.ops.mean(each)
+
+    return term
+
+
+def loss_terms(model: Model, loss: Any, truth: Any) -> dict[str, tuple[Any, Callable[..., Tensor]]]:
+    """Return a way to pick each output, and its loss, by the ending of its truth's key."""
+    if not keras.tree.is_nested(truth):
+        return {"": (None, _as_function(keras.tree.flatten(loss)[0], 1.0))}
+    names = list(getattr(model, "output_names", None) or ())
+    factors = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+
+    def part(whole: Any, own: Any) -> Any:
+        """Outputs, truths and losses may each go by name or by place."""
+        if isinstance(whole, Mapping):
+            return whole.get(own if isinstance(own, str) else names[own])
+        if isinstance(whole, list | tuple):
+            return whole[names.index(own) if isinstance(own, str) else own]
+        return whole
+
+    terms = {}
+    for own in truth if isinstance(truth, Mapping) else range(len(truth)):
+        if part(loss, own) is not None:
+            factor = 1.0 if part(factors, own) is None else part(factors, own)
+            terms[f"_{own}"] = partial(part, own=own), _as_function(part(loss, own), factor)
+    return terms

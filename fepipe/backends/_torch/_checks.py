@@ -1,6 +1,8 @@
 """What `check` asks of PyTorch."""
 
 import copy
+import importlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,10 +10,12 @@ from typing import Any
 
 import torch
 
+from fepipe._core import checks
 from fepipe._core.seeds import users_classes
 from fepipe._core.values import leaves
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._torch import _internals as internals
+from fepipe.errors import ConfigError
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
@@ -42,12 +46,13 @@ def is_scheduled(optimizer: Any) -> bool:
 def lent(optimizer: Any, model: Model) -> Iterator[Any]:
     """Yield an optimizer that goes on from where this one is, and leave no trace of its steps."""
     with ExitStack() as stack:
-        stack.callback(setattr, optimizer, "state", optimizer.state)
+        for notes in (vars(optimizer), *optimizer.param_groups):
+            stack.callback(notes.update, dict(notes))
+            stack.callback(notes.clear)
         state = copy.copy(optimizer.state)
         state.update({weight: copy.deepcopy(slots) for weight, slots in state.items()})
         optimizer.state = state
         for group in optimizer.param_groups:
-            stack.callback(group.update, dict(group))
             for weight in group["params"]:  # A gradient left over from the user's own loop would be applied too.
                 stack.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = None
@@ -82,6 +87,32 @@ def graph_behind(tensor: Tensor) -> Callable[[], Any] | None:
     return weakref.ref(tensor.grad_fn.metadata.setdefault("fepipe marker", _Marker()))
 
 
-def as_loss(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return a loss of this framework's custom as a function of the prediction and the truth."""
-    return loss
+def is_lazy(model: Model) -> bool:
+    return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def as_optimizer(optimizer: Any) -> Any:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer must be the torch optimizer that the loop steps, but is {optimizer!r:.60}.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(f"{type(optimizer).__name__} steps with a closure. Give check another one, such as Adam.")
+    return optimizer
+
+
+def loss_terms(model: Model, loss: Any, truth: Any) -> dict[str, tuple[Any, Callable[..., Tensor]]]:
+    """A torch loss takes the whole prediction and the whole truth."""
+    return {"": (None, checks.function("loss", loss))}
+
+
+@contextmanager
+def watching_loops(before_layer: Any, after_layer: Any, before_step: Any, after_step: Any) -> Iterator[None]:
+    """Hook every module and optimizer. A hook on the model itself would go into a copy or a pickle of it."""
+    modules, optimizers = torch.nn.modules.module, importlib.import_module("torch.optim.optimizer")
+    with (
+        modules.register_module_forward_pre_hook(before_layer),
+        modules.register_module_forward_hook(after_layer, always_call=True),
+        optimizers.register_optimizer_step_pre_hook(before_step),
+        optimizers.register_optimizer_step_post_hook(after_step),
+    ):
+        yield

@@ -1,7 +1,6 @@
 """Checks that each sample keeps its own label, and its place in the batch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -91,9 +90,8 @@ def _moved_without_mask(probe: Probe, masks: list[str]) -> Iterator[Finding]:
         for mask in masks:
             # A truth that is made later, from the moved image, moves with it.
             sources = origins(nodes[place + 1 :], [mask])
-            if sources & set(node.op.outputs) or not any(
-                np.ndim(changes[0].before.get(key, 0)) >= 2 for key in sources
-            ):
+            is_there = any(np.ndim(changes[0].before.get(key, 0)) >= 2 for key in sources)
+            if sources & set(node.op.outputs) or not is_there:
                 continue
             for key in set(random_keys(changes)) & feeding(probe, "train"):
                 if np.ndim(changes[0].after[key]) >= 2 and any(_moves_pixels(change, key) for change in changes):
@@ -109,4 +107,4 @@ def every_sample_is_evaluated(probe: Probe) -> Iterator[Finding]:
     if source.plan.batch.drop_last and size and length % size:
         evidence = f"drop_last leaves the last {length % size} of {length:,} evaluation samples out of every metric."
         fix = "Give that Batch mode='train'."
-        yield replace(found("samples-dropped", evidence, lone_node(source.plan.batch), fix=fix), level="warning")
+        yield found("samples-dropped", evidence, lone_node(source.plan.batch), fix=fix, level="warning")

@@ -1,17 +1,36 @@
 """Put back what users' ops and layers note on themselves while they run, such as a list of losses."""
 
 import copy
+import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+
+import numpy as np
 
 from fepipe._core.seeds import users_classes
 from fepipe.backends._registry import framework_tensors
 
+_PLAIN = (type(None), int, float, str, list, dict, set, deque, tuple, np.ndarray, np.generic)
+_LARGEST_ARRAY = 2**20
 
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str | list | dict | set | deque | tuple)
+
+def _is_note(value: Any) -> bool:
+    return isinstance(value, _PLAIN) or framework_tensors(value) is not None
+
+
+def _names_in(methods: Iterable[Any]) -> set[str]:
+    return {name for each in methods if isinstance(each, types.FunctionType) for name in each.__code__.co_names}
+
+
+def _users_names(owner: Any) -> set[str]:
+    """Name the attributes that the user's code may set, less those that come with weights that are yet to be made."""
+    methods = [(name, method) for cls in users_classes(type(owner)) for name, method in vars(cls).items()]
+    builders = ("build",) if getattr(owner, "built", None) is False else ("initialize_parameters",)
+    public = {name for name in vars(owner) if not name.startswith("_")}
+    built = _names_in(method for name, method in methods if name in builders)
+    return (public | _names_in(method for _, method in methods)) - built - {"built"}
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -19,24 +38,32 @@ def _refill(container: Any, contents: Any) -> None:
     (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
 
+def _keep_contents(value: Any, stack: ExitStack) -> None:
+    if isinstance(value, list | dict | set | deque) and type(value).__module__ in ("builtins", "collections"):
+        stack.callback(_refill, value, copy.copy(value))
+        return
+    if (tensors := framework_tensors(value)) is not None and np.prod(value.shape) <= _LARGEST_ARRAY:
+        with suppress(Exception):  # A torch tensor on the CPU shares its array's memory. Some kinds have no array.
+            value = tensors.to_numpy(value)
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST_ARRAY:
+        stack.callback(np.copyto, value, value.copy())
+
+
+def _put_back(live: dict[str, Any], before: dict[str, Any], names: set[str]) -> None:
+    for name in (name for name in names if name in live and _is_note(live[name])):
+        if name in before:
+            live[name] = before[name]
+        else:
+            del live[name]
+
+
 @contextmanager
 def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
     """Attributes that hold anything richer, such as layers that were made on first use, stay as they become."""
-    users = [owner for owner in owners if users_classes(type(owner))]
-    saved = [(vars(owner), dict(vars(owner))) for owner in users]
-    containers = [
-        (value, copy.copy(value))
-        for _, before in saved
-        for name, value in before.items()
-        if type(value) in (list, dict, set, deque) and not name.startswith("_")
-    ]
-    try:
+    with ExitStack() as stack:
+        for owner in (owner for owner in owners if users_classes(type(owner))):
+            live, names = vars(owner), _users_names(owner)
+            stack.callback(_put_back, live, dict(live), names)
+            for name in names & live.keys():
+                _keep_contents(live[name], stack)
         yield
-    finally:
-        for container, contents in containers:
-            _refill(container, contents)
-        for live, before in saved:
-            for name, value in list(live.items()):
-                is_note = _is_plain(value) or framework_tensors(value) is not None
-                if is_note and not name.startswith("_") and name != "built" and name in before:
-                    live[name] = before[name]

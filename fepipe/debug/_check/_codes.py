@@ -14,31 +14,40 @@ _STALLS = ("rate-too-low", "cannot-overfit")
 _LEARNS_BADLY = ("rate-too-high", "penalty-dominates", *_STALLS)
 _BLOCKS = ("dead-units", "vanishing-gradients", "input-ignored", "no-gradient", *_LEARNS_BADLY)
 _BLOWS_UP = ("init-scale", "exploding-gradients", "non-finite", *_BLOCKS)
-_WRONG_HEAD = ("wrong-loss", "samples-mixed", *_BLOWS_UP)
 
 CODES = {
     "device-mismatch": Code("Move the model and its data to one device. Register every tensor that the model keeps."),
-    "broadcast": Code("Give the prediction and the truth one shape.", symptoms=_WRONG_HEAD),
-    "samples-dropped": Code("Keep the batch axis as it is in every reshape and slice.", symptoms=_WRONG_HEAD),
+    "broadcast": Code("Give the prediction and the truth one shape.", symptoms=("wrong-loss", *_BLOWS_UP)),
+    "samples-dropped": Code(
+        "Keep the batch axis as it is in every reshape and slice.", symptoms=("wrong-loss", "samples-mixed", *_BLOWS_UP)
+    ),
     "softmax-axis": Code(
         "Normalise over the classes. For one unit, use a sigmoid.",
-        symptoms=("loss-mismatch", "not-probabilities", "double-activation", "output-range", *_WRONG_HEAD),
+        symptoms=(
+            "loss-mismatch",
+            "not-probabilities",
+            "double-activation",
+            "output-range",
+            "wrong-loss",
+            "samples-mixed",
+            *_BLOWS_UP,
+        ),
     ),
     "loss-mismatch": Code(
         "Use binary cross-entropy for one or several yes-or-no labels, categorical for one class of many, and a "
         "squared or absolute error for quantities.",
-        symptoms=("not-probabilities", "output-range", *_WRONG_HEAD),
+        symptoms=("not-probabilities", "output-range", "wrong-loss", *_BLOWS_UP),
     ),
     "double-activation": Code(
-        "Apply it once: take the last activation off the model, or give the loss probabilities.", symptoms=_WRONG_HEAD
+        "Apply it once: take the last activation off the model, or give the loss probabilities.", symptoms=_BLOWS_UP
     ),
     "not-probabilities": Code(
-        "Tell the loss that it gets logits, or end the model in the activation that it expects.", symptoms=_WRONG_HEAD
+        "Tell the loss that it gets logits, or end the model in the activation that it expects.", symptoms=_BLOWS_UP
     ),
-    "relu-before-logits": Code("Take the activation off the last layer.", symptoms=_WRONG_HEAD),
+    "relu-before-logits": Code("Take the activation off the last layer.", symptoms=_BLOWS_UP),
     "output-range": Code(
         "Take the activation off the last layer, or scale the targets into its range.",
-        symptoms=("targets-unscaled", *_WRONG_HEAD),
+        symptoms=("targets-unscaled", *_BLOWS_UP),
     ),
     "wrong-loss": Code("Check the loss's sign, and the order of its arguments.", symptoms=_LEARNS_BADLY),
     "wrong-gradient": Code(

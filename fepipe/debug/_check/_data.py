@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fepipe._core.values import leaves
-from fepipe.debug._check._failures import non_finite
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._fitting import fit, own_fit, trained_losses
 from fepipe.debug._check._heads import is_fresh
@@ -22,24 +20,6 @@ def model_inputs(run: Run) -> list[tuple[Visit, str]]:
 
 def source_keys(probe: Probe) -> list[str]:
     return sorted({name for visit, key in model_inputs(probe._first_run) for name in visit.batch_keys(key)})
-
-
-@register_check(cheap=True)
-def finite_values(probe: Probe) -> Iterator[Finding]:
-    for mode in ("train", "eval"):
-        for number, batch in enumerate(probe.batches(mode)):
-            floats = (leaf for leaf in leaves(batch) if is_floats(leaf))
-            if number and all(np.isfinite(leaf).all() for leaf in floats):
-                continue
-            run = probe._run(batch, mode)
-            losses = [run.values[key] for key in probe.network.get_loss_keys() if key in run.values]
-            # A loss scaler deals with gradients that overflow.
-            scaled = any(model._fepipe.scaling for model in probe.network.models)
-            if not all(np.isfinite(value).all() for value in (*losses, *(() if scaled else run.gradients.values()))):
-                yield non_finite(probe, batch, f"in {mode} batch {number + 1}", mode=mode)
-                return
-            if number:  # These are a mask, or gaps that the Network fills.
-                break
 
 
 @register_check

@@ -10,7 +10,7 @@ from fepipe.debug._check._data import model_inputs
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._heads import every_head, heads_of
 from fepipe.debug._check._probe import Probe, rows_of
-from fepipe.debug._check._recording import Event, Run, Visit, is_floats, is_numbers
+from fepipe.debug._check._recording import RESHAPING, Event, Run, Visit, is_floats, is_numbers
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.debug._check._samples import same
 
@@ -53,7 +53,7 @@ def samples_are_independent(probe: Probe) -> Iterator[Finding]:
 def _averages_the_batch(run: Run, mixing: Event, size: int) -> bool:
     own = [event for event in run.events if event.layer == mixing.layer and event.visit is mixing.visit]
     means = (event.name == "mean" and event.shape[:1] != (size,) for event in own[: own.index(mixing)])
-    return mixing.visit.runs_model and ("batch_norm" in mixing.name or any(means))
+    return mixing.visit.runs_model and mixing.name not in RESHAPING and ("batch_norm" in mixing.name or any(means))
 
 
 @register_check
@@ -70,16 +70,10 @@ def every_sample_counts(probe: Probe) -> Iterator[Finding]:
                 return
     for head in heads_of(probe):
         if len(head.prediction) == size > 3 and len(head.visit.inputs) == 2 and not head.is_flat and head.varies:
-            counted = np.zeros(size, bool)
-            for _, gradient in head._gradients.values():
-                counted |= head.from_rows(gradient).reshape(size, -1).any(1)
+            counted = head.samples_with_a_gradient()
             moved = np.roll(head.prediction, 1, 0), np.roll(head.truth, 1, 0)
             # A mask goes with its sample, while a slice stays with its place.
-            if (
-                counted.any()
-                and not counted.all()
-                and not np.isclose(head.loss(*moved), head.loss(head.prediction), rtol=1e-5)
-            ):
+            if 0 < counted.sum() < size and not np.isclose(head.loss(*moved), head.loss(head.prediction), rtol=1e-5):
                 evidence = f"Only {counted.sum()} of the {size} samples of a batch have a part in the loss."
                 yield found("samples-dropped", evidence, head.node, key=head.key)
 
@@ -90,17 +84,15 @@ def _outputs(visit: Visit) -> list[Any]:
 
 @register_check
 def every_input_matters(probe: Probe) -> Iterator[Finding]:
+    if batch_length(probe._batch) < 2:
+        raise NotRunError("a batch holds one sample")
     with probe._awake():
         plain = probe._run()
         for visit, key in model_inputs(plain):
             values = visit.inputs[key]
             if not values.ndim or same(values, moved := np.roll(values, 1, 0)):
                 continue
-
-            def replace(store: dict[str, Any], key: str = key, moved: np.ndarray = moved) -> None:
-                store[key] = probe._backend.tensors.constant(moved, store[key])
-
-            other = probe._run(alter=(visit.node, replace)).visit_of(visit.node)
+            other = probe._run(alter=probe._replacing(visit.node, key, moved)).visit_of(visit.node)
             if other and all(np.array_equal(*pair) for pair in zip(_outputs(visit), _outputs(other), strict=True)):
                 evidence = f"The model's output stays the same to the last bit when {key!r} comes from other samples."
                 yield found("input-ignored", evidence, visit.node, key=key)

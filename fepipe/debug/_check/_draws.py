@@ -16,11 +16,7 @@ from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._probe import Probe
 from fepipe.debug._check._recording import is_numbers
 from fepipe.debug._check._registry import register_check
-from fepipe.debug._check._samples import (
-    changes_by_op,
-    random_keys,
-    same,
-)
+from fepipe.debug._check._samples import changes_by_op, random_keys, same
 from fepipe.ops._runner import lone_node, walk
 
 _SEEDING = re.compile(r"seed|manual_seed|set_seed|set_random_seed|default_rng|RandomState|Random")
@@ -39,9 +35,8 @@ def draws_differ(probe: Probe) -> Iterator[Finding]:
     for visit in probe._first_run.visits:
         if not visit.runs_model and visit.outputs and is_numbers(output := next(iter(visit.outputs.values()))):
             yield from _frozen_tensor_draws(probe, visit, output)
-    source = probe.pipeline._source(probe._request("train"))  # type: ignore[arg-type]
-    source = getattr(source, "given", source)
-    if is_loader(source):
+    if is_loader(probe.pipeline._source(probe._request("train"))):  # type: ignore[arg-type]
+        source = probe._loader()
         shared = getattr(source, "num_workers", 0) and getattr(source, "worker_init_fn", None) is None
         if shared and (generators := seeds.private_generators(source.dataset, depth=3)):
             evidence = (
@@ -72,8 +67,7 @@ def _frozen_tensor_draws(probe: Probe, visit: Any, output: np.ndarray) -> Iterat
                 np.random.seed(seed)
                 random.seed(seed)
                 results.append(probe._call(visit, {}))
-        if not all(same(results[0], other) for other in results) and same(
-            probe._call(visit, {}), probe._call(visit, {})
-        ):
+        follows_the_seed = not all(same(results[0], other) for other in results)
+        if follows_the_seed and same(probe._call(visit, {}), probe._call(visit, {})):
             evidence = "It draws from NumPy or random. TensorFlow's graph keeps the numbers that it was traced with."
             yield found("repeated-randomness", evidence, **place)

@@ -5,12 +5,15 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from fepipe._core.blame import quoted
 from fepipe._core.files import is_library_file
-from fepipe._core.values import batch_length
+from fepipe._core.values import batch_length, leaves
 from fepipe._estimator._state import random_state
-from fepipe._pipeline._visits import Delivery
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._probe import Batch, Probe
+from fepipe.debug._check._recording import is_floats
 from fepipe.debug._nan._rerun import Incident, Rerun
 from fepipe.debug._nan._search import search
 from fepipe.errors import DisconnectedLossError, NonFiniteError
@@ -22,13 +25,15 @@ _MESSAGES = {
     "device-mismatch": r"same device|different devices|not on the expected device|meta tensor|is on (meta|cpu|cuda)",
     "broadcast": r"would broadcast|Using a target size|Target size .* must be the same",
     "not-probabilities": r"expects probabilities|elements of input should be between 0 and 1",
-    "loss-mismatch": r"is out of range|cross-entropy needs|of target should be between|Target \S+ is out of bounds",
+    "loss-mismatch": r"is out of range|cross-entropy needs|of target should be between|Target \S+ is out of bounds"
+    r"|label value of \S+ which is outside",
     "inputs-unscaled": r"seem to be scaled already",
     "batch-norm": r"more than 1 value per channel",
     "not-updated": r"Unknown variable: ",
     "kept-graph": r"backward through the graph a second time",
 }
 _SHAPES = re.compile(r"prediction has shape \((\d+).* truth \((\d+)|batch_size \((\d+)\).*batch_size \((\d+)\)")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 def code_of(error: BaseException) -> str:
@@ -43,19 +48,32 @@ def code_of(error: BaseException) -> str:
 
 
 def crashed(error: BaseException) -> Finding:
-    story = "".join(traceback.format_exception_only(error)).strip().removeprefix("fepipe.errors.")
+    story = _COLOURS.sub("", "".join(traceback.format_exception_only(error))).strip().removeprefix("fepipe.errors.")
     frames = traceback.extract_tb(error.__traceback__)
     own = [f"{frame.filename}:{frame.lineno}" for frame in frames if not is_library_file(frame.filename)]
     declared = re.findall(r"declared at (.+?:\d+)\)", story)
     source = own[-1] if own else next(iter(declared), None)
-    return found(code_of(error), story, op=getattr(error, "fepipe_op", None), source=source)
+    return found(code_of(error), story, op=getattr(error, "fepipe_op", None), source=source, is_root=True)
 
 
-def non_finite(probe: Probe, batch: Batch, when: str, delivery: Delivery | None = None, mode: str = "train") -> Finding:
-    """Search a step that is not finite with the present weights. `delivery` is where the batch came from."""
+def keys_with_nan(batch: Batch) -> list[str]:
+    return [key for key, value in batch.items() if any(is_floats(x) and np.isnan(x).any() for x in leaves(value))]
+
+
+def crashed_on(batch: Batch, error: BaseException) -> Finding:
+    """A loss that refuses a NaN blames the range of the prediction, so the batch is looked at first."""
+    finding = crashed(error)
+    if finding.code in ("not-probabilities", "loss-mismatch") and (keys := keys_with_nan(batch)):
+        evidence = f"The batch holds NaN in {quoted(keys)}, and the step fails: {finding.evidence}"
+        return replace(finding, code="non-finite", evidence=evidence, key=keys[0], fix="Fill the gaps in the data.")
+    return finding
+
+
+def non_finite(probe: Probe, batch: Batch, when: str, mode: str = "train") -> Finding:
+    """Search a step that is not finite with the present weights."""
     ops = [node.op for node in walk(probe._nodes)]
     deliveries = probe._deliveries(mode)
-    place = next((n for n, each in enumerate(deliveries) if each is delivery or each.data is batch), None)
+    place = next((n for n, each in enumerate(deliveries) if each.data is batch), None)
     cursor = deliveries[place - 1].cursor if place else None
     samples = [] if place is None else deliveries[place].refs()
     random = random_state(probe._backend, own_generators(ops))
@@ -66,6 +84,5 @@ def non_finite(probe: Probe, batch: Batch, when: str, delivery: Delivery | None 
     report, node = result
     guilty = f" Samples: {'; '.join(lines)}." if (lines := report._sample_lines()) else ""
     evidence = f"{report.headline.rpartition(' (')[0]}, {when}.{guilty} {report.cause}"
-    return found(
-        "non-finite", evidence, node, fix=report.remedy, layer=report.layer, key=report.key, source=report.source
-    )
+    where = {"layer": report.layer, "key": report.key, "source": report.source}
+    return found("non-finite", evidence, node, fix=report.remedy, is_root=bool(keys_with_nan(batch)), **where)

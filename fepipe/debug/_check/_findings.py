@@ -4,7 +4,7 @@ import linecache
 import os
 import textwrap
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from fepipe._core import checks
@@ -57,13 +57,13 @@ class Finding:
     def __str__(self) -> str:
         file, _, line = (self.source or "").rpartition(":")
         code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
-        fields = {
+        parts = {
             "line": [text for text in ((self.source or "").removeprefix(os.getcwd() + os.sep), code[:_WIDTH]) if text],
             "found": _wrapped(self.evidence),
             "fix": _wrapped(self.fix),
             "causes": _wrapped(", ".join(dict.fromkeys(symptom.code for symptom in self.symptoms))),
         }
-        lines = [f"  {name * (not n):<8}{text}" for name, texts in fields.items() for n, text in enumerate(texts)]
+        lines = [f"  {name * (not n):<8}{text}" for name, texts in parts.items() for n, text in enumerate(texts)]
         return "\n".join([self.headline, *lines])
 
 
@@ -72,33 +72,53 @@ def _wrapped(text: str) -> list[str]:
     return [part for line in lines for part in textwrap.wrap(line, _WIDTH - 10, break_long_words=False)]
 
 
+@dataclass(frozen=True)
+class _Found(Finding):
+    """A finding of fepipe's own checks, with what limits its causes.
+
+    Attributes:
+        is_root: its evidence rules out that it is a symptom.
+        loss: the loss op that it is about. It is no symptom of a finding about another.
+    """
+
+    is_root: bool = False
+    loss: Node | None = None
+
+
 def found(code: str, evidence: str, node: Node | None = None, **details: Any) -> Finding:
     """Make a finding with its code's usual level and fix. The line is the op's, unless a nearer one is given."""
     known: dict[str, Any] = {"fix": CODES[code].fix, "level": CODES[code].level}
     if node is not None:
         known |= {"op": type(node.op).__name__, "source": node.op._origin}
-    return Finding(code, evidence, **known | {name: value for name, value in details.items() if value})
+    return _Found(code, evidence, **known | {name: value for name, value in details.items() if value})
 
 
 def folded(findings: Iterable[Finding], ignore: Collection[str] = ()) -> list[Finding]:
     """Put each symptom under its first possible cause, which takes the worst of their levels. Errors come first."""
-    roots: list[Finding] = []
-    kept: list[Finding] = []
+    families: list[list[Finding]] = []
     for finding in sorted(findings, key=lambda each: _RANKS.get(each.code, len(_RANKS))):
-        if finding.code in ignore or any(_repeats(earlier, finding) for earlier in kept):
+        if finding.code in ignore or any(_repeats(earlier, finding) for family in families for earlier in family):
             continue
-        kept.append(finding)
-        causes = (n for n, root in enumerate(roots) if _explains(root, finding))
-        if (place := next(causes, None)) is None:
-            roots.append(finding)
+        if family := next((family for family in families if _explains(family[0], finding)), None):
+            family.append(finding)
         else:
-            level = "error" if finding.level == "error" else roots[place].level
-            roots[place] = replace(roots[place], level=level, symptoms=(*roots[place].symptoms, finding))
-    return sorted(roots, key=lambda root: root.level != "error")
+            families.append([finding])
+    return sorted(map(_root_of, families), key=lambda root: root.level != "error")
+
+
+def _root_of(family: list[Finding]) -> Finding:
+    root, *symptoms = (Finding(*(getattr(each, part.name) for part in fields(Finding))) for each in family)
+    level = "error" if any(each.level == "error" for each in family) else "warning"
+    return replace(root, level=level, symptoms=(*root.symptoms, *symptoms))
+
+
+def may_cause(code: str, symptom: str) -> bool:
+    return code in CODES and code != symptom and symptom in CODES[code].symptoms
 
 
 def _explains(root: Finding, other: Finding) -> bool:
-    return root.code in CODES and root.code != other.code and other.code in CODES[root.code].symptoms
+    losses = {id(loss) for each in (root, other) if (loss := getattr(each, "loss", None))}
+    return may_cause(root.code, other.code) and len(losses) < 2 and not getattr(other, "is_root", False)
 
 
 def _repeats(first: Finding, second: Finding) -> bool:

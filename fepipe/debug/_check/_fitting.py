@@ -130,6 +130,8 @@ def _training(probe: Probe, step: Step, updates: list[Node], adam_rate: float | 
             stack.callback(vars(op).update, dict(vars(op)))
             # Accumulation over copies of one batch would only take longer.
             vars(op).update(merge_grad=1, _totals={}, _names={})
+            if adam_rate is not None:  # Clipping makes sparse gradients dense, as Adam needs them.
+                op.clip_value = op.clip_value or np.inf  # type: ignore[attr-defined]
         step.begin()
         yield
 

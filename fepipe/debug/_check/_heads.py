@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from fepipe.debug._check._probe import Probe, Weight
-from fepipe.debug._check._recording import Run, Visit, is_floats, is_numbers
+from fepipe.debug._check._recording import RESHAPING, Run, Visit, is_floats, is_numbers
 from fepipe.debug._check._registry import NotRunError
 from fepipe.ops.tensorop import UpdateOp
+
+# On fewer, as with a batch of one, every gradient points the same way.
+_FEWEST_ROWS = 16
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
@@ -36,9 +39,15 @@ def _total(truth: np.ndarray) -> np.ndarray:
     return truth.sum(-1, keepdims=True)
 
 
+def _as_shares(rows: np.ndarray) -> np.ndarray:
+    return rows / _total(rows) if rows.shape[1] > 1 else rows
+
+
 _SOFTMAX = Kind("logits", True, lambda p, t: _softmax(p) * _total(t) - t)
 _SIGMOID = Kind("logits", False, lambda p, t: 1 / (1 + np.exp(-p)) - t)
 NORMALISING = Kind("probabilities", True, lambda p, t: _total(t) / _total(p) - t / p)
+# It is known only so that it is not taken for a cross-entropy.
+_POISSON = Kind("probabilities", False, lambda p, t: 1 - t / p)
 _KINDS = (
     _SOFTMAX,
     _SIGMOID,
@@ -122,40 +131,59 @@ class Head:
     def gradient(self, prediction: np.ndarray) -> np.ndarray:
         return self._probe._call(self.visit, {self.key: prediction}, by=self.key)
 
+    def _measured(self, draw: Callable[[tuple[int, ...]], np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the rows of drawn predictions and of their gradients, or None if the op refuses them."""
+        shape = self.as_rows(self.prediction).shape
+        drawn = [draw(shape) for _ in range(-(-_FEWEST_ROWS // shape[0]))]
+        try:
+            return np.vstack(drawn), np.vstack([self.as_rows(self.gradient(self.from_rows(rows))) for rows in drawn])
+        except Exception:
+            return None
+
     @cached_property
     def _gradients(self) -> dict[bool, tuple[np.ndarray, np.ndarray]]:
-        """Predictions and their gradients, by whether they are probabilities. The op may refuse either."""
-        shape, rng, measured = self.as_rows(self.prediction).shape, np.random.default_rng(0), {}
-        shares = rng.uniform(0.1, 0.9, shape)
-        for are_shares, rows in ((False, rng.normal(0, 3, shape)), (True, shares / _total(shares) ** (shape[1] > 1))):
-            try:
-                measured[are_shares] = rows, self.as_rows(self.gradient(self.from_rows(rows)))
-            except Exception:
-                continue
-        return measured
+        """Predictions and their gradients, by whether they are probabilities."""
+        rng = np.random.default_rng(0)
+        tries = {
+            True: self._measured(lambda shape: _as_shares(rng.uniform(0.1, 0.9, shape))),
+            False: self._measured(lambda shape: rng.normal(0, 3, shape)),
+        }
+        return {are_shares: measured for are_shares, measured in tries.items() if measured is not None}
+
+    @cached_property
+    def _has_a_pole(self) -> bool:
+        """Whether the gradient soars as a probability nears 0. On mild ones, many losses look like a logarithm."""
+        rng = np.random.default_rng(0)
+        sharp = self._measured(lambda shape: _as_shares(rng.choice((0.01, 0.99), shape)))
+        return sharp is not None and np.abs(sharp[1]).max() > 3 * np.abs(self._gradients[True][1]).max()
 
     @property
     def is_flat(self) -> bool:
         """Whether no prediction changes the loss."""
         return bool(self._gradients) and all(np.abs(gradient).max() < 1e-7 for _, gradient in self._gradients.values())
 
+    def samples_with_a_gradient(self) -> np.ndarray:
+        count, size = len(self.as_rows(self.prediction)), len(self.prediction)
+        each = [self.from_rows(gradient[:count]).reshape(size, -1).any(1) for _, gradient in self._gradients.values()]
+        return np.any(each, axis=0)
+
     @cached_property
     def kind(self) -> Kind | None:
         if self.targets is None:
             return None
-        scores = {}
-        for kind in _KINDS:
-            if (measured := self._gradients.get(kind.takes == "probabilities")) is not None:
-                scores[kind] = _agreement(measured[1], kind.gradient(measured[0], self.targets))
+        pairs = {}
+        for kind in (*_KINDS, _POISSON) if self.targets.max() > 1 else _KINDS:
+            on_shares = kind.takes == "probabilities"
+            if on_shares in self._gradients and (not on_shares or self._has_a_pole):
+                rows, measured = self._gradients[on_shares]
+                pairs[kind] = measured, kind.gradient(rows, np.resize(self.targets, rows.shape))
+        scores = {kind: _agreement(*pair) for kind, pair in pairs.items()}
+        if max(scores.values(), default=0) <= 0.98:
+            return _SIGMOID if getattr(self.node.op, "from_logits", None) is True else None
         # In a row of one right class, two kinds point the same way, and only their lengths tell them apart.
-        if max(scores.values(), default=0) > 0.98:
-            near = [kind for kind, score in scores.items() if score > max(scores.values()) - 1e-3]
-            return max(near, key=self._overall_agreement)
-        return _SIGMOID if getattr(self.node.op, "from_logits", None) is True else None
-
-    def _overall_agreement(self, kind: Kind) -> float:
-        rows, measured = self._gradients[kind.takes == "probabilities"]
-        return _agreement(measured.reshape(-1, 1), kind.gradient(rows, self.targets).reshape(-1, 1))  # type: ignore[arg-type]
+        near = [kind for kind, score in scores.items() if score > max(scores.values()) - 1e-3]
+        best = max(near, key=lambda kind: _agreement(*(each.reshape(-1, 1) for each in pairs[kind])))
+        return None if best is _POISSON else best
 
     @property
     def takes(self) -> str | None:
@@ -231,15 +259,15 @@ class Head:
 
     @property
     def truths_place(self) -> dict[str, Any]:
-        return {"node": self.node, "key": self.true_key}
+        return {"node": self.node, "key": self.true_key, "loss": self.node}
 
     @property
     def place(self) -> dict[str, Any]:
         """Where the prediction got its final form."""
         events = [event for event in self._probe._first_run.events if event.visit in self.visit.upstream]
         same = [event for event in events if np.prod(event.shape) == self.prediction.size]
-        shaping = [event for event in same if event.name not in ("reshape", "identity", "squeeze", "cast", "clone")]
-        return (shaping[-1].place if shaping else {"node": self.node}) | {"key": self.key}
+        shaping = [event for event in same if event.name not in RESHAPING]
+        return (shaping[-1].place if shaping else {"node": self.node}) | {"key": self.key, "loss": self.node}
 
 
 def _candidate(probe: Probe, visit: Visit) -> Head | None:
@@ -279,6 +307,12 @@ def heads_of(probe: Probe) -> list[Head]:
     if heads := [head for head in every_head(probe) if head.losses]:
         return heads
     raise NotRunError("no loss op compares one prediction with a truth")
+
+
+def require_known_kinds(probe: Probe) -> None:
+    """Call this last in a check that passes over the losses that it does not know."""
+    if unknown := [head for head in heads_of(probe) if head.kind is None]:
+        raise NotRunError(f"the loss on {unknown[0].key!r} is of no known kind")
 
 
 def is_fresh(probe: Probe) -> bool:

@@ -37,8 +37,10 @@ def _classes(probe: Probe, head: Head, mode: str = "train") -> np.ndarray | None
 @register_check
 def class_balance(probe: Probe) -> Iterator[Finding]:
     for head in heads_of(probe):
-        if (labels := _classes(probe, head)) is None or len(labels) < 64:
+        if (labels := _classes(probe, head)) is None:
             continue
+        if len(labels) < 64:
+            raise NotRunError("it needs 64 samples")
         names, counts = np.unique(labels, return_counts=True)
         shares, place = counts / len(labels), head.truths_place
         source = probe.pipeline._source(probe._request("train"))  # type: ignore[arg-type]
@@ -74,9 +76,8 @@ def _features(columns: list[np.ndarray]) -> np.ndarray:
             bags = np.zeros((len(column), min(int(column.max()) + 1, _MOST_FEATURES)), np.float32)
             np.add.at(bags, (np.arange(len(column))[:, None], column % _MOST_FEATURES), 1)
             parts.append(bags)
-        parts.append(
-            np.nan_to_num(column[:, :: -(-column.shape[1] // _MOST_FEATURES)].astype(np.float32), posinf=0, neginf=0)
-        )
+        stride = -(-column.shape[1] // _MOST_FEATURES)
+        parts.append(np.nan_to_num(column[:, ::stride].astype(np.float32), posinf=0, neginf=0))
     features = np.concatenate(parts, axis=1)
     features -= features.mean(0)
     return np.clip(features / (features.std(0) + 1e-12), -4, 4)
@@ -116,6 +117,8 @@ def _unrelated(head: Head, scores: dict[str, tuple[float, int]]) -> Iterator[Fin
 
 @register_check
 def labels_follow_inputs(probe: Probe) -> Iterator[Finding]:
+    if any(finding.code == "labels-misaligned" for finding in probe._findings):
+        raise NotRunError("labels-misaligned would explain a failure")
     judged = False
     for head in heads_of(probe):
         scores = {}
@@ -126,10 +129,8 @@ def labels_follow_inputs(probe: Probe) -> Iterator[Finding]:
                 truths = labels[:, None] == np.unique(labels)
             if truths is None or not columns or any(column is None for column in columns):
                 continue
-            if (
-                len(truths) >= max(_FEWEST_SAMPLES / (1 if mode == "train" else 2), 10 * truths.shape[1])
-                and truths.std()
-            ):
+            fewest = max(_FEWEST_SAMPLES if mode == "train" else _FEWEST_SAMPLES // 2, 10 * truths.shape[1])
+            if len(truths) >= fewest and truths.std():
                 scores[mode] = _association(_features(columns), np.nan_to_num(truths.astype(np.float64))), len(truths)
         judged |= "train" in scores
         if "train" in scores:

@@ -8,7 +8,7 @@ import numpy as np
 from fepipe._core.values import batch_length
 from fepipe.backends import get_lr
 from fepipe.backends._registry import adapter
-from fepipe.debug._check._findings import Finding, found
+from fepipe.debug._check._findings import Finding, found, may_cause
 from fepipe.debug._check._fitting import (
     STEPS,
     Fit,
@@ -34,7 +34,8 @@ _FEW_SAMPLES, _MOST_STEPS, _ENOUGH_SKILL = 16, 100, 0.3
 def models_are_updated(probe: Probe) -> Iterator[Finding]:
     parts = adapter(probe._backend, "checks")
     ever = {model for model in probe.network.models if model.loss_name}
-    updates_itself = any(n.op.fe_retain_graph() and not isinstance(n.op, UpdateOp) for n in walk(probe._nodes))  # type: ignore[attr-defined]
+    others: list[Any] = [node.op for node in walk(probe._nodes) if not isinstance(node.op, UpdateOp)]
+    updates_itself = any(op.fe_retain_graph() for op in others) or probe._in_users_hands
     for model in probe.network.models:
         node = probe._model_node(model)
         if node and model not in ever and model.current_optimizer is not None and not updates_itself:
@@ -57,6 +58,8 @@ def models_are_updated(probe: Probe) -> Iterator[Finding]:
             yield found("not-updated", evidence, **at(probe, left[0]))
     if not ever and not updates_itself and all(m.current_optimizer is None for m in probe.network.models):
         yield found("not-updated", "No model has an optimizer.", fix="Give build an optimizer_fn, and add an UpdateOp.")
+    if updates_itself and any(m not in ever and m.current_optimizer is not None for m in probe.network.models):
+        raise NotRunError("a model has no UpdateOp, and an op of your own may update it")
 
 
 @register_check
@@ -76,12 +79,18 @@ def rate_is_not_too_high(probe: Probe) -> Iterator[Finding]:
             yield own.failure
 
 
+def _fresh_fit(probe: Probe, key: str) -> Fit:
+    if not is_fresh(probe):
+        raise NotRunError("the model has been trained")
+    if (own := own_fit(probe, key)).failure is not None:
+        raise NotRunError("a step is not finite")
+    return own
+
+
 @register_check
 def rate_is_not_too_low(probe: Probe) -> Iterator[Finding]:
     for key, updates in trained_losses(probe).items():
-        own, model = own_fit(probe, key), model_of(updates[0])
-        if own.failure is not None or not is_fresh(probe):
-            raise NotRunError("the model has been trained" if own.failure is None else "a step is not finite")
+        own, model = _fresh_fit(probe, key), model_of(updates[0])
         # The run as a whole must not be able to make up for it.
         if not -1e-3 < own.fall < min(2e-3, 0.3 * STEPS / planned_steps(probe)):
             continue
@@ -116,8 +125,9 @@ def penalty_leaves_room(probe: Probe) -> Iterator[Finding]:
     every = heads_of(probe)
     for key, updates in trained_losses(probe).items():
         heads = [head for head in every if key in head.losses]
-        if len(heads) != 1 or not is_fresh(probe) or (own := own_fit(probe, key)).failure is not None:
-            continue
+        if len(heads) != 1:
+            raise NotRunError("the loss is not made from one prediction and its truth")
+        own = _fresh_fit(probe, key)
         before, after = _task_loss(heads, own.before), _task_loss(heads, own.after)
 
         def cut_off(store: dict[str, Any], head: Head = heads[0]) -> None:
@@ -142,7 +152,7 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
     heads = [head for head in every_head(probe) if head.losses and head.varies and head.key not in probe._batch]
     heads = [head for head in heads if head.visit.batch_keys(head.true_key)]
     if not heads:
-        raise NotRunError("no loss op compares one prediction with a truth")
+        raise NotRunError("no loss op compares a model's own output with truths that differ within a batch")
     for key in dict.fromkeys(head.losses[0] for head in heads if head.losses[0] in trained_losses(probe)):
         own = [head for head in heads if key in head.losses]
 
@@ -153,6 +163,8 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
             raise NotRunError("a step is not finite")
         if skill(own_fit(probe, key).after) > _ENOUGH_SKILL:
             continue
+        if cause := next((each for each in probe._findings if may_cause(each.code, "cannot-overfit")), None):
+            raise NotRunError(f"{cause.code} would explain a failure")
         batch, best = _few_samples(probe, own[0]), -np.inf
         for rate in (3e-3, 3e-2, 3e-4):
             trial = fit(probe, key, batch, _MOST_STEPS, adam_rate=rate, enough=lambda run: skill(run) > _ENOUGH_SKILL)
@@ -163,9 +175,8 @@ def can_overfit(probe: Probe) -> Iterator[Finding]:
                 f"After {_MOST_STEPS} steps of Adam on {batch_length(batch)} samples, at each of three rates, the "
                 f"predictions have come at most {max(best, 0):.0%} of the way from chance to perfect."
             )
-            yield found(
-                "cannot-overfit", evidence, probe._model_node(model_of(trained_losses(probe)[key][0])), key=own[0].key
-            )
+            node = probe._model_node(model_of(trained_losses(probe)[key][0]))
+            yield found("cannot-overfit", evidence, node, key=own[0].key)
 
 
 def _few_samples(probe: Probe, head: Head) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Watch a hand-written torch loop for the faults that live in loops."""
 
 import gc
+import itertools
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,12 @@ from fepipe._core import checks
 from fepipe._core.keys import Names, to_list
 from fepipe._core.seeds import users_classes
 from fepipe._core.values import leaves
-from fepipe.backends._protocol import Backend, LayerWrapper, Model
+from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import adapter, backend_of_model
 from fepipe.debug._check._findings import CheckResult, Finding, folded, found
 from fepipe.debug._check._running import ignored_codes
-from fepipe.debug._sites import around_layers, users_line
+from fepipe.debug._listing import counted
+from fepipe.debug._sites import layer_names, users_line
 from fepipe.errors import ConfigError
 
 _FOLLOWS_MODE = re.compile(r"Dropout|BatchNorm|DropPath|StochasticDepth")
@@ -26,50 +28,74 @@ _PASSES_THAT_MAKE_AN_EVALUATION = 3
 
 @dataclass
 class _Pass:
-    """One outermost call of the model. `graph` gives None once its graph is freed, and is None if it made none."""
+    """One outermost call of the model, or of a part of it.
 
+    Attributes:
+        moody: a layer in it that acts differently in training, if there is one.
+        graph: gives None once its graph is freed, and is None if it made none.
+    """
+
+    layer: str
     source: str | None
     training: bool
-    graph: Callable[[], Any] | None
+    moody: str | None
+    graph: Callable[[], Any] | None = None
     differentiated: bool = False
 
 
 def _follows_mode(layer: Any) -> bool:
     if users_classes(type(layer)):
         return "training" in getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
-    return bool(_FOLLOWS_MODE.search(type(layer).__name__) and getattr(layer, "p", 1))
+    own_rate = getattr(layer, "dropout", None)  # Recurrent and attention layers have one.
+    is_known = _FOLLOWS_MODE.search(type(layer).__name__) and getattr(layer, "p", 1)
+    return bool(is_known or (isinstance(own_rate, float) and own_rate))
+
+
+def _repeats(passes: list[_Pass]) -> int:
+    """Count the calls of one layer, since a step may call the model's parts one by one."""
+    return max(Counter(each.layer for each in passes).values(), default=0)
 
 
 class _Watcher:
     def __init__(self, backend: Backend, model: Model, optimizers: list[Any], steps: int) -> None:
         self._backend, self._parts, self._model = backend, adapter(backend, "checks"), model
-        self._held = [weight for optimizer in optimizers for weight in self._parts.held_by(optimizer)]
-        self._moody = next((name for name, layer in backend.layers(model).items() if _follows_mode(layer)), None)
-        self._most_steps, self._depth = steps, 0
+        self._optimizers, self._most_steps, self._depth = optimizers, steps, 0
+        layers = layer_names(backend, [model])
+        self._names = {id(layer): name for name, layer in layers}
+        self._moody_layers = {id(layer) for _, layer in layers if _follows_mode(layer)}
+        self._moody: str | None = None
         self._passes: deque[_Pass] = deque(maxlen=256)
         self._earlier: list[_Pass] = []
-        # The optimizers whose gradients have been used, and have not been seen cleared since.
-        self._spent: list[Any] = []
+        # For each optimizer, the weights whose gradients it has used, until they are seen cleared.
+        self._spent: dict[Any, list[Any]] = {}
+        self._empty_steps: list[str | None] = []
+        self._steps = self._examined = self._backward_passes = self._evaluations = 0
         self.findings: dict[str, Finding] = {}
-        self.steps = self.backward_passes = self.evaluations = 0
 
     def _find(self, code: str, evidence: str, **details: Any) -> None:
         self.findings.setdefault(code, found(code, evidence, **details))
 
-    def wrapper(self, name: str, layer: Any) -> LayerWrapper:
-        def watched(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not self._depth:
-                self._compare_devices(name, layer, leaves([args, kwargs]))
-            self._depth += 1
-            try:
-                result = call(*args, **kwargs)
-            finally:
-                self._depth -= 1
-            if not self._depth and not self._parts.is_differentiating():
-                self._note_pass(layer, leaves(result))
-            return result
+    def before_layer(self, layer: Any, inputs: Any) -> None:
+        if (name := self._names.get(id(layer))) is None:
+            return
+        self._depth += 1
+        if self._depth == 1:
+            self._moody = None
+            self._compare_devices(name, layer, leaves(inputs))
+        if self._moody is None and id(layer) in self._moody_layers:
+            self._moody = name
 
-        return watched
+    def after_layer(self, layer: Any, inputs: Any, result: Any) -> None:
+        if id(layer) not in self._names:
+            return
+        self._depth -= 1
+        if self._depth or result is None or self._parts.is_differentiating():
+            return
+        self._passes.append(own := _Pass(self._names[id(layer)], users_line(), layer.training, self._moody))
+        for output in leaves(result):
+            if graph := self._parts.graph_behind(output):
+                own.graph = graph
+                adapter(self._backend, "taps").tapped(output, lambda _: self._on_backward(own))
 
     def _compare_devices(self, name: str, layer: Any, inputs: list[Any]) -> None:
         own = self._backend.device_of(layer)
@@ -78,77 +104,79 @@ class _Watcher:
             evidence = f"The model is on {own}, and its input on {given.pop()}."
             self._find("device-mismatch", evidence, layer=name, source=users_line())
 
-    def _note_pass(self, layer: Any, outputs: list[Any]) -> None:
-        recorded = [output for output in outputs if self._parts.graph_behind(output)]
-        self._passes.append(own := _Pass(users_line(), layer.training, None))
-        for output in recorded:
-            own.graph = self._parts.graph_behind(output)
-            adapter(self._backend, "taps").tapped(output, lambda _: self._on_backward(own))
-
     def _on_backward(self, own: _Pass) -> None:
-        own.differentiated, self.backward_passes = True, self.backward_passes + 1
-        self._spent = [each for each in self._spent if self._with_gradients(self._parts.held_by(each))]
+        self._backward_passes += not own.differentiated
+        own.differentiated = True
+        # A weight that the loss uses itself has its new gradient by now, so one that has none shows a clearing.
+        self._spent = {key: used for key, used in self._spent.items() if all(map(self._parts.has_gradient, used))}
 
-    def _with_gradients(self, weights: list[Any]) -> list[Any]:
-        return [weight for weight in weights if self._parts.has_gradient(weight)]
-
-    def before_step(self, optimizer: Any, *_: Any) -> None:
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._judge_passes(_PASSES_THAT_MAKE_AN_EVALUATION)
+        if optimizer not in self._optimizers:  # Idle passes that came before fed another model, as in a GAN.
+            self._passes = deque((each for each in self._passes if each.differentiated), self._passes.maxlen)
+            return
         trained = [each for each in self._passes if each.differentiated]
-        if trained and self._moody is not None and not any(each.training for each in trained):
+        if (moody := [each for each in trained if each.moody]) and not any(each.training for each in trained):
             evidence = "The model is in eval mode in a pass that is then trained on."
-            self._find("eval-mode-in-training", evidence, layer=self._moody, source=trained[0].source)
-        if trained and self.steps < self._most_steps:
+            self._find("eval-mode-in-training", evidence, layer=moody[0].moody, source=moody[0].source)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if self._steps < self._most_steps and not has_closure:
+            self._examined += 1
             self._look_at_gradients(optimizer)
-        self._judge_evaluation(_PASSES_THAT_MAKE_AN_EVALUATION)
 
     def _look_at_gradients(self, optimizer: Any) -> None:
-        names = {id(weight): name for name, weight in self._backend.weights(self._model).items()}
-        having, held = self._with_gradients(list(self._model.parameters())), set(map(id, self._held))
-        if any(each is optimizer for each in self._spent):
+        source = users_line()
+        if optimizer in self._spent and self._spent[optimizer] and any(each.differentiated for each in self._passes):
             evidence = (
-                "The gradients of the last step were still there as the next backward pass began, so they add up."
+                "The gradients of the last step are still there as the next backward pass begins, so they add up."
             )
-            self._find("gradients-not-cleared", evidence, source=users_line())
-        if not self._with_gradients(self._held) and not having and optimizer.param_groups:
-            evidence, fix = (
-                "No weight has a gradient at this step.",
-                "Call zero_grad() before backward(), not after it.",
-            )
-            self._find("not-updated", evidence, source=users_line(), fix=fix)
-        for weight in having:
-            layer = names[id(weight)].rpartition(".")[0]
+            self._find("gradients-not-cleared", evidence, source=source)
+        having = {name: w for name, w in self._model.named_parameters() if self._parts.has_gradient(w)}
+        own = set(map(id, self._parts.held_by(optimizer)))
+        held = {id(weight) for each in self._optimizers for weight in self._parts.held_by(each)}
+        self._spent[optimizer] = [weight for weight in having.values() if id(weight) in own]
+        if not having:
+            self._empty_steps.append(source)
+        for name, weight in having.items():
+            place = {"layer": name.rpartition(".")[0], "source": source}
             if id(weight) not in held and weight.requires_grad:
-                evidence = f"{names[id(weight)]} gets a gradient, but is not among the optimizer's weights."
-                self._find("not-updated", evidence, layer=layer, source=users_line())
-            elif id(weight) in held and not weight.requires_grad:
-                evidence = f"{names[id(weight)]} is frozen, but an old gradient of it is applied again in each step."
-                self._find("frozen-changed", evidence, layer=layer, source=users_line())
+                self._find("not-updated", f"{name} gets a gradient, but is not among the optimizer's weights.", **place)
+            elif id(weight) in own and not weight.requires_grad:
+                evidence = f"{name} is frozen, but an old gradient of it is applied again in each step."
+                self._find("frozen-changed", evidence, **place)
 
     def after_step(self, optimizer: Any, *_: Any) -> None:
-        self.steps += 1
-        if self.steps <= self._most_steps:
-            self._spent.append(optimizer)
-            self._earlier += [each for each in self._passes if each.differentiated][:1]
-        self._passes.clear()
+        if optimizer in self._optimizers:
+            self._steps += 1
+            if self._steps <= self._most_steps:
+                self._earlier += [each for each in self._passes if each.differentiated][:1]
+            else:
+                self._spent = {}
+            self._passes.clear()
 
-    def _judge_evaluation(self, fewest: int) -> None:
-        idle = [each for each in self._passes if not each.differentiated]
-        if len(idle) < fewest:
-            return
-        self.evaluations += 1
-        if self._moody is not None and (wrong := [each for each in idle if each.training])[fewest - 1 :]:
-            evidence = f"The model is in training mode in {len(wrong)} passes that nothing is trained on."
-            self._find("train-mode-in-eval", evidence, layer=self._moody, source=wrong[0].source)
-        if (recorded := [each for each in idle if each.graph])[fewest - 1 :]:
-            evidence = f"{len(recorded)} passes record a graph that is never used, which costs time and memory."
-            self._find("eval-with-gradients", evidence, source=recorded[0].source)
+    def _judge_passes(self, fewest_at_the_end: int) -> None:
+        """An evaluation is a row of passes with no backward pass among them."""
+        rows = [list(row) for _, row in itertools.groupby(self._passes, lambda each: each.differentiated)]
+        for row in (row for row in rows if not row[0].differentiated):
+            fewest = fewest_at_the_end if row is rows[-1] else _PASSES_THAT_MAKE_AN_EVALUATION
+            self._evaluations += _repeats(row) >= fewest
+            if _repeats(wrong := [each for each in row if each.training and each.moody]) >= fewest:
+                evidence = f"The model is in training mode in {counted(len(wrong), 'call')} that nothing is trained on."
+                self._find("train-mode-in-eval", evidence, layer=wrong[0].moody, source=wrong[0].source)
+            if _repeats(recorded := [each for each in row if each.graph]) >= fewest:
+                evidence = f"A graph is recorded and never used in {counted(len(recorded), 'call')}. That costs memory."
+                self._find("eval-with-gradients", evidence, source=recorded[0].source)
 
     def finish(self) -> None:
         # A block may end between a step's forward and backward pass.
-        cut_short = len(self._passes) == 1 and self._passes[0].training and self._passes[0].graph is not None
-        self._judge_evaluation(1 + cut_short)
-        if self.backward_passes >= self._most_steps and not self.steps:
-            evidence = f"{self.backward_passes} backward passes went by with no step of the optimizer."
+        idle = [each for each in self._passes if not each.differentiated]
+        cut_short = _repeats(idle) == 1 and idle[-1].training and idle[-1].graph is not None
+        self._judge_passes(2 if cut_short else 1)
+        if self._examined and len(self._empty_steps) == self._examined:
+            fix = "Call loss.backward() before optimizer.step(), with no zero_grad() between them."
+            self._find("not-updated", "No weight has a gradient at any step.", source=self._empty_steps[0], fix=fix)
+        if self._backward_passes >= self._most_steps and not self._steps:
+            evidence = f"{self._backward_passes} backward passes went by with no step of the optimizer."
             self._find("not-updated", evidence, level="warning", fix="Call optimizer.step().")
         old = self._earlier[:-2]
         if any(each.graph() for each in old if each.graph):
@@ -157,16 +185,16 @@ class _Watcher:
             evidence = f"The graphs of {len(kept)} of {len(old)} earlier steps are still in memory."
             self._find("kept-graph", evidence, source=kept[0].source)
 
-
-def _outcome(watcher: _Watcher) -> dict[str, str | None]:
-    """Say for each code why it could not be judged, or None if it could."""
-    stepped, evaluated = "the block had fewer than {} steps", "the block had no evaluation"
-    needs = {"device-mismatch": 1, "not-updated": 1, "frozen-changed": 1, "eval-mode-in-training": 1}
-    needs |= {"gradients-not-cleared": 2, "kept-graph": 3}
-    reasons = {code: stepped.format(count) if watcher.steps < count else None for code, count in needs.items()}
-    return reasons | dict.fromkeys(
-        ("train-mode-in-eval", "eval-with-gradients"), None if watcher.evaluations else evaluated
-    )
+    def gaps(self) -> dict[str, str | None]:
+        """Say for each code why it could not be judged, or None if it could."""
+        needs = dict.fromkeys(("device-mismatch", "not-updated", "frozen-changed", "eval-mode-in-training"), 1)
+        needs |= {"gradients-not-cleared": 2, "kept-graph": 3}
+        gaps = {
+            code: f"it needs {counted(count, 'step')} with no closure" if self._examined < count else None
+            for code, count in needs.items()
+        }
+        no_evaluation = None if self._evaluations else "the block had no evaluation"
+        return gaps | dict.fromkeys(("train-mode-in-eval", "eval-with-gradients"), no_evaluation)
 
 
 @contextmanager
@@ -184,16 +212,13 @@ def watch_loop(model: Model, optimizer: Any, *, steps: int = 8, ignore: Names = 
     if not optimizers or not all(hasattr(each, "register_step_pre_hook") for each in optimizers):
         raise ConfigError(f"optimizer must be a torch optimizer, or a list of them, but is {optimizer!r:.60}.")
     watcher, result = _Watcher(backend, model, optimizers, checks.whole_number("steps", steps)), CheckResult()
-    with ExitStack() as stack:
-        stack.enter_context(around_layers(backend, [model], watcher.wrapper))
-        for each in optimizers:
-            stack.callback(each.register_step_pre_hook(watcher.before_step).remove)
-            stack.callback(each.register_step_post_hook(watcher.after_step).remove)
-        try:
+    hooks = watcher.before_layer, watcher.after_layer, watcher.before_step, watcher.after_step
+    try:
+        with adapter(backend, "checks").watching_loops(*hooks):
             yield result
-        finally:
-            watcher.finish()
-            result.findings = folded(watcher.findings.values(), codes)
-            reasons = {code: why for code, why in _outcome(watcher).items() if code not in watcher.findings}
-            result.passed = [code for code, why in reasons.items() if why is None]
-            result.skipped = {code: why for code, why in reasons.items() if why is not None}
+    finally:
+        watcher.finish()
+        result.findings = folded(watcher.findings.values(), codes)
+        reasons = {code: why for code, why in watcher.gaps().items() if code not in watcher.findings}
+        result.passed = [code for code, why in reasons.items() if why is None]
+        result.skipped = {code: why for code, why in reasons.items() if why is not None}

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.values import batch_length
+from fepipe._core.seeds import users_classes
+from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe._estimator._wiring import active_traces
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._fitting import diverges, trained_losses
-from fepipe.debug._check._heads import Head, every_head, heads_of
+from fepipe.debug._check._heads import Head, every_head, heads_of, require_known_kinds
 from fepipe.debug._check._probe import Probe, rows_of
 from fepipe.debug._check._recording import Visit, is_floats, is_numbers
-from fepipe.debug._check._registry import register_check
+from fepipe.debug._check._registry import NotRunError, register_check
+from fepipe.debug._check._samples import same
 from fepipe.errors import DataError
 
 
@@ -27,20 +29,24 @@ def _scored_heads(probe: Probe) -> list[Head]:
 def broadcasting(probe: Probe) -> Iterator[Finding]:
     for head in _scored_heads(probe):
         prediction, truth = head.prediction, head.truth
-        if prediction.size == truth.size and prediction.shape != truth.shape and len(truth) > 1:
-            trial = truth.reshape(prediction.shape).astype(prediction.dtype) * 0.5 + 0.25
-            try:
-                given, aligned = head.loss(trial), head.loss(trial, truth.reshape(prediction.shape))
-            except Exception:  # The op aligns the two by itself, and takes no other shape.
-                continue
-            grown = np.broadcast_shapes(prediction.shape, truth.shape) if prediction.ndim != truth.ndim else None
-            seen = any(event.visit is head.visit and event.shape == grown for event in probe._first_run.events)
-            if not np.isclose(given, aligned, rtol=1e-4) and seen and np.prod(grown) > truth.size:  # type: ignore[arg-type]
-                evidence = (
-                    f"{head.key!r} {prediction.shape} and {head.true_key!r} {truth.shape} grow to {grown}, so each "
-                    f"prediction meets every sample's truth. That gives {given:.4g} in place of {aligned:.4g}."
-                )
-                yield found("broadcast", evidence, head.node, key=head.key)
+        if prediction.size != truth.size or prediction.ndim == truth.ndim or len(truth) < 2:
+            continue
+        trial = truth.reshape(prediction.shape).astype(prediction.dtype) * 0.5 + 0.25
+        try:
+            grown = np.broadcast_shapes(prediction.shape, truth.shape)
+            given, aligned = head.loss(trial), head.loss(trial, truth.reshape(prediction.shape))
+        except Exception:  # The op aligns the two by itself, and takes no other shape.
+            continue
+        if np.prod(grown) == truth.size or np.isclose(given, aligned, rtol=1e-4):
+            continue
+        # A fused loss never shows the grown shape, but then the order of the predictions makes no difference.
+        seen = any(event.visit is head.visit and event.shape == grown for event in probe._first_run.events)
+        if seen or np.isclose(given, head.loss(np.roll(trial, 1, 0)), rtol=1e-4):
+            evidence = (
+                f"{head.key!r} {prediction.shape} and {head.true_key!r} {truth.shape} grow to {grown}, so each "
+                f"prediction meets every sample's truth. That gives {given:.4g} in place of {aligned:.4g}."
+            )
+            yield found("broadcast", evidence, head.node, key=head.key, loss=head.node)
 
 
 def _comes_straight_from_a_model(head: Head) -> bool:
@@ -51,17 +57,15 @@ def _comes_straight_from_a_model(head: Head) -> bool:
 
 
 def _loss_given(probe: Probe, head: Head, key: str, prediction: np.ndarray) -> float:
-    def replace(store: dict[str, Any]) -> None:
-        tensors, own = probe._backend.tensors, store[head.key]
-        store[head.key] = own * 0 + tensors.constant(prediction, own)
-
-    return probe._run(alter=(head.node, replace)).loss(key)
+    return probe._run(alter=probe._replacing(head.node, head.key, prediction)).loss(key)
 
 
 @register_check
 def perfect_beats_shuffled(probe: Probe) -> Iterator[Finding]:
     heads = _scored_heads(probe)
-    for head in (head for head in heads if head.varies and _comes_straight_from_a_model(head)):
+    if not (judged := [head for head in heads if head.varies and _comes_straight_from_a_model(head)]):
+        raise NotRunError("no loss op compares a model's own output with truths that differ within a batch")
+    for head in judged:
         forms = [head.takes] if head.kind else _possible_forms(head)
         if not head.kind and _is_a_distance(head):
             continue
@@ -72,12 +76,11 @@ def perfect_beats_shuffled(probe: Probe) -> Iterator[Finding]:
             pair = perfect, np.roll(perfect, 1, 0)
             scores.append([_loss_given(probe, head, alone[0], p) if alone else head.loss(p) for p in pair])
         right, wrong = np.array(scores).T
-        same = np.isclose(right, wrong, rtol=1e-4, atol=1e-6)
-        if np.isfinite(scores).all() and (same | (right > wrong) if head.losses else same).all():
+        tied = np.isclose(right, wrong, rtol=1e-4, atol=1e-6)
+        if np.isfinite(scores).all() and (tied | (right > wrong) if head.losses else tied).all():
             evidence = f"Perfect predictions score {right[0]:.4g}, and those of other samples {wrong[0]:.4g}."
-            yield found(
-                "wrong-loss" if head.losses else "wrong-metric", evidence, head.node, key=head.node.op.outputs[0]
-            )
+            code = "wrong-loss" if head.losses else "wrong-metric"
+            yield found(code, evidence, head.node, key=head.node.op.outputs[0], loss=head.node)
 
 
 def _possible_forms(head: Head) -> list[str | None]:
@@ -109,15 +112,21 @@ def loss_is_stable(probe: Probe) -> Iterator[Finding]:
             evidence = "The loss or its gradient is not finite once a prediction is both right and sure."
             place = next((event.place for event in events if event.name == "log"), {"node": head.node})
             yield found("non-finite", evidence, level="warning", key=head.key, **place)
+    require_known_kinds(probe)
 
 
 def _growth(probe: Probe, visit: Visit, size: int) -> float | None:
     """By how much an op's one number grows when every sample is there twice, if it reduces a batch."""
     output = next(iter(visit.outputs.values()), None)
-    batched = {key: value for key, value in visit.inputs.items() if is_numbers(value) and value.shape[:1] == (size,)}
-    if not (is_floats(output) and output.size == 1 and batched and abs(output) > 1e-12):
+
+    def is_batched(value: Any) -> bool:
+        return is_numbers(value) and value.shape[:1] == (size,)
+
+    if not (
+        is_floats(output) and output.size == 1 and abs(output) > 1e-12 and any(map(is_batched, leaves(visit.inputs)))
+    ):
         return None
-    doubled = {key: np.concatenate([value, value]) for key, value in batched.items()}
+    doubled = map_leaves(lambda value: np.concatenate([value, value]) if is_batched(value) else value, visit.inputs)
     return float(probe._call(visit, doubled).item() / probe._call(visit, {}).item())
 
 
@@ -161,18 +170,17 @@ def metrics(probe: Probe) -> Iterator[Finding]:
     learned = {key for visit in run.visits if visit.is_learned for key in visit.outputs}
     heads = {(head.key, head.true_key): head for head in every_head(probe) if head.varies and head.kind}
     traces: list[Any] = active_traces(probe._system, "eval", probe.epoch)
-    for trace in (
-        trace for trace in traces if type(trace).__module__.startswith("fepipe.") and hasattr(trace, "_tally")
-    ):
+    for trace in (trace for trace in traces if hasattr(trace, "_tally") and not users_classes(type(trace))):
         place: dict[str, Any] = {"op": type(trace).__name__, "source": trace._origin, "key": trace.pred_key}
         if trace.true_key in learned and trace.pred_key not in learned:
-            yield found(
-                "wrong-metric", f"The keys are swapped: the truth, {trace.true_key!r}, is the model's.", **place
-            )
+            evidence = f"The keys are swapped: the truth, {trace.true_key!r}, is the model's."
+            yield found("wrong-metric", evidence, **place)
         elif trace.pred_key in run.values and trace.pred_key not in learned and not probe.network.postprocessing:
             yield found("wrong-metric", f"The prediction {trace.pred_key!r} does not depend on any model.", **place)
         elif (head := heads.get((trace.pred_key, trace.true_key))) is not None:
             yield from _score_of_perfection(probe, head, copy.copy(trace), place)
+    if own := [trace for trace in traces if users_classes(type(trace)) and learned.intersection(trace.inputs)]:
+        raise NotRunError(f"{type(own[0]).__name__} is a Trace of your own, and none is fired")
 
 
 def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str, Any]) -> Iterator[Finding]:
@@ -189,6 +197,6 @@ def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str,
         return
     if np.array_equal(sure, wrong) and not np.array_equal(head.truth, np.roll(head.truth, 1, 0)):
         yield found("wrong-metric", f"Perfect predictions and those of other samples both score {sure}.", **place)
-    elif getattr(metric, "from_logits", None) is False and not np.allclose(sure, right):
+    elif getattr(metric, "from_logits", None) is False and not same(sure, right):
         evidence = f"{head.key!r} holds logits, which it reads as probabilities: right answers score {right}."
         yield found("wrong-metric", evidence, fix="Give the metric from_logits=True.", **place)

@@ -1,4 +1,4 @@
-"""Checks of how the models behave in training and in evaluation, and of what their outputs depend on."""
+"""Checks of how the models behave in training and in evaluation."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._estimator._wiring import Wiring
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._probe import Probe
 from fepipe.debug._check._recording import Event, Run, is_numbers
@@ -40,7 +39,7 @@ def _dropouts(first: Run, second: Run) -> list[Event]:
 @register_check(cheap=True)
 def evaluation_is_steady(probe: Probe) -> Iterator[Finding]:
     for ds_id in probe.pipeline.get_ds_ids(probe.epoch, "eval"):
-        for node in walk(Wiring(probe._system, probe._monitored, "eval", probe.epoch, ds_id).plan.nodes):
+        for node in walk(probe._wiring("eval", ds_id).plan.nodes):
             if isinstance(node.op, UpdateOp):
                 yield found("update-in-eval", "The model is trained on the evaluation data too.", node)
     first, second = _twice(probe, "eval")

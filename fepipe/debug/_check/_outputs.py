@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from fepipe.debug._check._findings import Finding, found
-from fepipe.debug._check._heads import NORMALISING, Head, heads_of
+from fepipe.debug._check._heads import NORMALISING, Head, heads_of, require_known_kinds
 from fepipe.debug._check._probe import Probe
-from fepipe.debug._check._recording import rms
+from fepipe.debug._check._recording import RESHAPING, rms
 from fepipe.debug._check._registry import register_check
 
 
@@ -45,10 +45,7 @@ def loss_suits_task(probe: Probe) -> Iterator[Finding]:
         kind, columns, place = head.kind, targets.shape[1], head.truths_place
         several = float(np.mean(targets.sum(1) > 1.05))
         if columns == 1 and (head.is_flat or (kind and kind.one_class and kind.takes != "log-probabilities")):
-            if (
-                not head.is_flat
-                or len(np.unique([head.loss(np.full_like(head.prediction, v)) for v in (0.2, 0.8)])) < 2
-            ):
+            if not head.is_flat or len({head.loss(np.full_like(head.prediction, v)) for v in (0.2, 0.8)}) == 1:
                 evidence = f"The loss chooses among classes, but {head.key!r} has one column, so there is no choice."
                 yield found("loss-mismatch", evidence, **place)
         elif kind is None:
@@ -60,13 +57,14 @@ def loss_suits_task(probe: Probe) -> Iterator[Finding]:
         elif targets.min() < -0.01 or targets.max() > 1.01:
             evidence = f"Cross-entropy needs truths from 0 to 1, but has {targets.min():.3g} to {targets.max():.3g}."
             yield found("loss-mismatch", evidence, **place)
-        elif (
-            several
-            and columns > 1
-            and (kind.one_class or (head.reach.low == 0 and head.reach.sums_to_one(head.axis or -1)))
-        ):
+        elif several and columns > 1 and (kind.one_class or _ends_in_a_softmax(head)):
             evidence = f"{several:.0%} of the truths name several classes, but the classes share a probability of 1."
             yield found("loss-mismatch", evidence, **place)
+    require_known_kinds(probe)
+
+
+def _ends_in_a_softmax(head: Head) -> bool:
+    return head.reach.low == 0 and head.reach.sums_to_one(head.axis or -1)
 
 
 def _is_probability(head: Head) -> bool:
@@ -112,16 +110,21 @@ def last_activation(probe: Probe) -> Iterator[Finding]:
             level = "warning" if head.kind is NORMALISING else "error"
             yield found("not-probabilities", evidence, level=level, **head.place)
         yield from _rectified_logits(probe, head)
+    require_known_kinds(probe)
 
 
 def _rectified_logits(probe: Probe, head: Head) -> Iterator[Finding]:
     """Find a ReLU between the last layer and the model's own softmax, which the range of the result hides."""
     events = [event for event in probe._first_run.events if event.visit in head.visit.upstream]
-    events = [event for event in events if event.name not in ("reshape", "identity", "cast")]
+    events = [event for event in events if event.name not in RESHAPING]
     if len(events) < 2 or "softmax" not in events[-1].name:
         return
     if (before := events[-2]).firing is not None and before.shape == events[-1].shape:
         yield found("relu-before-logits", "A ReLU cuts off the logits just before the softmax.", **before.place)
+
+
+def _wants_the_truth_itself(head: Head) -> bool:
+    return head.loss(head.perfect()) < head.loss(np.roll(head.perfect(), 1, 0))
 
 
 @register_check
@@ -132,11 +135,7 @@ def target_range(probe: Probe) -> Iterator[Finding]:
         truths, reach = _all_truths(probe, head), head.reach
         margin = 0.05 * float(truths.std())
         outside = float(np.mean((truths < reach.low - margin) | (truths > reach.high + margin)))
-        if (
-            outside > 0.02
-            and reach.low < reach.high
-            and (head.kind or head.loss(head.perfect()) < head.loss(np.roll(head.perfect(), 1, 0)))
-        ):
+        if outside > 0.02 and reach.low < reach.high and (head.kind or _wants_the_truth_itself(head)):
             evidence = (
                 f"{head.key!r} can only run from {reach}, whatever the weights, and {outside:.0%} of the targets lie "
                 f"outside that: they run from {truths.min():.3g} to {truths.max():.3g}."
@@ -144,4 +143,4 @@ def target_range(probe: Probe) -> Iterator[Finding]:
             yield found("output-range", evidence, **head.place)
         elif head.kind and (size := rms(truths)) > 300 * max(predicted := rms(head.prediction), 0.3):
             evidence = f"The targets have an RMS of {size:.3g}, and the first predictions one of {predicted:.3g}."
-            yield found("targets-unscaled", evidence, head.node, key=head.true_key)
+            yield found("targets-unscaled", evidence, **head.truths_place)

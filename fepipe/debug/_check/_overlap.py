@@ -72,12 +72,12 @@ def no_overlap(probe: Probe) -> Iterator[Finding]:
     repeats = sum(count for count in train.values() if count > 1) / max(train.total(), 1)
     natural = 0.0 if _is_continuous(probe) else repeats
     for mode in modes:
-        marks = _of_mode(probe, mode)
+        if not train or not (marks := _of_mode(probe, mode)):
+            raise NotRunError("the models' inputs are not among the stored keys")
         shared = [index for index, mark in enumerate(marks) if mark in train]
-        share = len(shared) / max(len(marks), 1)
-        if len({marks[index] for index in shared}) >= 3 and share > natural + 0.01 + 4 * np.sqrt(
-            natural * (1 - natural) / len(marks)
-        ):
+        share = len(shared) / len(marks)
+        margin = 0.01 + 4 * np.sqrt(natural * (1 - natural) / len(marks))
+        if len({marks[index] for index in shared}) >= 3 and share > natural + margin:
             evidence = (
                 f"{len(shared):,} of {len(marks):,} {mode} samples ({share:.0%}) are among the {train.total():,} "
                 f"training samples that were read, of which {repeats:.0%} repeat. "

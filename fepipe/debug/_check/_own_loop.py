@@ -1,8 +1,11 @@
 """Make an Estimator, for a while, out of the parts of a user's own loop."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import numpy as np
 
 from fepipe._core.seeds import generators_kept, private_generators
 from fepipe._core.values import leaves, map_leaves
@@ -11,102 +14,169 @@ from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe.backends._built import Built, attach
 from fepipe.backends._conversion import to_numpy
-from fepipe.backends._protocol import Model
+from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import adapter, backend_of_model
+from fepipe.backends._shared import LAZY_SEED
 from fepipe.datasets import NumpyDataset
+from fepipe.debug._sites import users_line
 from fepipe.errors import ConfigError
 from fepipe.ops._op import State
-from fepipe.ops.tensorop import ModelOp, TensorOp, UpdateOp
+from fepipe.ops.tensorop import LambdaOp, ModelOp, TensorOp, UpdateOp
 
 _BATCH_SIZE = 32
 _FORMS = "an iterable of (inputs, truth) batches, such as a DataLoader, or one pair of arrays"
+_WEIGHT = "sample_weight"
 
 
-def _named(batch: Any) -> dict[str, Any]:
-    """Give each of several inputs a key of its own, so that the checks can tell them apart."""
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise ConfigError(f"batches must be {_FORMS}, but holds a {type(batch).__name__}.")
-    *inputs, truth = batch
-    given = inputs[0] if len(inputs) == 1 else inputs
-    if isinstance(given, Mapping):
-        return {**given, "y": truth}
-    if isinstance(given, tuple | list):
-        return {**{f"x{number}": value for number, value in enumerate(given)}, "y": truth}
-    return {"x": given, "y": truth}
+def _keyed(prefix: str, value: Any) -> dict[str, Any]:
+    """Give each of several inputs or truths a key of its own, so that the checks can tell them apart."""
+    if isinstance(value, Mapping):
+        return {f"{prefix}_{name}": part for name, part in value.items()}
+    if isinstance(value, tuple | list):
+        return {f"{prefix}_{number}": part for number, part in enumerate(value)}
+    return {prefix: value}
+
+
+class _Layout:
+    """How a framework's batches are taken apart. A third value is an input on torch, and the weights on Keras."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.is_keras = backend.name == "tf"
+
+    def parts(self, batch: Any) -> tuple[Any, Any, Any]:
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise ConfigError(
+                f"batches must be {_FORMS}, but holds a {type(batch).__name__}. For named inputs, give "
+                "({'name': values, ...}, truth)."
+            )
+        if self.is_keras or len(batch) == 2:
+            return batch[0], batch[1], batch[2] if len(batch) > 2 else None
+        return list(batch[:-1]), batch[-1], None
+
+    def named(self, batch: Any) -> dict[str, Any]:
+        inputs, truth, weights = self.parts(batch)
+        named = _keyed("x", inputs) | (_keyed("y", truth) if self.is_keras else {"y": truth})
+        named |= {} if weights is None else {_WEIGHT: weights}
+        # NumPy has no bfloat16, and a ModelOp casts to the model's type again.
+        return map_leaves(lambda x: to_numpy(x) if "bfloat16" in str(getattr(x, "dtype", "")) else x, named)
+
+    def is_arrays(self, given: Any) -> bool:
+        if not isinstance(given, tuple) or len(given) < 2 or not all(hasattr(x, "shape") for x in leaves(given)):
+            return False
+        return self.is_keras or not isinstance(given[-1], tuple | list)
 
 
 class _Batches:
     """Reads the user's batches once, so that an iterator will do."""
 
-    def __init__(self, given: Iterable[Any]) -> None:
-        self.given, self._unread, self._read = given, iter(given), list[dict[str, Any]]()
+    def __init__(self, given: Iterable[Any], layout: _Layout) -> None:
+        self.given, self._layout, self._unread = given, layout, iter(given)
+        self.read = list(itertools.islice(self._unread, 1))
+
+    def __len__(self) -> int:
+        return len(self.given)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        yield from list(self._read)
-        for batch in self._unread:
-            self._read.append(_named(batch))
-            yield self._read[-1]
+        for number in itertools.count():
+            self.read += itertools.islice(self._unread, number == len(self.read))
+            if number == len(self.read):
+                return
+            yield self._layout.named(self.read[number])
 
 
-def _source(batches: Any) -> tuple[Any, Any]:
+def _source(name: str, batches: Any, layout: _Layout) -> tuple[Any, Any]:
     """Return what a Pipeline takes, and the first batch as it was given."""
-    is_pair = isinstance(batches, tuple) and len(batches) == 2 and not isinstance(batches[1], tuple | list)
-    if is_pair and all(hasattr(leaf, "shape") for leaf in leaves(batches)):
-        return NumpyDataset(map_leaves(to_numpy, _named(batches))), batches
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise ConfigError(f"batches must be {_FORMS}, but is {type(batches).__name__}.")
-    source = _Batches(batches)
-    if (first := next(source._unread, None)) is None:
-        raise ConfigError("batches is empty.")
-    source._read.append(_named(first))
-    return source, first
+    if layout.is_arrays(batches):
+        return NumpyDataset(map_leaves(to_numpy, layout.named(batches))), batches
+    if isinstance(batches, str | Mapping) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise ConfigError(f"{name} must be {_FORMS}, but is {type(batches).__name__}.")
+    if not (source := _Batches(batches, layout)).read:
+        raise ConfigError(f"{name} is empty.")
+    first = layout.named(source.read[0])
+    truths = [leaf for key, value in first.items() if key[0] == "y" for leaf in leaves(value)]
+    if all(np.isscalar(x) or getattr(x, "shape", None) == () for x in truths):
+        raise ConfigError(
+            f"{name} must be {_FORMS}, but gives single samples. Wrap it in a DataLoader, "
+            "or call .batch(32) on a tf.data.Dataset."
+        )
+    return source, source.read[0]
 
 
 class Loss(TensorOp):
-    def __init__(self, function: Any) -> None:
-        super().__init__(("y_pred", "y"), "loss")
+    def __init__(self, function: Callable[..., Any], inputs: list[str], output: str) -> None:
+        super().__init__(inputs, output)
         self._function = function
 
     def forward(self, data: list[Any], state: State) -> Any:
-        prediction, truth = data
+        prediction, truth, *weights = data
         tensors = state.backend.tensors  # type: ignore[attr-defined]
         if tensors.is_tensor(prediction) and tensors.is_tensor(truth) and "float" in tensors.dtype(truth):
             truth = tensors.cast(truth, tensors.dtype(prediction))
-        return self._function(prediction, truth)
+        return self._function(prediction, truth, *weights)
+
+
+def _ops(model: Model, loss: Any, batch: Any, layout: _Layout, parts: Any) -> list[TensorOp]:
+    inputs, truth, weights = layout.parts(batch)
+    keys: Any = list(_keyed("x", inputs))
+    keys = dict(zip(inputs, keys, strict=True)) if isinstance(inputs, Mapping) else keys if keys[1:] else keys[0]
+    ops: list[TensorOp] = [ModelOp(model, keys, "y_pred", channels_last=False)]
+    extra = [] if weights is None else [_WEIGHT]
+    terms = parts.loss_terms(model, loss, truth)
+    for name, (pick, function) in terms.items():
+        if name:
+            ops.append(LambdaOp(pick, "y_pred", f"y_pred{name}"))
+        ops.append(Loss(function, [f"y_pred{name}", f"y{name}", *extra], f"loss{name}"))
+    if "" not in terms:
+        ops.append(LambdaOp(lambda *each: sum(each), [f"loss{name}" for name in terms], "loss"))
+    ops.append(UpdateOp(model, "loss"))
+    for op in ops:
+        op._origin = users_line() or op._origin
+    return ops
+
+
+@contextmanager
+def _equipped(model: Model, optimizer: Any, backend: Backend) -> Iterator[None]:
+    """Lend the model what `build` would give it, and move nothing."""
+    settings = {
+        "_fepipe": Built(backend.name, backend.device_of(model) or backend.device(None), None),
+        "model_name": getattr(model, "model_name", type(model).__name__),
+        "optimizer": optimizer,
+        "current_optimizer": optimizer,
+        "loss_name": set(),
+    }
+    if adapter(backend, "checks").is_lazy(model) and LAZY_SEED not in vars(model):
+        settings[LAZY_SEED] = int(np.random.randint(2**31))
+    before = {name: vars(model)[name] for name in settings if name in vars(model)}
+    attach(model, **settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            vars(model).pop(name, None)
+        attach(model, **before)
 
 
 @contextmanager
 def as_estimator(model: Model, loss: Any, optimizer: Any, batches: Any, eval_batches: Any) -> Iterator[Estimator]:
     backend = backend_of_model(model)
+    parts, layout = adapter(backend, "checks"), _Layout(backend)
     if getattr(model, "compiled", False):
-        if batches is None and not callable(loss):
+        if batches is None and optimizer is None and not callable(loss):
             loss, batches = None, loss
-        loss, optimizer = loss or model.loss, optimizer or model.optimizer
-    if missing := [
-        name for name, part in (("loss", loss), ("optimizer", optimizer), ("batches", batches)) if part is None
-    ]:
+        loss, optimizer = model.loss if loss is None else loss, optimizer or model.optimizer
+    given = {"loss": loss, "optimizer": optimizer, "batches": batches}
+    if missing := [name for name, part in given.items() if part is None]:
         raise ConfigError(
             f"check needs {' and '.join(missing)}: call check(model, loss, optimizer, batches), or give it an "
             "Estimator, or a compiled Keras model and batches."
         )
+    if isinstance(loss, type):
+        raise ConfigError(f"loss is the class {loss.__name__}. Call it: {loss.__name__}().")
     with ExitStack() as stack:
         stack.enter_context(generators_kept(private_generators((batches, eval_batches), depth=3)))
-        (train, first), evaluation = _source(batches), None if eval_batches is None else _source(eval_batches)[0]
-        device = backend.device_of(model) or backend.device(None)
-        settings = {"_fepipe": Built(backend.name, device, None), "loss_name": set(), "optimizer": optimizer}
-        settings |= {"current_optimizer": optimizer, "model_name": getattr(model, "model_name", type(model).__name__)}
-        for name in settings:
-            if name in vars(model):
-                stack.callback(attach, model, **{name: vars(model)[name]})
-            else:
-                stack.callback(object.__delattr__, model, name)
-        attach(model, **settings)
-        keys = [key for key in _named(first) if key != "y"]
-        inputs: Any = {key: key for key in keys} if isinstance(first[0], Mapping) else keys if keys[1:] else keys[0]
-        ops = [
-            ModelOp(model, inputs, "y_pred", channels_last=False),
-            Loss(adapter(backend, "checks").as_loss(loss)),
-            UpdateOp(model, "loss"),
-        ]
+        stack.enter_context(_equipped(model, parts.as_optimizer(optimizer), backend))
+        train, first = _source("batches", batches, layout)
+        evaluation = None if eval_batches is None else _source("eval_batches", eval_batches, layout)[0]
         size = _BATCH_SIZE if any(isinstance(each, NumpyDataset) for each in (train, evaluation)) else None
-        yield Estimator(Pipeline(train, evaluation, batch_size=size, seed=0), Network(ops), epochs=1)
+        network = Network(_ops(model, loss, first, layout, parts))
+        yield Estimator(Pipeline(train, evaluation, batch_size=size, seed=0), network, epochs=1)

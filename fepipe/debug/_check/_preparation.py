@@ -75,13 +75,15 @@ def same_ops_in_evaluation(probe: Probe) -> Iterator[Finding]:
         plan.on_samples = [node for node in plan.on_samples if node.op not in drawing and not node.children]
     ops = [{node.op for node in plan.on_samples} for plan in plans.values()]
     samples, differing = spread_samples(probe, "train"), dict[str, int]()
-    if ops[0] == ops[1] or samples[0].keys() != spread_samples(probe, "eval")[0].keys():
+    if ops[0] == ops[1]:
         return
+    if samples[0].keys() != spread_samples(probe, "eval")[0].keys():
+        raise NotRunError("training and evaluation samples have different keys")
     for sample in samples:
         try:
             ends = [changes[-1].after if (changes := follow(plan, sample, 0)) else sample for plan in plans.values()]
-        except Exception:  # A later op may need the shape that a random one gives.
-            return
+        except Exception as error:
+            raise NotRunError("an op needs the result of a random one") from error
         for key in source_keys(probe):
             first, second = (np.asarray(end.get(key)) for end in ends)
             if is_numbers(first) and first.shape == second.shape and not _is_close(first, second):

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fepipe._core.blame import quoted
+from fepipe._core.seeds import users_classes
 from fepipe._core.values import batch_length, map_leaves
 from fepipe._estimator._system import System
 from fepipe._estimator._wiring import Wiring
@@ -17,12 +19,13 @@ from fepipe._pipeline._request import Request
 from fepipe._pipeline._visits import Delivery
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
-from fepipe.debug._check._recording import Alteration, Recorder, Run, StoppedError, Visit, is_numbers, rms
+from fepipe.debug._check._findings import Finding
+from fepipe.debug._check._recording import Alteration, Recorder, Run, StoppedError, Visit, is_floats, is_numbers, rms
 from fepipe.debug._check._registry import NotRunError
 from fepipe.debug._gradient_check import op_runner
 from fepipe.debug._sites import layer_names
 from fepipe.ops._runner import Node, walk
-from fepipe.ops.tensorop import UpdateOp
+from fepipe.ops.tensorop import ModelOp, UpdateOp
 from fepipe.ops.tensorop._step import Step, StepOptions, looking, models_of, own_batch
 from fepipe.ops.tensorop._updates import HeldUpdates
 
@@ -82,6 +85,7 @@ class Probe:
         self._system, self._monitored, self._given = system, monitored, given
         self._nodes = NetworkPlan(self.network, "train", epoch, ds_id).nodes
         self._remembered: dict[Any, Any] = {}
+        self._findings: list[Finding] = []
         self._rng = np.random.default_rng(0)
 
     def batches(self, mode: str = "train") -> list[Batch]:
@@ -111,11 +115,21 @@ class Probe:
 
     # Data
 
+    def _wiring(self, mode: str, ds_id: str) -> Wiring:
+        return self._once(
+            ("wiring", mode, ds_id), lambda: Wiring(self._system, self._monitored, mode, self.epoch, ds_id)
+        )
+
+    def _loader(self, mode: str = "train") -> Any:
+        """Return the mode's source as the user gave it."""
+        source = self.pipeline._source(self._request(mode))  # type: ignore[arg-type]
+        return getattr(source, "given", source)
+
     def _request(self, mode: str) -> Request | None:
         if not (names := self.pipeline.get_ds_ids(self.epoch, mode)):
             return None
         ds_id = self.ds_id if self.ds_id in names else names[0]
-        keep = Wiring(self._system, self._monitored, mode, self.epoch, ds_id).keep
+        keep = self._wiring(mode, ds_id).keep
         settings: dict[str, Any] = {"inline": True, "quiet": True, "uncached": True, "shuffle": True, "keep": keep}
         return Request(mode, self.epoch, ds_id, self._system._fits, **settings)
 
@@ -130,6 +144,8 @@ class Probe:
         samples, size, deadline = 0, 0, time.monotonic() + _MOST_SECONDS
         with self.pipeline._peek(request) as deliveries:
             for delivery in deliveries:
+                if not samples:
+                    self._wiring(mode, request.ds_id).check(delivery.source.keys)
                 yield replace(delivery, data=own_batch(delivery.data, None))
                 samples += delivery.size
                 size += sum(getattr(value, "nbytes", 0) for value in delivery.data.values())
@@ -158,6 +174,12 @@ class Probe:
     def _updates(self) -> list[Node]:
         nodes = (node for node in walk(self._nodes) if isinstance(node.op, UpdateOp))
         return [node for node in nodes if model_of(node).current_optimizer is not None]
+
+    @cached_property
+    def _in_users_hands(self) -> list[Model]:
+        """The models that a user's op holds, and so may update by itself."""
+        ops: list[Any] = [node.op for node in walk(self._nodes) if not isinstance(node.op, ModelOp | UpdateOp)]
+        return models_of([op for op in ops if users_classes(type(op))])
 
     @cached_property
     def _layers(self) -> dict[str, Any]:
@@ -220,9 +242,11 @@ class Probe:
         backend, given = self._backend, self._batch if batch is None else batch
         nodes, given = (self._nodes, given) if mode == "train" else self._outside_training(mode, given)
         step = Step(nodes, backend, mode, (), StepOptions(eager=True, trial=True))
+        if missing := set(step.inputs) - given.keys():
+            raise NotRunError(f"a Trace adds {quoted(missing)} to the batch, and none is fired")
         held = HeldUpdates(backend)
         step.make_updates = lambda _: held
-        with looking(backend, step.models, step.every_op, weights=False):
+        with looking(backend, step.models, step.every_op, weights=bool(self._in_users_hands)):
             step.begin()
             for _ in range(1 + again):
                 recorder, held.waiting = Recorder(backend, alter, until), []
@@ -247,6 +271,15 @@ class Probe:
                 nodes.append(node)
                 present.update(node.op.outputs)
         return nodes, batch | lent
+
+    def _replacing(self, node: Node, key: str, values: np.ndarray) -> Alteration:
+        """Give an op other values for one key. Floats stay connected to what made them, with a gradient of 0."""
+
+        def alter(store: dict[str, Any]) -> None:
+            new = self._backend.tensors.constant(values, store[key])
+            store[key] = store[key] * 0 + new if is_floats(values) else new
+
+        return node, alter
 
     def _call(self, visit: Visit, changes: Mapping[str, Any], by: str | None = None) -> np.ndarray:
         """Run one op again on other values. Return its first output, or that one's gradient by the input `by`."""

@@ -19,6 +19,7 @@ from fepipe.ops.tensorop import UpdateOp
 
 RECTIFIERS = frozenset({"relu", "relu6", "clamp_min", "maximum", "threshold", "clamp"})
 WEIGHTED = frozenset({"matmul", "conv", "conv3_d", "depthwise_conv2d_native", "lstm"})
+RESHAPING = frozenset({"reshape", "identity", "squeeze", "cast", "clone"})
 _MASKING = frozenset({"mul", "where", "native_dropout", "masked_fill"})
 _SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "sigmoid": lambda y: 4 * y * (1 - y),
@@ -159,6 +160,8 @@ class Recorder(Watch):
     def recording(self, models: Sequence[Model], primitives: bool) -> Iterator[None]:
         self._frame = sys._getframe(2)
         with ExitStack() as stack:
+            # The frame holds this Recorder, and such a cycle would keep the step's graph in memory.
+            stack.callback(delattr, self, "_frame")
             stack.enter_context(adapter(self._backend, "taps").eagerly())
             stack.enter_context(around_layers(self._backend, models, self._wrapper))
             if primitives:

@@ -1,9 +1,10 @@
 """Run the registered checks on a definition."""
 
+import textwrap
 import warnings
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fepipe.backends._registry import adapter
 # Importing these fills the registry.
 from fepipe.debug._check import (  # noqa: F401
     _alignment,
+    _batches,
     _data,
     _dependence,
     _draws,
@@ -32,10 +34,10 @@ from fepipe.debug._check import (  # noqa: F401
 )
 from fepipe.debug._check._attributes import attributes_kept
 from fepipe.debug._check._codes import CODES
-from fepipe.debug._check._failures import code_of, crashed
+from fepipe.debug._check._failures import code_of, crashed, crashed_on
 from fepipe.debug._check._findings import CheckResult, Finding, folded, found
 from fepipe.debug._check._fitting import own_fit, trained_losses
-from fepipe.debug._check._probe import Probe
+from fepipe.debug._check._probe import Batch, Probe
 from fepipe.debug._check._registry import CHECKS, NotRunError
 from fepipe.errors import ConfigError, FepipeWarning
 from fepipe.ops.tensorop._step import looking
@@ -56,15 +58,19 @@ def ignored_codes(ignore: Names) -> list[str]:
 
 
 @contextmanager
-def _untouched(system: System) -> Iterator[None]:
-    network, backend = system.network, system.network._backend
-    ops = ops_in([*system.pipeline.ops, *network.ops, *network.postprocessing])
-    layers = [layer for model in network.models for layer in backend.layers(model).values()]  # type: ignore[union-attr]
-    # Probes are meant to overflow, and what fepipe warns of, `fit` will say again.
-    with warnings.catch_warnings(), np.errstate(all="ignore"), attributes_kept([*ops, *layers]):
+def _untouched(probes: Sequence[Probe]) -> Iterator[None]:
+    pipeline, network = probes[0].pipeline, probes[0].network
+    backend: Any = network._backend
+    ops = ops_in([*pipeline.ops, *network.ops, *network.postprocessing])
+    layers = [layer for model in network.models for layer in backend.layers(model).values()]
+    with warnings.catch_warnings(), np.errstate(all="ignore"), ExitStack() as stack:
+        # Probes are meant to overflow, and what fepipe warns of, `fit` will say again.
         warnings.simplefilter("ignore")
-        with looking(backend, network.models, ops, weights=True):
-            yield
+        stack.enter_context(attributes_kept([*ops, *layers]))
+        stack.enter_context(looking(backend, network.models, ops, weights=True))
+        for model in {model for probe in probes for model in probe._in_users_hands if model.current_optimizer}:
+            stack.enter_context(adapter(backend, "checks").lent(model.current_optimizer, model))
+        yield
 
 
 def _scattered_models(system: System) -> Iterator[Finding]:
@@ -76,54 +82,60 @@ def _scattered_models(system: System) -> Iterator[Finding]:
 
 
 def run_checks(probes: Sequence[Probe], ignore: Collection[str], cheap: bool = False) -> CheckResult:
-    system, result = probes[0]._system, CheckResult()
-    findings = list(_scattered_models(system))
-    chosen = {name: each for name, each in CHECKS.items() if each.cheap or not cheap}
-    guilty: set[str] = set()
-    if findings:
-        return CheckResult(folded(findings, ignore), skipped=dict.fromkeys(chosen, "the first step fails"))
-    with _untouched(system):
+    # The costliest check comes last, since the others' findings may make it needless.
+    names = sorted((name for name, each in CHECKS.items() if each.cheap or not cheap), key="can-overfit".__eq__)
+    if findings := list(_scattered_models(probes[0]._system)):
+        return CheckResult(folded(findings, ignore), skipped=dict.fromkeys(names, "the first step fails"))
+    result, guilty = CheckResult(), set[str]()
+    with _untouched(probes):
         for probe in probes:
-            failure = _failure_of(probe)
-            findings += [] if failure is None else [crashed(failure)]
-            for name, each in chosen.items():
-                before = len(findings)
-                try:
-                    for finding in each.function(probe) or ():
-                        findings.append(_checked(finding))
-                except NotRunError as reason:
-                    result.skipped[name] = str(reason)
-                except Exception as error:
-                    said = f"it raised {type(error).__name__} ({(str(error).splitlines() or [''])[0][:200]})"
-                    result.skipped[name] = said if failure is None else "the first step fails"
-                guilty |= {name} if len(findings) > before else set()
+            findings += (failures := _first_failures(probe))
+            for name in names:
+                probe._findings = [finding for finding in findings if finding.code not in ignore]
+                own, reason = _run_one(name, probe, bool(failures))
+                findings += own
+                if own:
+                    guilty.add(name)
+                elif reason is not None:
+                    result.skipped[name] = reason
         if not cheap and not any(finding.code == "step-failed" for finding in findings):
             findings += _other_configurations(probes[0], result, findings)
     result.findings = folded(findings, ignore)
     result.skipped = {name: reason for name, reason in result.skipped.items() if name not in guilty}
-    result.passed = [name for name in chosen if name not in guilty and name not in result.skipped]
+    result.passed = [name for name in names if name not in guilty and name not in result.skipped]
     return result
 
 
-def _checked(finding: Any) -> Finding:
-    if not isinstance(finding, Finding):
-        raise ConfigError(f"A check must yield Findings, but gave {finding!r:.60}.")
-    return finding
-
-
-def _failure_of(probe: Probe) -> Exception | None:
-    """Take the first step of each mode, and the first real update."""
+def _run_one(name: str, probe: Probe, step_fails: bool) -> tuple[list[Finding], str | None]:
+    """Return a check's findings, and the reason if it did not come to its end."""
+    findings = []
     try:
-        probe.batches()
-        if probe.network._backend is not None:
-            _ = probe._first_run
-            for batch in probe.batches("eval")[:1]:
-                probe._run(batch, "eval")
-            for key in trained_losses(probe) if probe._updates and probe._system._loop is None else ():
-                own_fit(probe, key)
+        given = CHECKS[name].function(probe)
+        for finding in [given] if isinstance(given, Finding) else given or ():
+            if not isinstance(finding, Finding):
+                raise ConfigError(f"A check must yield Findings, but gave {finding!r:.60}.")
+            findings.append(finding)
+    except NotRunError as reason:
+        return findings, str(reason)
     except Exception as error:
-        return error
-    return None
+        said = textwrap.shorten(str(error), 200, placeholder=" ...")
+        return findings, "the first step fails" if step_fails else f"it raised {type(error).__name__} ({said})"
+    return findings, None
+
+
+def _first_failures(probe: Probe) -> list[Finding]:
+    """Read the data, and take the first training step and the first real updates."""
+    batch: Batch = {}
+    try:
+        batch, _ = probe._batch, probe.batches("eval")
+        _ = probe._first_run
+        for key in trained_losses(probe) if probe._system._loop is None else ():
+            own_fit(probe, key)
+    except NotRunError:
+        pass
+    except Exception as error:
+        return [crashed_on(batch, error)]
+    return []
 
 
 def _other_configurations(probe: Probe, result: CheckResult, findings: Sequence[Finding]) -> list[Finding]:
@@ -139,7 +151,10 @@ def _other_configurations(probe: Probe, result: CheckResult, findings: Sequence[
         try:
             warm_up(system, probe._monitored, modes, epochs)
         except Exception as error:
-            return [] if any(finding.code == code_of(error) for finding in findings) else [crashed(error)]
+            said_before = any(
+                finding.code == code_of(error) or str(error)[:40] in finding.evidence for finding in findings
+            )
+            return [] if said_before else [crashed(error)]
     known = {"step-failed", *(finding.code for finding in findings)}
     said = [each.message for each in caught if isinstance(each.message, FepipeWarning)]
     return [crashed(warning) for warning in said if code_of(warning) not in known]

@@ -149,7 +149,9 @@ def gradients_reach_the_weights(probe: Probe) -> Iterator[Finding]:
             matter = probe._run().loss(key) != probe._first_run.loss(key)
         if matter or len(missed) == len(probe._trained(node)):
             evidence = f"The loss {key!r} gives no gradient to {listed(missed)}, which are trainable."
-            yield found("no-gradient", evidence, **at(probe, missed[-1]))
+            # Other faults can bring a gradient to 0, but none of them cuts the graph.
+            is_cut = matter and any(id(weight.live) not in gradients for weight in missed)
+            yield found("no-gradient", evidence, is_root=is_cut, **at(probe, missed[-1]))
         else:
             evidence = f"{listed(missed)} have no part in the loss {key!r} on any batch that was tried."
             fix = "Use them in the forward pass, or remove or freeze them."
