@@ -29,7 +29,7 @@ def streams():
 def optimizer_state(optimizer):
     if isinstance(optimizer, torch.optim.Optimizer):
         state = optimizer.state_dict()
-        slots = {n: {name: np.array(value) for name, value in own.items()} for n, own in state["state"].items()}
+        slots = {n: {name: value.numpy().copy() for name, value in own.items()} for n, own in state["state"].items()}
         return [slots, copy.deepcopy(state["param_groups"]), sorted(vars(optimizer))]
     return [optimizer.built, [variable.numpy() for variable in optimizer.variables]]
 

@@ -57,12 +57,12 @@ def test_the_planted_bug_comes_first(case, backend):
     assert all(finding.evidence and finding.fix for finding in result.findings)
 
 
-@pytest.mark.parametrize(("case", "backend"), on_torch_and_some_on_tensorflow(BUGGY, 6))
+@pytest.mark.parametrize(("case", "backend"), on_torch_and_some_on_tensorflow(BUGGY, 12))
 def test_the_repaired_twin_gets_no_finding(case, backend):
     assert checked(case.make(backend, False)).findings == []
 
 
-@pytest.mark.parametrize(("case", "backend"), on_torch_and_some_on_tensorflow(HEALTHY, 2))
+@pytest.mark.parametrize(("case", "backend"), on_torch_and_some_on_tensorflow(HEALTHY, 3))
 def test_a_healthy_definition_gets_no_finding(case, backend):
     assert checked(case.make(backend)).findings == []
 

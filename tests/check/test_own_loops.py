@@ -87,6 +87,23 @@ def test_a_broadcast_inside_a_fused_loss(data):
     assert codes(checked(net(classes=1), loader(data[0], np.float32(data[1] / 9)), nn.MSELoss())) == ["broadcast"]
 
 
+@pytest.mark.parametrize(("carry", "expected"), [(torch.detach, []), (torch.clone, ["kept-graph"])])
+def test_a_state_that_is_carried_from_batch_to_batch(data, carry, expected):
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.state = nn.GRUCell(64, 64), None
+
+        def forward(self, x):
+            result = self.cell(x, self.state if self.state is not None and len(self.state) == len(x) else None)
+            self.state = carry(result)
+            return result
+
+    model = nn.Sequential(Stateful(), net())
+    assert codes(checked(model, loader(*data))) == expected
+    assert model[0].state is None
+
+
 def test_an_optimizer_of_another_model(data):
     assert codes(check(net(), F.cross_entropy, torch.optim.Adam(net().parameters()), data)) == ["not-updated"]
 

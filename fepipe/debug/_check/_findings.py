@@ -126,7 +126,8 @@ def _repeats(first: Finding, second: Finding) -> bool:
     if first.code != second.code or (first.level, second.level) == ("warning", "error"):
         return False
     shared = (first.key and first.key == second.key) or (first.layer and first.layer == second.layer)
-    return first == second or (first.code in CODES and bool(shared or not second.place))
+    retold = first.place == second.place and second.evidence.startswith(first.evidence)
+    return first == second or (first.code in CODES and bool(shared or retold or not second.place))
 
 
 @dataclass

@@ -119,6 +119,7 @@ def _training(probe: Probe, step: Step, updates: list[Node], adam_rate: float | 
     ops: list[Any] = [node.op for node in updates]
     others = [node.op for node in walk(probe._nodes) if isinstance(node.op, UpdateOp)]
     with looking(probe._backend, step.models, step.every_op, weights=True), ExitStack() as stack:
+        stack.enter_context(probe._notes_kept(step))
         for model in step.models:
             if any(op.model is model for op in ops):
                 stack.enter_context(_lent(probe, model, adam_rate))
@@ -131,7 +132,7 @@ def _training(probe: Probe, step: Step, updates: list[Node], adam_rate: float | 
             # Accumulation over copies of one batch would only take longer.
             vars(op).update(merge_grad=1, _totals={}, _names={})
             if adam_rate is not None:  # Clipping makes sparse gradients dense, as Adam needs them.
-                op.clip_value = op.clip_value or np.inf  # type: ignore[attr-defined]
+                op.clip_value = op.clip_value or np.inf
         step.begin()
         yield
 

@@ -47,8 +47,8 @@ def _follows_mode(layer: Any) -> bool:
     if users_classes(type(layer)):
         return "training" in getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
     own_rate = getattr(layer, "dropout", None)  # Recurrent and attention layers have one.
-    is_known = _FOLLOWS_MODE.search(type(layer).__name__) and getattr(layer, "p", 1)
-    return bool(is_known or (isinstance(own_rate, float) and own_rate))
+    is_known = _FOLLOWS_MODE.search(type(layer).__name__) is not None and getattr(layer, "p", 1) != 0
+    return is_known or (isinstance(own_rate, float) and own_rate > 0)
 
 
 def _repeats(passes: list[_Pass]) -> int:

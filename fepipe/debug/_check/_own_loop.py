@@ -151,8 +151,8 @@ def _equipped(model: Model, optimizer: Any, backend: Backend) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in settings:
-            vars(model).pop(name, None)
+        for name in settings.keys() & vars(model).keys():
+            object.__delattr__(model, name)
         attach(model, **before)
 
 

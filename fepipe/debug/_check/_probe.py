@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from fepipe._pipeline._request import Request
 from fepipe._pipeline._visits import Delivery
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
+from fepipe.debug._check._attributes import attributes_kept
 from fepipe.debug._check._findings import Finding
 from fepipe.debug._check._recording import Alteration, Recorder, Run, StoppedError, Visit, is_floats, is_numbers, rms
 from fepipe.debug._check._registry import NotRunError
@@ -226,7 +227,7 @@ class Probe:
 
     @property
     def _first_run(self) -> Run:
-        return self._once("first run", lambda: self._run(primitives=True))
+        return self._once("first run", lambda: self._run(primitives=True, lasting=True))
 
     def _run(
         self,
@@ -237,8 +238,14 @@ class Probe:
         again: bool = False,
         alter: Alteration | None = None,
         until: Node | None = None,
+        lasting: bool = False,
     ) -> Run:
-        """Every run makes the same draws. With `again` the step runs twice, and the second has new ones."""
+        """Every run starts from the same state, and makes the same draws.
+
+        Args:
+            again: run the step twice, and return the second.
+            lasting: what users' ops and layers note on themselves stays, until the whole check ends.
+        """
         backend, given = self._backend, self._batch if batch is None else batch
         nodes, given = (self._nodes, given) if mode == "train" else self._outside_training(mode, given)
         step = Step(nodes, backend, mode, (), StepOptions(eager=True, trial=True))
@@ -246,7 +253,8 @@ class Probe:
             raise NotRunError(f"a Trace adds {quoted(missing)} to the batch, and none is fired")
         held = HeldUpdates(backend)
         step.make_updates = lambda _: held
-        with looking(backend, step.models, step.every_op, weights=bool(self._in_users_hands)):
+        notes_kept = nullcontext() if lasting else self._notes_kept(step)
+        with notes_kept, looking(backend, step.models, step.every_op, weights=bool(self._in_users_hands)):
             step.begin()
             for _ in range(1 + again):
                 recorder, held.waiting = Recorder(backend, alter, until), []
@@ -258,6 +266,10 @@ class Probe:
             for update in held.waiting:
                 run.gradients |= zip(map(id, update.weights), recorder.copied(update.gradients), strict=True)
         return run
+
+    def _notes_kept(self, step: Step) -> AbstractContextManager[None]:
+        layers = (layer for model in step.models for layer in self._backend.layers(model).values())
+        return attributes_kept([*step.every_op, *layers])
 
     def _outside_training(self, mode: str, batch: Batch) -> tuple[list[Node], Batch]:
         """Where a mode has no data of its own, keys that only training makes are lent, as a GAN's noise is."""

@@ -192,10 +192,10 @@ def graphs_are_freed(probe: Probe) -> Iterator[Finding]:
     def mark(store: dict[str, Any]) -> None:
         graphs.extend(filter(None, map(graph_behind, leaves(store))))
 
-    probe._run(alter=(next(iter(trained_losses(probe).values()))[0], mark))
+    probe._run(alter=(next(iter(trained_losses(probe).values()))[0], mark), lasting=True)
     if not graphs:
         return
-    probe._run(again=True)  # What keeps only the latest graph lets go of it here.
+    probe._run(again=True, lasting=True)  # What keeps only the latest graph lets go of it here.
     if any(graph() for graph in graphs):
         gc.collect()
     if any(graph() for graph in graphs):
