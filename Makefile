@@ -10,10 +10,10 @@ demo: $(READY)
 	$(BIN)/fepipe demo $(if $(BACKEND),--backend $(BACKEND))
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 # The manual, in build/site. It may load nothing from another host.
 docs: $(READY)

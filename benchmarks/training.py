@@ -31,7 +31,7 @@ def make_model(size: str, backend: str) -> Any:
     return keras.Sequential([keras.Input((64,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(10)])
 
 
-def make_estimator(size: str, backend: str, traces: list[Any], epochs: int = EPOCHS) -> Any:
+def make_estimator(size: str, backend: str, traces: list[Any], epochs: int = EPOCHS, batch: int = BATCH) -> Any:
     import fepipe as fe
     from fepipe.datasets import NumpyDataset
     from fepipe.ops import numpyop as op
@@ -45,7 +45,7 @@ def make_estimator(size: str, backend: str, traces: list[Any], epochs: int = EPO
         op.ChannelTranspose("x", "x") if backend == "torch" else None,
     ]
     x, y = columns(size)
-    pipeline = fe.Pipeline(NumpyDataset({"x": x, "y": y}), batch_size=BATCH, ops=ops if size == "lenet" else None)
+    pipeline = fe.Pipeline(NumpyDataset({"x": x, "y": y}), batch_size=batch, ops=ops if size == "lenet" else None)
     model = fe.build(partial(make_model, size, backend), "sgd" if size == "loop" else "adam")
     loss = CrossEntropy(("p", "y"), "ce", from_logits=size == "loop")
     return fe.Estimator(
@@ -66,10 +66,12 @@ def with_fepipe(size: str, backend: str, folder: Path, guard: bool = False) -> T
     return len(columns(size)[1]), ticks
 
 
-def torch_step(size: str) -> tuple[Callable[..., None], Callable[..., Any]]:
+def torch_step(
+    size: str, wrap: Callable[[Any], Any] = lambda model: model
+) -> tuple[Callable[..., None], Callable[..., Any]]:
     import torch
 
-    model, functional = make_model(size, "torch"), torch.nn.functional
+    model, functional = wrap(make_model(size, "torch")), torch.nn.functional
     optimizer = torch.optim.SGD(model.parameters(), 0.01) if size == "loop" else torch.optim.Adam(model.parameters())
 
     def step(x: Any, y: Any) -> None:

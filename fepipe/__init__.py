@@ -1,6 +1,7 @@
 """Train on PyTorch or TensorFlow from one definition, and learn which sample, op and line went wrong."""
 
 import importlib
+import os as _os
 from typing import TYPE_CHECKING, Any
 
 from fepipe._core import hooks as _hooks
@@ -45,3 +46,6 @@ def __dir__() -> list[str]:
 
 
 _hooks.EXTRA_TRACES.append(lambda: importlib.import_module("fepipe.traces._automatic").automatic_traces())
+
+if "TF_CONFIG" in _os.environ:
+    importlib.import_module("fepipe.backends._exchange").join_with_tensorflow()

@@ -13,6 +13,7 @@ __all__ = [
     "MissingKeyError",
     "NonFiniteError",
     "OutputError",
+    "RankError",
     "ShapeError",
     "WorkerError",
 ]
@@ -68,6 +69,10 @@ class DownloadError(FepipeError, OSError):
 
 class WorkerError(FepipeError, RuntimeError):
     """A worker process stalled, kept dying, or could not be started."""
+
+
+class RankError(FepipeError, RuntimeError):
+    """Another rank of the job has failed, or the ranks' weights have drifted apart."""
 
 
 class CheckpointError(FepipeError, RuntimeError):

@@ -10,8 +10,15 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 
+from fepipe._cli import _ranks as ranks
 from fepipe._cli._quiet import quieten_tensorflow
-from fepipe._cli._reporting import report
+from fepipe._cli._ray import launch_on_ray, with_environment
+from fepipe._cli._reporting import described
+from fepipe._cli._script import Script
+from fepipe._core.cluster import job_name, this_rank
+from fepipe._core.draws import stream_of
+from fepipe._core.seeds import seed_globally
+from fepipe.errors import ConfigError
 
 _COMMANDS = ("demo", "train", "test", "run", "check", "scan", "replay", "diagnostics", "env")
 _INTERRUPTED = 130
@@ -55,16 +62,46 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return args
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
+def run(words: list[str]) -> int:
+    """Carry a command out, or start the ranks that will."""
+    args = _parse(words)
     quieten_tensorflow()
     if getattr(args, "device", None):
         os.environ["FEPIPE_DEVICE"] = args.device
+    if this_rank().count > 1:
+        seed_globally(stream_of(job_name()) % 2**32)
+    elif getattr(args, "ray", None):
+        _run_on_ray(words, args)
+        return 0
+    elif (getattr(args, "nproc", None) or 1) > 1:
+        return ranks.launch(words, args.nproc)
+    return args.execute(args) or 0
+
+
+def _run_on_ray(words: list[str], args: argparse.Namespace) -> None:
+    if (args.nproc or 1) < 2:
+        raise ConfigError("--ray needs the number of ranks, which is 2 or more, as in --nproc 4.")
+    on_cpu = os.environ.get("FEPIPE_DEVICE") == "cpu"
+    # Each framework has its own kind of Trainer, and only the definition tells which it uses.
+    with with_environment(FEPIPE_DEVICE="cpu"):
+        backend = Script.from_args(args).estimator().network._backend
+    launch_on_ray(words, args.nproc, args.ray, "torch" if backend is None else backend.name, on_cpu)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if launched := ranks.is_launched():
+        ranks.follow_launcher()
     try:
-        return args.execute(args) or 0
+        return run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        status = _INTERRUPTED
+        if this_rank().number == 0:
+            print("\nInterrupted.", file=sys.stderr)
     except Exception as error:
-        report(error)
-        return 1
+        status = 1
+        sys.stdout.flush()
+        if launched:
+            ranks.hand_in(error, described(error))
+        else:
+            print(described(error), end="", file=sys.stderr)
+    return ranks.leave_at_once(status) if this_rank().count > 1 else status

@@ -20,6 +20,16 @@ def add_run_options(parser: argparse.ArgumentParser, warmup: bool = True) -> Non
         parser.add_argument("--warmup", help="first try one batch of each configuration (default: True)", **switch)
     parser.add_argument("--eager", help="run TensorFlow op by op, for print and debuggers (default: False)", **switch)
     parser.add_argument("--summary", metavar="NAME", help="a name for the run")
+    parser.add_argument("--nproc", type=_count, metavar="N", help="run as N ranks, which share each batch (default: 1)")
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="run the ranks on a Ray cluster: its address, auto, or local for a new one"
+    )
+
+
+def _count(word: str) -> int:
+    if not word.isdigit() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, but is {word!r}")
+    return int(word)
 
 
 def run_options(args: argparse.Namespace) -> dict[str, Any]:

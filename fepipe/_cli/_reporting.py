@@ -1,7 +1,6 @@
-"""Print the error that ended a command."""
+"""Write out the error that ended a command."""
 
 import os
-import sys
 import traceback
 
 from fepipe._core.files import is_library_file
@@ -9,7 +8,7 @@ from fepipe.compat._advice import add_advice
 from fepipe.errors import FepipeError
 
 
-def report(error: BaseException) -> None:
+def described(error: BaseException) -> str:
     """Show only the user's frames for fepipe's own errors, unless $FEPIPE_TRACEBACK is set, and all for any other."""
     add_advice(error)
     summary = traceback.TracebackException.from_exception(error)
@@ -18,5 +17,4 @@ def report(error: BaseException) -> None:
         while link is not None:
             link.stack[:] = [frame for frame in link.stack if not is_library_file(frame.filename)]
             link = link.__cause__ or link.__context__
-    sys.stdout.flush()
-    print("".join(summary.format()), end="", file=sys.stderr)
+    return "".join(summary.format())

@@ -1,6 +1,6 @@
 """Keys, modes and dataset ids, and the base of everything that declares them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self
 
 from fepipe._core.blame import did_you_mean, quoted, user_line
@@ -90,6 +90,10 @@ class Declaration:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
+
+    def _pooled(self, own: dict[str, Any], states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Return a state like `own`, in which whatever adds up over samples is the total of these ranks' states."""
+        return own
 
 
 def title(declaration: Declaration) -> str:

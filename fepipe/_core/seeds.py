@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.cluster import job_name, this_rank
 from fepipe._core.draws import stream_of
 from fepipe._core.files import is_library_file
 
@@ -51,6 +52,10 @@ class SampleRef:
 def set_deterministic_seed(seed: int) -> None:
     global _deterministic_seed
     _deterministic_seed = seed
+    seed_globally(seed)
+
+
+def seed_globally(seed: int) -> None:
     _loose_streams.seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -58,6 +63,11 @@ def set_deterministic_seed(seed: int) -> None:
 
 def deterministic_seed() -> int | None:
     return _deterministic_seed
+
+
+def shared_generator() -> Any:
+    """Return Python's global generator, or one that all ranks of a job have alike if nothing has seeded that."""
+    return random if _deterministic_seed is not None or this_rank().count == 1 else random.Random(job_name())
 
 
 def fresh_seed() -> int:

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,15 @@ def to_bytes(value: Any, kind: str) -> bytes:
     from safetensors.numpy import save
 
     return save(*_contents(value, kind))
+
+
+def from_bytes(content: bytes) -> Any:
+    """Read what `to_bytes` gave, which has come from another process and not from a file."""
+    from safetensors.numpy import load
+
+    header = json.loads(content[8:][: int.from_bytes(content[:8], "little")])
+    tensors = SimpleNamespace(get_tensor=load(content).__getitem__)
+    return _decode(json.loads(header["__metadata__"]["fepipe_manifest"])["content"], tensors)
 
 
 def save(path: PathLike, value: Any, kind: str) -> None:

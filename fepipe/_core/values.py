@@ -51,6 +51,20 @@ def batch_length(batch: Mapping[str, Any]) -> int:
     return max(lengths, key=lengths.count, default=1)
 
 
+def take_rows(batch: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
+    """Take these rows of every value that has one for each sample."""
+    size = batch_length(batch)
+
+    def take(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: take(item) for key, item in value.items()}
+        if isinstance(value, list) and len(value) == size:
+            return [value[row] for row in np.arange(size)[rows]]
+        return value[rows] if tuple(getattr(value, "shape", ()))[:1] == (size,) else value
+
+    return {key: take(value) for key, value in batch.items()}
+
+
 def may_be_path(value: Any) -> bool:
     """Tell whether a value could name a file. It errs towards yes."""
     if not isinstance(value, str):

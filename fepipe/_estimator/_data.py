@@ -75,7 +75,9 @@ class Data(MutableMapping[str, Any]):
         self._per_instance[key] = value
 
     def read_logs(self) -> dict[str, Any]:
+        """Return what has been written with a log at this event."""
         return self._logs
 
     def read_per_instance_logs(self) -> dict[str, Any]:
+        """Return what has been recorded for each sample at this event."""
         return self._per_instance

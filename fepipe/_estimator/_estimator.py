@@ -61,14 +61,17 @@ class Estimator:
 
     @property
     def pipeline(self) -> Pipeline:
+        """The Pipeline that it was given."""
         return self.system.pipeline
 
     @property
     def network(self) -> Network:
+        """The Network that it was given."""
         return self.system.network
 
     @property
     def traces(self) -> list[Any]:
+        """The Traces and their Schedulers. Change the list, or set it, between runs."""
         return self.system.traces
 
     @traces.setter
@@ -135,6 +138,7 @@ class Estimator:
         self.traces = self.traces
         self.system._extra_traces = [trace for make in EXTRA_TRACES for trace in make()]
         self._require_known_ds_ids()
+        self.system._join()
         # A graph holds the ops' settings as they were when it was traced.
         self.network._steps.clear()
 

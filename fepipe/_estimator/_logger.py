@@ -86,7 +86,7 @@ class _Clearing:
 class Logger(PerDSTrace):
     """With `log_steps=None` it prints nothing, and still keeps the history."""
 
-    _rank = 3
+    _order = 3
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class Logger(PerDSTrace):
         logs = {key: plain(value) for key, value in data.read_logs().items()}
         for key, value in (logs if epoch is None else {"epoch": epoch} | logs).items():
             self.system.write_summary(key, value)
-        if self.system.log_steps is not None:
+        if self.system._prints:
             print(format_line(label, {"step": step} | ({} if epoch is None else {"epoch": epoch}), logs), flush=True)
 
     def on_begin(self, data: Data) -> None:
@@ -108,11 +108,11 @@ class Logger(PerDSTrace):
         system = self.system
         self._batches_before, total = system._loop.batches_before_dataset, system._batches
         name = f" ({system.ds_id})" if system.ds_id else ""
-        if system.log_steps is not None and sys.stdout.isatty():
+        if system._prints and sys.stdout.isatty():
             label = f"{system.mode}{name} {system.epoch_idx}/{system.total_epochs}"
             self._bar = _Bar(label, total, (system.batch_idx or 0) - self._batches_before)
         usual = {1, *((total // 3, 2 * total // 3, total) if total else ())}
-        quiet = system.mode != "eval" or not system.log_steps or self._bar is not None
+        quiet = system.mode != "eval" or not system.log_steps or not system._prints or self._bar is not None
         self._progress_steps = set() if quiet else set(system.eval_log_steps) or usual
         self._progress_line = f"Eval Progress{name}: {{}}{f'/{total}' if total else ''};"
 

@@ -1,22 +1,26 @@
 """The one loop: fetch, step, notify."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import runs_in, runs_on, title
 from fepipe._core.machine import keep_freed_memory
+from fepipe._core.seeds import users_classes
+from fepipe._core.values import take_rows
 from fepipe._estimator._data import Data
 from fepipe._estimator._divergence import Divergence
 from fepipe._estimator._logger import Logger
 from fepipe._estimator._monitor import Monitor
+from fepipe._estimator._place import Place
 from fepipe._estimator._system import System
+from fepipe._estimator._team import Team
 from fepipe._estimator._trace import Handler, Trace, handlers, in_order
 from fepipe._estimator._warmup import name_samples
-from fepipe._estimator._wiring import Wiring, active_traces
+from fepipe._estimator._wiring import Wiring, active_traces, on_this_rank
+from fepipe._pipeline._request import Request
 from fepipe._pipeline._visits import Delivery
 from fepipe.ops._observing import Part
 from fepipe.ops._runner import HIDDEN
@@ -31,29 +35,12 @@ class _StopRequestedError(Exception):
     """A Trace set `stop_training`."""
 
 
-@dataclass
-class Place:
-    """How far a run has come: all of it up to here is done.
-
-    Attributes:
-        phase: which of the run's modes is under way in `epoch`.
-        dataset: which of that mode's datasets is, or None before the phase has begun.
-        cursor: the cursor of that dataset's last batch, or None before its first.
-        batches_before: how many batches the earlier datasets gave.
-    """
-
-    epoch: int
-    phase: int = 0
-    dataset: int | None = None
-    cursor: Any = None
-    batches_before: int = 0
-
-
 class Loop:
     """One call of `fit` or `test`. A Trace that resumes a run sets `place` and `on_resume` in `on_begin`."""
 
     step: Step
     wiring: Wiring
+    request: Request
 
     def __init__(
         self, system: System, monitored: Collection[str], modes: Sequence[str], epochs: range, eager: bool
@@ -65,6 +52,7 @@ class Loop:
         self.on_resume: Any = None
         self.dataset_logs = Data()
         self.stopper: Trace | None = None
+        self.team = None if system._exchange is None else Team(system, system._exchange)
         self._keys: list[str] | None = None
 
     @property
@@ -83,7 +71,7 @@ class Loop:
 
     def run(self) -> None:
         system = self.system
-        every = [self.monitor, *_items_ever(system.traces), *system._extra_traces, self._logger]
+        every = on_this_rank(system, [self.monitor, *_items_ever(system.traces), *system._extra_traces, self._logger])
         traces = in_order([trace for trace in every if any(runs_in(trace, mode) for mode in self.modes)], lenient=True)
         for trace in traces:
             trace.system = system
@@ -92,19 +80,22 @@ class Loop:
         begun: list[Trace] = []
         with ExitStack() as cleanup:
             try:
+                if self.team is not None:
+                    cleanup.enter_context(self.team.working("train" in self.modes))
                 for trace in traces:
                     trace._before_begin(cleanup)
                 data = Data()
                 for trace in traces:
-                    self._notify(handlers([trace], "on_begin"), data, stops=False)
+                    self._notify(handlers([trace], "on_begin"), data)
                     begun.append(trace)
                 if "train" in self.modes:  # A call that is refused before this point does not count.
                     system._fits = system._fit_number + 1
                 self.divergence = Divergence(system.network)
                 with system._explaining_failures(), suppress(_StopRequestedError):
+                    self._stop_if_asked()
                     self._epochs()
                 if system.stop_training and "train" in self.modes:
-                    self.divergence.check(system)
+                    self._after_training()
             except BaseException as error:
                 system._failure = error
                 raise
@@ -119,7 +110,7 @@ class Loop:
         system.mode, system.ds_id, system._delivery = self.modes[0], "", None
         for handler in handlers(traces, "on_end"):
             try:
-                self._notify([handler], data, stops=False)
+                self._notify([handler], data)
             except BaseException as error:
                 if first is not None:
                     first.add_note(f"Then on_end of {title(handler[0])} raised {type(error).__name__}: {error}")
@@ -130,7 +121,7 @@ class Loop:
 
     def _epochs(self) -> None:
         system = self.system
-        while self.place.epoch <= self._last_epoch and not system.stop_training:
+        while self.place.epoch <= self._last_epoch:
             if ds_ids := system.pipeline.get_ds_ids(self.place.epoch, self.modes[self.place.phase]):
                 system.epoch_idx, system.mode = self.place.epoch, self.modes[self.place.phase]
                 self._phase(ds_ids)
@@ -149,6 +140,7 @@ class Loop:
         if place.dataset is None:
             system.batch_idx = None
         self._notify(handlers(traces, "on_epoch_begin"), Data())
+        self._stop_if_asked()
         for number in range(place.dataset or 0, len(ds_ids)):
             if number != place.dataset:
                 place.dataset, place.cursor, place.batches_before = number, None, system.batch_idx or 0
@@ -156,35 +148,65 @@ class Loop:
             self._dataset(traces)
         system.ds_id, system._delivery = "", None
         if system.mode == "train":
-            self.divergence.check(system)
+            self._after_training()
+        if self.team is not None:
+            self.team.pool(traces)
         self._advance()
         at_end, self.dataset_logs = self.dataset_logs, Data()
         self._notify(handlers(traces, "on_epoch_end"), at_end)
+        if self.team is not None:
+            self.team.doubt_own_metrics(traces, at_end)
+        self._stop_if_asked(to_tell=traces)
+
+    def _after_training(self) -> None:
+        if self.team is not None:
+            self.team.settle_models()
+        self.divergence.check(self.system)
+
+    def _stop_if_asked(self, to_tell: Sequence[Trace] = (), agreed: bool = False) -> None:
+        """Several ranks agree first. Where the run could be saved, the Traces `to_tell` then hear of it."""
+        if (team := self.team) is not None:
+            if not agreed:
+                team.agree()
+            for trace in to_tell if self.system.stop_training or team.signal else ():
+                trace._on_agreed_stop(team.signal)
+        if self.system.stop_training:
+            raise _StopRequestedError
 
     def _dataset(self, traces: Sequence[Trace]) -> None:
         system, place = self.system, self.place
         self.wiring = wiring = Wiring(system, self.monitored, system.mode, system.epoch_idx, system.ds_id)
         traces = [trace for trace in traces if runs_on(trace, system.ds_id)]
-        source = system.pipeline._open(wiring.request(fit=system._fit_number, steps=system.steps_per_epoch))
+        self.request = wiring.request(fit=system._fit_number, steps=system.steps_per_epoch, share=system._share)
+        self._source = source = system.pipeline._open(self.request)
         system._batches = source.steps()
         self._notify(handlers(traces, "on_ds_begin"), Data())
+        self._stop_if_asked()
         if self.on_resume is not None:
             # Traces have just started their epoch afresh, so the saved state goes over that.
             self.on_resume()
             self.on_resume = None
         self._before, self._after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
-        self.step, self._keys = self._new_step(wiring), None
+        self.step, self._keys, self._every_key = self._new_step(wiring), None, set[str]()
+        # Agreeing before a step costs a round trip, and only a user's Trace would stop there.
+        team = self.team
+        self._stops_before = team is None or team.any(any(users_classes(type(trace)) for trace, _ in self._before))
         with closing(source.deliveries(place.cursor)) as deliveries:
-            while True:
-                source.stopwatch = system._pipeline_stopwatch
-                with _UNOBSERVED if system._observer is None else system._observer.watch(WAITING):
-                    delivery = next(deliveries, None)
-                if delivery is None:
-                    break
-                if source.keys != self._keys:
+            while (
+                delivery := self._fetch(deliveries) if team is None else team.next_turn(deliveries, wiring, self._fetch)
+            ):
+                if source.keys != self._keys and (delivery.size or team is None):
                     self._keys, self._every_key = source.keys, set(wiring.check(source.keys)) - self.step.removed
                 self._batch(wiring, delivery)
+        self._stop_if_asked(to_tell=traces, agreed=True)
         self._notify(handlers(traces, "on_ds_end"), self.dataset_logs)
+        self._stop_if_asked()
+
+    def _fetch(self, deliveries: Iterator[Delivery]) -> Delivery | None:
+        system = self.system
+        self._source.stopwatch = system._pipeline_stopwatch
+        with _UNOBSERVED if system._observer is None else system._observer.watch(WAITING):
+            return next(deliveries, None)
 
     def _new_step(self, wiring: Wiring) -> Step:
         system = self.system
@@ -199,13 +221,16 @@ class Loop:
             system.global_step = (system.global_step or 0) + 1
         if self._before:
             data = Data(delivery.data, _dropped=self._every_key - wiring.plan.written)
-            self._notify(self._before, data)
+            self._notify(self._listening(self._before, delivery), data)
+            if self._stops_before:
+                self._stop_if_asked()
             delivery.data |= data._written
             logs = data._logs
         if self.step.options.eager != (self._eager or bool(system._eager_requests)):
             self.step = self._new_step(wiring)
         try:
-            values = self._run_step(wiring, delivery)
+            with _UNOBSERVED if delivery.size or self.team is None else self.team.counting_for_nothing():
+                values = self._run_step(wiring, delivery)
         except Exception as error:
             name_samples(error, delivery, f"at {system.mode} batch {system.batch_idx} of epoch {system.epoch_idx}")
             raise
@@ -213,7 +238,17 @@ class Loop:
         data = Data(values, _convert=self.step.for_reading, _dropped=self._every_key)
         if logs:
             data._logs |= logs
-        self._notify(self._after, data)
+        self._notify(self._listening(self._after, delivery), data)
+        if self.team is not None and system.mode == "train":
+            self.team.after_training_step()
+        elif self.team is None and system.stop_training:
+            raise _StopRequestedError
+
+    def _listening(self, listeners: Sequence[Handler], delivery: Delivery) -> Sequence[Handler]:
+        """Where this rank has no sample of the batch, only Traces that read no key keep in step."""
+        if delivery.size or self.team is None:
+            return listeners
+        return [(trace, method) for trace, method in listeners if not trace.inputs or trace._needs_every_rank]
 
     def _run_step(self, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
         system, step = self.system, self.step
@@ -226,9 +261,9 @@ class Loop:
         if wiring.plan.pops:
             visit = system.mode, system._fit_number, system.epoch_idx, system.batch_idx or 0
             wiring.plan.postprocess(values, stream_of(system.pipeline.seed, "pops", *visit), system._observer)
-        return values
+        return values if delivery.size or self.team is None else take_rows(values, slice(0))
 
-    def _notify(self, listeners: Sequence[Handler], data: Data, stops: bool = True) -> None:
+    def _notify(self, listeners: Sequence[Handler], data: Data) -> None:
         system = self.system
         for trace, method in listeners:
             try:
@@ -243,5 +278,3 @@ class Loop:
                 raise
             if system.stop_training and self.stopper is None:
                 self.stopper = trace
-        if stops and system.stop_training:
-            raise _StopRequestedError

@@ -27,8 +27,8 @@ _ROWS_COMPARED = 32
 _MOST_NAMED = 3
 
 
-def _every_source(pipeline: Pipeline) -> Iterator[tuple[str, Any]]:
-    for mode in ("train", "eval"):
+def _every_source(pipeline: Pipeline, modes: Sequence[str] = ("train", "eval")) -> Iterator[tuple[str, Any]]:
+    for mode in modes:
         for ds_id, scheduled in pipeline.data.get(mode, {}).items():
             for number, source in enumerate(_items_ever([scheduled])):
                 yield (
@@ -104,6 +104,10 @@ def _is_numeric(value: Any) -> bool:
     return all(isinstance(item, int | float) for item in items)
 
 
+def describe_data(pipeline: Pipeline) -> dict[str, Any]:
+    return {name: _describe_data(source) for name, source in _every_source(pipeline, list(pipeline.data))}
+
+
 def describe(system: System) -> dict[str, Any]:
     pipeline, every_source = system.pipeline, dict(_every_source(system.pipeline))
     loaders = [source for source in every_source.values() if sources.is_loader(source)]
@@ -118,6 +122,7 @@ def describe(system: System) -> dict[str, Any]:
         "data": {name: _describe_data(source) for name, source in every_source.items()},
         "settings": {
             "batch_size": list(map(str, sizes)),
+            "the number of ranks": [str(system.world_size)],
             "train_steps_per_epoch": [str(system.train_steps_per_epoch)],
             "eval_steps_per_epoch": [str(system.eval_steps_per_epoch)],
             "the Pipeline's ops": _describe_ops(pipeline.ops),

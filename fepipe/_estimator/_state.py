@@ -12,9 +12,10 @@ from fepipe._core.blame import add_context, warn
 from fepipe._core.keys import Declaration, title
 from fepipe._core.seeds import Generators
 from fepipe._core.values import map_leaves
-from fepipe._estimator._loop import Place
 from fepipe._estimator._monitor import Monitor
+from fepipe._estimator._place import Place
 from fepipe._estimator._system import System
+from fepipe._estimator._wiring import on_this_rank
 from fepipe._network._network import Network
 from fepipe.backends._built import built
 from fepipe.backends._conversion import cast, to_numpy, to_tensor
@@ -186,7 +187,7 @@ def run_state(system: System) -> dict[str, Any]:
         "dataset_logs": storable(loop.dataset_logs.read_logs()),
         "network": network_state(system.network),
         "pipeline_ops": states_of(ops_in(system.pipeline.ops)),
-        "traces": states_of([loop.monitor, *_items_ever(system.traces)]),
+        "traces": states_of([loop.monitor, *on_this_rank(system, _items_ever(system.traces))]),
     }
 
 
@@ -207,7 +208,8 @@ def load_history(system: System, state: Mapping[str, Any]) -> None:
 def load_parts(system: System, state: Mapping[str, Any], quiet: bool) -> None:
     """Restore the models, the random state, and the state of ops and Traces."""
     load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], quiet)
-    load_states([system._loop.monitor, *_items_ever(system.traces)], state["traces"], quiet)
+    traces = [system._loop.monitor, *on_this_rank(system, _items_ever(system.traces))]
+    load_states(traces, state["traces"], quiet or system.rank > 0)
     load_network_state(system.network, state["network"], quiet)
 
 

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.cluster import this_rank
 from fepipe._core.seeds import SampleRef
+from fepipe._core.values import map_leaves
 from fepipe._estimator._summary import Summary
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._visits import Delivery
 from fepipe.backends._conversion import to_numpy
+from fepipe.backends._exchange import Exchange
+from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer, Observers, Stopwatch
 
 
@@ -30,6 +34,7 @@ class System:
         resumed: this run goes on from a checkpoint.
         step_dropped: NaNTrace has skipped the present step, so its values should not count.
         num_devices: the number of GPUs.
+        rank: this process's number in a job of several, from 0, and `world_size` how many there are.
         experiment_time: when the run began, as YYYYmmdd-HHMMSS.
     """
 
@@ -52,7 +57,34 @@ class System:
         # How many calls of `fit` there have been, and how many came before the latest.
         self._fits = self._fit_number = 0
         self._extra_traces: list[Any] = []
+        self.rank, self.world_size = this_rank().number, this_rank().count
+        self._exchange: Exchange | None = None
         self._start(None)
+
+    def _join(self) -> None:
+        """Meet the other ranks, if there are any."""
+        rank = this_rank()
+        self.rank, self.world_size = rank.number, rank.count
+        if rank.count > 1:
+            if self.network._backend is None:
+                raise ConfigError("Several ranks need a Network with a model, whose framework connects them.")
+            self._exchange = Exchange(self.network._backend, rank)
+
+    @property
+    def _share(self) -> tuple[int, int] | None:
+        return None if self._exchange is None else (self.rank, self.world_size)
+
+    @property
+    def _prints(self) -> bool:
+        return self.log_steps is not None and self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in their order. Every rank must call it, so use it at the end of an epoch.
+
+        Args:
+            value: numbers, text, arrays and tensors, in lists and dicts. Tensors come back as arrays.
+        """
+        return [map_leaves(to_numpy, value)] if self._exchange is None else self._exchange.gather(value)
 
     def _start(self, name: str | None) -> None:
         self.mode = "train"
@@ -81,6 +113,7 @@ class System:
         self._outcome: dict[str, Any] = {}
         self._batches: int | None = None
         self._failure: BaseException | None = None
+        self._signal: int | None = None
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
@@ -107,6 +140,7 @@ class System:
 
     @property
     def steps_per_epoch(self) -> int | None:
+        """The present mode's limit, or None."""
         return {"train": self.train_steps_per_epoch, "eval": self.eval_steps_per_epoch}.get(self.mode)
 
     @property
@@ -116,7 +150,7 @@ class System:
 
     @property
     def batch_size(self) -> int:
-        """How many samples the present batch holds."""
+        """How many samples the present batch holds, on this rank."""
         return 0 if self._delivery is None else self._delivery.size
 
     @property

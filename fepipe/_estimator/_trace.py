@@ -28,10 +28,12 @@ class Trace(Declaration):
     """
 
     system: "System"
-    # Traces run by rank, before any other rule: 0 is the loss monitor, 1 most Traces, 3 the log and 4 the checkpoint.
-    _rank = 1
+    # This comes before any other rule: 0 is the loss monitor, 1 most Traces, 3 the log and 4 the checkpoint.
+    _order = 1
     # Its errors need no note of where they came from.
     _explains_itself = False
+    # Among several ranks: it runs on rank 0 alone; or it talks to the others, also at a batch that it has no sample of.
+    _lead_only = _needs_every_rank = False
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
@@ -42,6 +44,9 @@ class Trace(Declaration):
 
     def _on_failure(self, error: BaseException) -> None:
         """Add to the error that is ending the run or its warm-up."""
+
+    def _on_agreed_stop(self, signal: int) -> None:
+        """Among several ranks: all have learnt of a stop or a signal, which after a batch is later than its event."""
 
     def _optional_inputs(self) -> Sequence[str]:
         """Return keys that it reads where they exist."""
@@ -109,13 +114,13 @@ def in_order(traces: Sequence[Trace], lenient: bool = False) -> list[Trace]:
 
     def feeds(writer: Trace, reader: Trace) -> bool:
         written = set(map(base_key, writer.outputs))
-        if EVERY_KEY in writer.inputs or EVERY_KEY not in reader.inputs or writer._rank != reader._rank:
+        if EVERY_KEY in writer.inputs or EVERY_KEY not in reader.inputs or writer._order != reader._order:
             return writer is not reader and not written.isdisjoint(map(base_key, reader.inputs))
         return writer is not reader
 
-    waiting, ordered = sorted(traces, key=lambda trace: trace._rank), []
+    waiting, ordered = sorted(traces, key=lambda trace: trace._order), []
     while waiting:
-        peers = [trace for trace in waiting if trace._rank == waiting[0]._rank]
+        peers = [trace for trace in waiting if trace._order == waiting[0]._order]
         ready = next((trace for trace in peers if not any(feeds(other, trace) for other in peers)), None)
         if ready is None:  # A Trace with "*" may still write what another reads.
             ready = next(

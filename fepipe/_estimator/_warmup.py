@@ -1,6 +1,7 @@
 """Before a run: try one batch of every distinct configuration, changing nothing."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fepipe._core.blame import add_context, did_you_mean, quoted, warn
@@ -41,8 +42,10 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
             for ds_id in system.pipeline.get_ds_ids(epoch, mode):
                 wiring = Wiring(system, monitored, mode, epoch, ds_id)
                 request = wiring.request(fit=system._fits, limit=1, inline=True, quiet=True, uncached=True)
-                with system.pipeline._peek(request) as deliveries:
-                    delivery = next(deliveries)
+                for share in dict.fromkeys((system._share, None)):
+                    with system.pipeline._peek(replace(request, share=share)) as deliveries:
+                        if (delivery := next(deliveries)).size:
+                            break
                 produced |= {*wiring.check(delivery.source.keys), *wiring.from_traces}
                 # Keys that a Trace adds to the batch are not there yet, since warm-up fires no event.
                 if wiring.plan.keys_needed(()) <= delivery.data.keys():

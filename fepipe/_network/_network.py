@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fepipe._core import checks, seeds
+from fepipe._core.blame import warn
 from fepipe._core.keys import MODES, title
 from fepipe._core.values import map_leaves
 from fepipe.backends._built import attach, built
@@ -136,6 +137,11 @@ class Network:
             if hasattr(model.optimizer, "get_current_value"):
                 attach(model, current_optimizer=_at_epoch(model.optimizer, epoch))
 
+    def _xla_cannot_exchange(self) -> bool:
+        if cannot := any(built(model).exchange and built(model).backend_name == "tf" for model in self.models):
+            warn("compile=True is left off: XLA cannot compile a step that exchanges gradients with other ranks.")
+        return cannot
+
     def _step(self, plan: NetworkPlan, wanted: Collection[str] | None, options: StepOptions) -> Step:
         """Return the plan's step. A graph is traced again only if something that is fixed inside it has changed."""
         wanted = None if wanted is None else frozenset(keys_needed(plan.pops, wanted))
@@ -144,7 +150,7 @@ class Network:
         ]
         name = (plan.mode, *(id(node.op) for node in plan.nodes), wanted, options, *fixed)
         if name not in self._steps:
-            options = replace(options, optimise=self._compile)
+            options = replace(options, optimise=self._compile and not self._xla_cannot_exchange())
             self._steps[name] = Step(
                 plan.nodes, self._backend, plan.mode, wanted, options, sorted(self.get_loss_keys())
             )

@@ -59,7 +59,7 @@ class Reader:
             if self._file_keys:
                 task.rows.columns[FILE] = sources.gather_files(self.dataset, self._file_keys, indices)
         else:
-            laps = (positions // self.order.length).tolist()
+            laps = (self.order.spread(positions) // self.order.length).tolist()
             streams = {lap: self.order.lap_stream(lap) for lap in set(laps)}
             visits = zip(positions.tolist(), indices.tolist(), laps, strict=True)
             task.items = {position: (index, streams[lap]) for position, index, lap in visits}

@@ -20,6 +20,7 @@ from fepipe._pipeline._other_passes import InterleavedPass, LoaderPass
 from fepipe._pipeline._passes import Pass, SamplePass
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
+from fepipe._pipeline._sharing import CutPass
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Job
 from fepipe.datasets import ExtendDataset, InterleaveDataset
@@ -173,8 +174,21 @@ class PassOpener:
     def _open_all(self, request: Request, ds_id: str) -> list[Pass]:
         return [self._open(replace(request, ds_id=name)) for name in self._selected(request.mode, request.epoch, ds_id)]
 
+    def _makes_whole_batches(self, request: Request, source: Any) -> bool:
+        """Tell whether a rank cannot load its own samples alone."""
+        inner = list(sources.members(source))
+        if sources.is_loader(source) or any(getattr(each, "_gives_batches", False) for each in inner):
+            return True
+        names = [request.ds_id, *sources.member_names(source)]
+        is_unbatched = Plan(self.ops, self.batch_size, request.mode, request.epoch, names[:2]).batch_size is None
+        return is_unbatched or any(getattr(each, "_sequential", False) for each in inner)
+
     def _open(self, request: Request) -> Pass:
         source = self._source(request)
+        if request.share is not None and self._makes_whole_batches(request, source):
+            whole = self._open(replace(request, share=None))
+            is_shared_out = hasattr(getattr(source, "sampler", None), "num_replicas")
+            return whole if is_shared_out else CutPass(whole, request.share)
         if sources.is_loader(source):
             order = Order(self.seed, request.mode, request.ds_id, request.fit, request.epoch, 2**62, False)
             return LoaderPass(source, order, self._keys, request, self._peeked[id(source)])

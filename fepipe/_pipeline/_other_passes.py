@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -84,6 +84,7 @@ class LoaderPass:
                 yield item
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
+        cursor = cursor["steps"] if isinstance(cursor, Mapping) else cursor
         items, position, keep = self._items(), 0, self._request.keep
         private = seeds.private_generators(self._loader, depth=2)
         for number in itertools.islice(itertools.count(), self._most_steps):
@@ -126,18 +127,21 @@ class InterleavedPass:
         return all(member.knows_steps() for member in self.passes)
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
+        if isinstance(cursor, Mapping):
+            turns = Counter(itertools.islice(itertools.cycle(self._pattern), cursor["steps"]))
+            cursor = cursor["steps"], [{"steps": turns[member]} for member in range(len(self.passes))]
         step, cursors = cursor or (0, [None] * len(self.passes))
         cursors = list(cursors)
         with ExitStack() as stack:
             members = [stack.enter_context(closing(p.deliveries(c))) for p, c in zip(self.passes, cursors, strict=True)]
             while step < self._most_steps:
-                turns = self._pattern[step % len(self._pattern) :][: None if self._whole_cycles else 1]
+                order = self._pattern[step % len(self._pattern) :][: None if self._whole_cycles else 1]
                 for member in self.passes:
                     member.stopwatch = self.stopwatch
-                cycle = [delivery for turn in turns if (delivery := next(members[turn], None)) is not None]
-                if len(cycle) < len(turns):
+                cycle = [delivery for turn in order if (delivery := next(members[turn], None)) is not None]
+                if len(cycle) < len(order):
                     break
-                for turn, delivery in zip(turns, cycle, strict=True):
+                for turn, delivery in zip(order, cycle, strict=True):
                     if step < self._most_steps:
                         step, cursors[turn], self.keys = step + 1, delivery.cursor, self.passes[turn].keys
                         yield replace(delivery, cursor=[step, list(cursors)])

@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from fepipe._pipeline._failures import SkipList, blamed, listing
 from fepipe._pipeline._feed import Feed, Reader
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
+from fepipe._pipeline._sharing import Spread
 from fepipe._pipeline._sources import FILE, POSITION
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Chunk, Drop, Job
@@ -118,8 +119,19 @@ class SamplePass:
         self._visits = visits if one_pass or steps is None else steps * self._size
         self._most_steps = min(steps or math.inf, limit or math.inf)
         self._runs_code = bool(plan.on_batches or plan.batch.collate_fn)
+        self._whole_steps: int | None = None
+        if request.share is not None:
+            self._whole_steps = self.steps()
+            self.order.spread = spread = Spread(
+                request.share,
+                self._size,
+                min(self._visits, self.steps() * self._size) if plan.batch.drop_last else self._visits,
+            )
+            self._size, self._visits = max(len(spread.rows), 1), spread.own_visits
 
     def steps(self) -> int:
+        if self._whole_steps is not None:
+            return self._whole_steps
         batches = self._visits / self._size
         return int(min(batches // 1 if self.plan.batch.drop_last else math.ceil(batches), self._most_steps))
 
@@ -147,10 +159,15 @@ class SamplePass:
                 yield chunk
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
+        if isinstance(cursor, Mapping):
+            cursor = [min(cursor["steps"] * self._size, self._visits), self._visits, cursor["steps"], cursor["steps"]]
         progress = _Progress(0, self._visits) if cursor is None else _Progress(*cursor)
         feed = Feed(self.reader, self._dispatch(self.reader.job, self.reader.ref), progress.position, self._size)
         try:
             yield from self._deliver(feed, progress)
+            while progress.steps < (self._whole_steps or 0):  # This rank has no sample of these batches.
+                progress.steps += 1
+                yield Delivery({}, 0, list(astuple(progress)), self, progress.batches, [])
             if not progress.steps:
                 raise self._nothing_left(progress)
         except GeneratorExit:
@@ -255,7 +272,7 @@ class SamplePass:
             return Delivery(
                 data, len(positions) if stacked else batch_length(data), None, self, number, positions, files
             )
-        stream = self.order.stream("batch", number)
+        stream = self.order.stream("batch", number, *(self._request.share or ()))
         try:
             batch, self.keys = finish_batch(
                 self.plan, columns, len(positions), stacked, stream, name_sample, observer, self._sample_keys

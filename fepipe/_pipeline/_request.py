@@ -21,6 +21,7 @@ class Request:
         plain: run in the calling thread, unfused.
         uncached: pass any Cache by.
         quiet: do not report skipped samples.
+        share: deliver only the part of each batch that falls to this rank, of so many ranks.
     """
 
     mode: str
@@ -38,6 +39,7 @@ class Request:
     uncached: bool = False
     skip_errors: bool = False
     quiet: bool = False
+    share: tuple[int, int] | None = None
 
     def check_keys(self, present: Collection[str]) -> None:
         for key in self.required:

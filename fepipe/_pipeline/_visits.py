@@ -1,6 +1,6 @@
 """The order in which a pass visits samples, and what it delivers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,11 @@ from fepipe._pipeline._sources import BETWEEN_FILES
 
 @dataclass
 class Order:
-    """Positions, the indices that they stand for, and their random streams. It runs on past the end of the data."""
+    """Positions, the indices that they stand for, and their random streams. It runs on past the end of the data.
+
+    Attributes:
+        spread: on one rank of several, what turns its own positions into those of the whole pass.
+    """
 
     seed: int
     mode: str
@@ -22,20 +26,21 @@ class Order:
     epoch: int
     length: int
     shuffle: bool
+    spread: Callable[[np.ndarray], np.ndarray] = np.asarray
     _laps: dict[int, np.ndarray] = field(default_factory=dict)
 
     def stream(self, *purpose: str | int) -> int:
         return stream_of(self.seed, self.mode, self.ds_id, self.fit, self.epoch, *purpose)
 
     def streams(self, positions: np.ndarray) -> np.ndarray:
-        return substreams(self.stream("visit"), positions)
+        return substreams(self.stream("visit"), self.spread(positions))
 
     def lap_stream(self, lap: int) -> int:
         """Return the stream of one round through the data. Unshuffled, it is the same in every epoch."""
         return self.stream("lap", lap) if self.shuffle else stream_of(self.seed, "unshuffled")
 
     def indices(self, positions: np.ndarray) -> np.ndarray:
-        laps, places = np.divmod(positions, self.length)
+        laps, places = np.divmod(self.spread(positions), self.length)
         if not self.shuffle or not len(positions):
             return places
         if laps.min() == laps.max():
@@ -52,7 +57,7 @@ class Order:
     def refs(self, positions: Sequence[int] | np.ndarray, files: Sequence[Any] | None = None) -> list[SampleRef]:
         at = np.asarray(positions, np.int64)
         refs = []
-        for row, (position, index) in enumerate(zip(at.tolist(), self.indices(at).tolist(), strict=True)):
+        for row, (position, index) in enumerate(zip(self.spread(at).tolist(), self.indices(at).tolist(), strict=True)):
             path, *others = ("" if files is None else str(files[row] or "")).split(BETWEEN_FILES)
             visit = self.mode, self.ds_id, self.fit, self.epoch, position, index
             refs.append(SampleRef(*visit, path or None, tuple(others)))
@@ -65,9 +70,11 @@ class Delivery:
 
     Attributes:
         size: how many samples it holds.
-        cursor: where a pass must start to deliver the batch after this one; plain numbers and lists.
+        cursor: where a pass must start to deliver the batch after this one; plain numbers and lists. A pass
+            also takes {"steps": n}, and then starts where n batches would have left it had no sample been dropped.
         source: the pass that made it.
         number: how many batches were assembled before it, which keys the draws of ops after `Batch`.
+        whole: where ranks cut their parts from one batch, a checksum of the first, which all must agree on.
     """
 
     data: dict[str, Any]
@@ -77,6 +84,7 @@ class Delivery:
     number: int
     positions: Sequence[int] | np.ndarray
     files: Sequence[Any] | None = None
+    whole: int = 0
 
     def refs(self) -> list[SampleRef]:
         return self.source.order.refs(self.positions, self.files)

@@ -20,6 +20,7 @@ class Built:
         precision: the dtype of mixed precision, or None.
         scaling: under float16, the loss scale, the count of good steps since it changed, and of steps skipped.
         in_trial: updates are switched off, because the step is only being looked at.
+        exchange: while the model is trained by several ranks, their Exchange.
     """
 
     backend_name: str
@@ -27,6 +28,7 @@ class Built:
     precision: str | None
     scaling: list[Any] = field(default_factory=list)
     in_trial: bool = False
+    exchange: Any = None
 
     def __post_init__(self) -> None:
         if self.precision == "float16":

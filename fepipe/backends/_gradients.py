@@ -91,7 +91,8 @@ def update_model(
 
     def step() -> None:
         backend.prepare_update(optimizer, model)
-        backend.update(optimizer, weights, detached)
+        shared = detached if settings.exchange is None else settings.exchange.mean(weights, detached)
+        backend.update(optimizer, weights, shared)
 
     if defer and deferred is not None:
         deferred.setdefault(model.model_name, []).append(step)

@@ -17,7 +17,7 @@ class _Watcher:
     """
 
     def __init__(self) -> None:
-        self.callbacks: list[tuple[str, Callable[[], None]]] = []
+        self.callbacks: list[tuple[str, Callable[[], object]]] = []
         self._asking = False
         self._importing = False
 
@@ -52,7 +52,7 @@ class _Watcher:
             self.cancel(entry)
             entry[1]()
 
-    def cancel(self, entry: tuple[str, Callable[[], None]]) -> None:
+    def cancel(self, entry: tuple[str, Callable[[], object]]) -> None:
         self.callbacks = [other for other in self.callbacks if other is not entry]
         if not self.callbacks and self in sys.meta_path:
             sys.meta_path.remove(self)
@@ -61,7 +61,7 @@ class _Watcher:
 _watcher = _Watcher()
 
 
-def when_imported(framework: str, callback: Callable[[], None]) -> Callable[[], None]:
+def when_imported(framework: str, callback: Callable[[], object]) -> Callable[[], None]:
     """Call back once "torch" or "tensorflow" is loaded. Return a function that withdraws the request."""
     entry = framework, callback
     _watcher.callbacks.append(entry)

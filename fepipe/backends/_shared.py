@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.cluster import this_rank
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import LayerWrapper
 from fepipe.errors import CheckpointError, ConfigError
@@ -37,6 +38,8 @@ def parse_device(name: str | None, gpus: int, why_no_gpu: Callable[[], str]) -> 
         raise ConfigError(f"The device must be 'cpu', 'cuda', 'cuda:N' or 'mps', but is {name!r}.")
     if match[1] == "cpu" or (match[1] == "auto" and not gpus):
         return None
+    if match[2] is None and gpus:
+        return this_rank().local % gpus
     if int(match[2] or 0) >= gpus:
         reason = f"there {'is only 1 GPU' if gpus == 1 else f'are only {gpus} GPUs'}" if gpus else why_no_gpu()
         raise ConfigError(f"The device {name!r} is not available: {reason}. Choose 'cpu', or see `fepipe env`.")

@@ -193,7 +193,7 @@ class TerminateOnNaN(Trace):
         monitor_names: the keys to check, by default the losses. "*" is the losses and all that Traces write.
     """
 
-    _rank = 2
+    _order = 2
 
     def __init__(self, monitor_names: Names = None, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(None, None, mode, ds_id)
@@ -208,6 +208,7 @@ class TerminateOnNaN(Trace):
         self._unseen = Unseen(self, self._optional_inputs())
 
     def _check(self, data: Data) -> None:
+        """Check the keys that this event has."""
         self._unseen.look_in(data)
         for key in [*self._keys, *(data._written if EVERY_KEY in self.monitor_names else ())]:
             for value in map(to_number, leaves(data[key]) if key in data else ()):

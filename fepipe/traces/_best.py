@@ -1,6 +1,7 @@
 """The base of Traces that follow one figure from epoch to epoch."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fepipe._core import checks
@@ -82,13 +83,17 @@ class BestWatcher(Trace):
         return float(value.item())
 
     def on_epoch_end(self, data: Data) -> None:
-        value = self._value(data)
+        # A user's own figure may differ from rank to rank, and all must judge alike.
+        value = self.system.gather(None if self.system.rank else self._value(data))[0]
         better = math.isfinite(value) and (self.best is None or self._sign * (self.best - value) > self.min_delta)
         self.best, self.wait = (value, 0) if better else (self.best, self.wait + 1)
         self._judged(better, data)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "wait": self.wait, "sum": self._sum, "samples": self._samples}
+
+    def _pooled(self, own: dict[str, Any], states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        return own | {name: sum(state[name] for state in states) for name in ("sum", "samples")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.wait, self._sum, self._samples = (state[name] for name in ("best", "wait", "sum", "samples"))

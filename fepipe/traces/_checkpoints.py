@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from fepipe._core import store
 from fepipe._core.blame import warn
+from fepipe.backends._exchange import Exchange
 from fepipe.errors import CheckpointError
 
 _KEPT = 2
@@ -88,3 +89,27 @@ class CheckpointFolder:
         """Return the result of the first of these calls that has one."""
         paths = (path for number, path in self._numbered("after-fit") if number - 1 in fits)
         return next(((path, store.load(path, "result of fit")) for path in paths), None)
+
+
+class SharedFolder:
+    """The folder of rank 0, as every rank sees it. The others need no way to its disk."""
+
+    def __init__(self, path: Path, exchange: Exchange) -> None:
+        self._folder: Any = None if exchange.rank.number else CheckpointFolder(path)
+        self._from_lead = exchange.from_lead
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self._folder.close()
+
+    def load_latest(self) -> tuple[Path, Any] | None:
+        return self._from_lead(lambda: self._folder.load_latest())
+
+    def save(self, state: Any) -> Path:
+        return self._from_lead(lambda: self._folder.save(state))
+
+    def save_result(self, fit: int, result: Any) -> None:
+        self._from_lead(lambda: self._folder.save_result(fit, result))
+
+    def load_result(self, fits: range) -> tuple[Path, Any] | None:
+        return self._from_lead(lambda: self._folder.load_result(fits))

@@ -14,6 +14,7 @@ from fepipe._core.blame import warn
 from fepipe._core.files import PathLike, flush_to_disk, replacing
 from fepipe._core.keys import EVERY_KEY, Names, parse_keys
 from fepipe._estimator._data import Data
+from fepipe._estimator._state import storable
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import Trace, base_key
 from fepipe.backends._models import path_argument
@@ -96,7 +97,7 @@ class CSVLogger(Trace):
             per-instance logs, and those of `monitor_names` that have a value for each sample.
     """
 
-    _rank = 2
+    _order, _needs_every_rank = 2, True
 
     def __init__(
         self, filename: PathLike, monitor_names: Names = None, instance_id_key: str | None = None, mode: Names = None
@@ -114,8 +115,10 @@ class CSVLogger(Trace):
         return self.monitor_names
 
     def on_begin(self, data: Data) -> None:
-        make_folder(self.filename.parent)
         self._table, self._unseen = _Table(self.filename), Unseen(self, self.monitor_names)
+        if self.system.rank:
+            return
+        make_folder(self.filename.parent)
         # A call of `fit` is finished from the start when a later call is the one to be resumed.
         adds = self.system.resumed or self.system.mode == "test" or self.system._loop.is_finished
         if adds:
@@ -128,6 +131,8 @@ class CSVLogger(Trace):
 
     def _write(self, rows: Iterable[Mapping[str, Any]]) -> None:
         system = self.system
+        if system.rank:
+            return
         counters = dict(zip(_COUNTERS, (system.mode, system.global_step or 0, system.epoch_idx), strict=True))
         self._table.append(
             [counters | {f"{key}_" if key in counters else key: value for key, value in row.items()} for row in rows]
@@ -155,7 +160,10 @@ class CSVLogger(Trace):
         named = {key: plain(data[key]) for key in self.monitor_names if key in data}
         if self.instance_id_key is not None:
             by_sample = {key: value for key, value in named.items() if self._by_sample(value)}
-            self._write(self._instances(self.instance_id_key, data, by_sample))
+            rows = self._instances(self.instance_id_key, data, by_sample) if self.system.batch_size else []
+            self._write(
+                [row for own in self.system.gather(storable(rows)) for row in own] if self.system._exchange else rows
+            )
             named = {key: value for key, value in named.items() if key not in by_sample}
         if self.system.is_logging_step:
             self._write([named | self._wanted(data.read_logs())])
@@ -169,11 +177,15 @@ class CSVLogger(Trace):
         self._unseen.report()
 
     def state_dict(self) -> dict[str, Any]:
+        if hasattr(self, "system") and self.system.rank:
+            return {}
         if self.filename.exists():
             flush_to_disk(self.filename)
         return {"rows": self._table.rows, "columns": list(self._table.columns)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.system.rank:
+            return
         table, columns = self._table, state["columns"]
         table.open()
         table.rewrite(columns if table.columns[: len(columns)] == columns else table.columns, state["rows"])

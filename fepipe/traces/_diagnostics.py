@@ -27,7 +27,7 @@ class _HookingTrace(Trace):
     """Has its hooks on for single steps, which run eagerly."""
 
     # The hooks come off before any other Trace can run the step again, as NaNTrace does.
-    _rank = -2
+    _order = -2
 
     def _before_begin(self, cleanup: ExitStack) -> None:
         self._this_step = cleanup.enter_context(ExitStack())
@@ -60,6 +60,8 @@ class DiagnosticsTrace(_HookingTrace):
         diagnostics: the ModelDiagnostic of the latest run that it collected from, or None.
         summary: its DiagnosticsSummary, once the steps are collected.
     """
+
+    _lead_only = True
 
     def __init__(
         self,

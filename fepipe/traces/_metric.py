@@ -1,6 +1,7 @@
 """The base of metrics, which keep a small tally for each dataset and merge them for the overall figure."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,12 @@ class Metric(Trace):
 
     def state_dict(self) -> dict[str, Any]:
         return {"tallies": dict(self._tallies)}
+
+    def _pooled(self, own: dict[str, Any], states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        pooled: dict[str, Tally] = {}
+        for ds_id, tally in (entry for state in states for entry in state["tallies"].items()):
+            pooled[ds_id] = self._merge(pooled[ds_id], tally) if ds_id in pooled else tally
+        return {"tallies": pooled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tallies = dict(state["tallies"])

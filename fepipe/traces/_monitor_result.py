@@ -91,7 +91,7 @@ class MonitorResult(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         system = self.system
-        if not self._holds(data):
+        if not system.batch_size or not self._holds(data):
             return
         values = {key: map_leaves(to_numpy, data[key]) for key in (data if EVERY_KEY in self.inputs else self.inputs)}
         hit = Hit(
@@ -127,7 +127,8 @@ class MonitorResult(Trace):
         if self.save_dir is None:
             return None
         system = self.system
-        name = f"{system.mode}-epoch{system.epoch_idx}-batch{system.batch_idx}-step{system.global_step or 0}.npz"
+        name = f"{system.mode}-epoch{system.epoch_idx}-batch{system.batch_idx}-step{system.global_step or 0}"
+        name += f"-rank{system.rank}" * (system.world_size > 1) + ".npz"
         # numpy.savez would take a key named "file" for its own argument.
         with replacing(self.save_dir / name) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for key in data:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import deque
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class NaNTrace(PerDSTrace):
     """
 
     # It runs before the others, which would trip over the NaN or count it.
-    _rank = -1
+    _order = -1
     _explains_itself = True
 
     def __init__(
@@ -135,13 +136,15 @@ class NaNTrace(PerDSTrace):
         if outcome.get(WAS_FINITE, True) and (ruined := self._ruined_weight(outcome)) is None:
             self._skips_in_a_row = 0
             if GRADIENT_NORM in outcome:
-                self._recent.append(([data._given[k] for k in self._loss_keys if k in data], outcome[GRADIENT_NORM]))
+                losses = [data._given[key] for key in self._loss_keys if key in data and system.batch_size]
+                self._recent.append((losses, outcome[GRADIENT_NORM]))
             return
         report = self._investigate(data, ruined)
         self._skips_in_a_row += 1
         if self.action == "skip" and report.weights_clean and self._skips_in_a_row <= self.max_skips:
             system.step_dropped = True
-            warn(f"Skipped a step. {report}")
+            if system.rank == 0:
+                warn(f"Skipped a step. {report}")
             return
         gave_up = f"\nThat is {self._skips_in_a_row} steps in a row, and max_skips is {self.max_skips}."
         error = NonFiniteError(f"{report}{gave_up * (self.action == 'skip' and report.weights_clean)}")
@@ -153,7 +156,7 @@ class NaNTrace(PerDSTrace):
         batch, cursor, random, op_states = self._before
         framework = map_leaves(to_number, system._outcome[RANDOM_BEFORE])
         random = (random or random_state(None, self._generators)) | {"framework": framework}
-        request = system._loop.wiring.request(fit=system._fit_number, steps=system.steps_per_epoch)
+        request = system._loop.request
         losses = [float(sum(np.abs(to_number(loss)).mean() for loss in each)) for each, _ in self._recent]
         norms = [norm for _, tensor in self._recent if np.isfinite(norm := float(to_number(tensor)))]
         step, size = system.global_step or 0, system.batch_size
@@ -166,14 +169,19 @@ class NaNTrace(PerDSTrace):
             if ruined is not None:
                 report = ruined_weight(rerun, *ruined, self._had_nan.get(id(ruined[1]), False))
             else:
-                report = (search(rerun) or (unrepeated(rerun, reached),))[0]
+                report = ((size and search(rerun)) or (unrepeated(rerun, reached),))[0]
         except Exception as error:
             report = unrepeated(rerun, reached)
             report.cause = f"Running the step again raised {type(error).__name__}: {error}"
             report.weights_clean = ruined is None
-        self.reports.append(report)
-        if self.save_dir is not None:
+        found = system.gather(report.repeated)
+        guilty = found.index(True) if any(found) else 0
+        report.rank = None if system._exchange is None else guilty
+        if self.save_dir is not None and system.rank == guilty:
             self._save(self.save_dir, rerun, report)
+        if system._exchange is not None:
+            report = NaNReport._from_plain(system.gather(asdict(report) if system.rank == guilty else None)[guilty])
+        self.reports.append(report)
         return report
 
     def _save(self, folder: Path, rerun: Rerun, report: NaNReport) -> None:

@@ -30,6 +30,8 @@ def _present(value: Any, path: Path | None, verbose: bool, interactive: bool = F
 
 
 class _PictureReader(Trace):
+    _lead_only = True
+
     def __init__(self, inputs: Names, mode: Names) -> None:
         super().__init__(inputs, None, mode)
         self._batch_keys: set[str] = set()
@@ -94,6 +96,8 @@ class ImageViewer(_PictureReader):
 
 
 class _BatchDrawer(Trace):
+    _lead_only = True
+
     def __init__(
         self,
         inputs: Sequence[str],

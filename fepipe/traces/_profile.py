@@ -35,7 +35,7 @@ class ProfileTrace(Trace):
     """
 
     # It comes last, so that a step ends when it is told.
-    _rank = 5
+    _order = 5
 
     def __init__(
         self,
@@ -135,7 +135,15 @@ class ProfileTrace(Trace):
             slowest = sorted(self._kernel_rows, key=lambda row: -row[2])[:_MOST_KERNELS]
             rows = [(name, calls, f"{1000 * seconds / len(steps):.3f}") for name, calls, seconds in slowest]
             self.profile.kernels = format_table(["kernel", "calls", "ms/step"], rows, (1, 2))
-        if self.timeline is not None:
+        system = self.system
+        if system._exchange is not None and system._failure is None:
+            working = sum(part.seconds for part in self.profile.parts if part.kind != "communication")
+            seconds, samples = zip(
+                *system.gather((working / self.profile.steps, self.profile.samples / self.profile.steps)), strict=True
+            )
+            self.profile._compare_ranks(seconds)
+            self.profile.samples = round(sum(samples) * self.profile.steps)
+        if self.timeline is not None and system.rank == 0:
             self.profile.save_timeline(self.timeline)
-        if self.verbose:
+        if self.verbose and system.rank == 0:
             print(self.profile, flush=True)

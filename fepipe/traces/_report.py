@@ -26,7 +26,7 @@ class ReportTrace(Trace):
     """
 
     # The first to join the run's clean-up is the last to leave it, and so sees every Trace's results and errors.
-    _rank = -3
+    _order, _lead_only = -3, True
 
     def __init__(self, path: PathLike = "report.html", *, show: bool = True) -> None:
         super().__init__()

@@ -13,7 +13,8 @@ from fepipe._core.files import PathLike
 from fepipe._core.keys import title
 from fepipe._estimator import _provenance as provenance
 from fepipe._estimator._data import Data
-from fepipe._estimator._loop import Place
+from fepipe._estimator._place import Place
+from fepipe._estimator._rank_states import of_all_ranks, take_own_part
 from fepipe._estimator._state import (
     Freezing,
     load_history,
@@ -33,7 +34,7 @@ from fepipe.backends._primitives import Call, Watch, watching
 from fepipe.errors import CheckpointError
 from fepipe.schedule import _items_ever
 from fepipe.traces._adapting import EarlyStopping
-from fepipe.traces._checkpoints import CheckpointFolder
+from fepipe.traces._checkpoints import CheckpointFolder, SharedFolder
 
 
 class _UnsavedDraws(Watch):
@@ -57,15 +58,15 @@ class RestoreWizard(Trace):
         allow_changed_data: warn, instead of refusing, when the data is not what it was.
     """
 
-    _rank = 4
+    _order = 4
     _explains_itself = True
 
     def __init__(
         self,
         directory: PathLike,
         frequency: int = 1,
-        every_steps: int | None = None,
         *,
+        every_steps: int | None = None,
         allow_changed_data: bool = False,
     ) -> None:
         super().__init__(mode=("train", "eval"))
@@ -75,9 +76,9 @@ class RestoreWizard(Trace):
         self.allow_changed_data = allow_changed_data
 
     def _before_begin(self, cleanup: ExitStack) -> None:
-        self._folder = CheckpointFolder(self.directory)
+        exchange = self.system._exchange
+        self._folder = CheckpointFolder(self.directory) if exchange is None else SharedFolder(self.directory, exchange)
         cleanup.callback(self._folder.close)
-        self._signal: int | None = None
         self._first_step = cleanup.enter_context(ExitStack())
         self._draws: _UnsavedDraws | None = None
         self._state: Any = None
@@ -104,13 +105,14 @@ class RestoreWizard(Trace):
         if result := self._folder.load_result(range(system._fit_number, state["fit"])):
             self._recall(*result)
             return
+        self._has_own_draws = take_own_part(system, state)
         changes = provenance.compare(state["provenance"], self._provenance, self.allow_changed_data)
         self._with_weights_made(lambda: load_network_state(system.network, state["network"], quiet=True))
         load_progress(system, state)
         self._state = state
-        if changes:
+        if changes and system.rank == 0:
             warn(f"The resumed run will not equal an unbroken one: {'; '.join(changes)}.")
-        for reason in provenance.unreplayable(system.pipeline):
+        for reason in provenance.unreplayable(system.pipeline) if system.rank == 0 else ():
             warn(f"The resumed run may not equal an unbroken one: {reason}.")
         self._say(f"resuming after step {system.global_step} of epoch {system.epoch_idx}, from {path}")
 
@@ -179,6 +181,8 @@ class RestoreWizard(Trace):
         self.system._loop.dataset_logs.update(state["dataset_logs"] if quiet else {})
         self._freezing.apply(state["trainable"])
         load_parts(self.system, state, quiet)
+        if self.system._loop.team is not None and not self._has_own_draws:
+            self.system._loop.team.draw_apart()
 
     def on_batch_end(self, data: Data) -> None:
         training = self.system.mode == "train"
@@ -202,37 +206,47 @@ class RestoreWizard(Trace):
             weights = [built(model).backend.model_state(model) for model in system.network.models]
             result = progress(system) | {"weights": weights, "trainable": self._freezing.changes()}
             self._folder.save_result(system._fit_number, result)
-        if self._signal is not None:
-            self._leave()
+        if system._signal is not None:
+            self._leave(system._signal)
 
     def _save_if(self, due: bool) -> None:
-        system, loop, signalled = self.system, self.system._loop, self._signal is not None
-        if not (due or signalled or system.stop_training):
-            return
+        system = self.system
+        if system._exchange is None and (due or system._signal or system.stop_training):
+            self._save(system._signal or 0)
+        elif due:
+            self._save(0)
+
+    def _on_agreed_stop(self, signal: int) -> None:
+        self._save(signal)
+
+    def _save(self, signalled: int) -> None:
+        system, loop = self.system, self.system._loop
         loop.divergence.check(system)  # Ruined weights must not push out the checkpoints that are sound.
         # A Trace with state has judged the run, and any other stop is taken for a pause. EarlyStopping judges again
         # when it is restored, so that more patience lets the run go on.
         judged = loop.stopper is not None and not isinstance(loop.stopper, EarlyStopping) and loop.stopper.state_dict()
+        stops = system.gather([bool(system.stop_training), bool(system.stop_training and judged)])
         more = {
             "finished": loop.is_finished,
-            "stopped": system.stop_training,
-            "stopped_for_good": bool(system.stop_training and judged),
+            "stopped": any(stopped for stopped, _ in stops),
+            "stopped_for_good": any(for_good for _, for_good in stops),
             "trainable": self._freezing.changes(),
             "provenance": self._provenance,
         }
-        path = self._folder.save(run_state(system) | more)
+        path = self._folder.save(of_all_ranks(system, run_state(system)) | more)
         if signalled:
             self._say(f"saved step {system.global_step} to {path}; run the same command to go on")
-            self._leave()
+            self._leave(signalled)
 
     def _on_signal(self, number: int, frame: Any) -> None:
-        if self._signal is not None and number == signal.SIGINT:
+        if self.system._signal is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._signal = number
+        self.system._signal = number
 
-    def _leave(self) -> None:
-        raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + (self._signal or 0))
+    @staticmethod
+    def _leave(number: int) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _say(self, message: str) -> None:
-        if self.system.log_steps is not None:
+        if self.system._prints:
             print(f"fepipe-RestoreWizard: {message}", flush=True)

@@ -7,6 +7,7 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.files import PathLike
 from fepipe._estimator._data import Data
+from fepipe._estimator._replicas import share_weights
 from fepipe._estimator._trace import Trace
 from fepipe.backends import load_model, save_model
 from fepipe.backends._built import built
@@ -37,6 +38,8 @@ class ModelSaver(Trace):
         weights_name: by default, the model's name.
         save_architecture: on Keras, save the whole model as a .keras file.
     """
+
+    _lead_only = True
 
     def __init__(
         self,
@@ -117,17 +120,23 @@ class BestModelSaver(BestWatcher):
 
     def on_begin(self, data: Data) -> None:
         super().on_begin(data)
-        make_folder(self.save_dir)
+        if self.system.rank == 0:
+            make_folder(self.save_dir)
 
     def _judged(self, better: bool, data: Data) -> None:
         if better:
-            self.model_path = save_model(self.model, self.save_dir, self.weights_name, False, self.save_architecture)
+            arguments = self.model, self.save_dir, self.weights_name, False, self.save_architecture
+            self.model_path = self.system.gather(None if self.system.rank else save_model(*arguments))[0]
         data.write_with_log(self.outputs[0], self.wait)
         data.write_with_log(self.outputs[1], float("nan") if self.best is None else self.best)
 
     def on_end(self, data: Data) -> None:
         if self.load_best_final and self.model_path is not None:
-            load_model(self.model, self.model_path)
+            system = self.system
+            if system.rank == 0:
+                load_model(self.model, self.model_path)
+            if system._exchange is not None and system._failure is None:
+                share_weights([self.model], system._exchange)
 
     def state_dict(self) -> dict[str, Any]:
         # A model's default name, and so the file's, may be another when the run is resumed.

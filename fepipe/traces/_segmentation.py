@@ -65,6 +65,8 @@ class Dice(Metric):
         """Return both as (samples, channels, pixels)."""
         if y_pred.ndim > 2:
             pred = np.moveaxis(y_pred, self._channel_axis, 1)
+            if y_true.shape == (len(pred), *pred.shape[2:], 1):
+                y_true = y_true[..., 0]
             truth = np.moveaxis(y_true, self._channel_axis, 1) if y_true.ndim == pred.ndim else y_true[:, None]
             samples, channels = pred.shape[:2]
             if channels > 1 and truth.shape == (samples, 1, *pred.shape[2:]):

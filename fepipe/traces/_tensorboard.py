@@ -69,7 +69,7 @@ class TensorBoard(Trace):
         run_dir: this run's folder, once it has begun.
     """
 
-    _rank = 2
+    _order, _lead_only = 2, True
 
     def __init__(
         self,

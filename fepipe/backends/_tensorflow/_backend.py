@@ -13,10 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from fepipe._core.blame import warn
+from fepipe._core.cluster import this_rank
 from fepipe._core.seeds import generators_kept
 from fepipe.backends._built import built
+from fepipe.backends._exchange import is_torch_job
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._tensorflow import _cluster
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._graph import Graph
 from fepipe.backends._tensorflow._recompute import call_recomputing
@@ -28,6 +31,8 @@ if keras.backend.backend() != "tensorflow":
 for _gpu in tf.config.list_physical_devices("GPU"):
     with suppress(RuntimeError, ValueError):  # Too late, or the user has set a limit.
         tf.config.experimental.set_memory_growth(_gpu, True)
+if "TF_CONFIG" in os.environ and this_rank().count > 1 and not is_torch_job():
+    _cluster.join(this_rank())
 
 
 def _values(tensor: Tensor) -> Tensor:

@@ -132,8 +132,11 @@ def own_weights(layer: Any) -> list[Any]:
 
 
 def own_buffers(layer: Any) -> list[Any]:
-    generators = _of_keras(layer, "_seed_generators")
-    return [*_of_keras(layer, "_non_trainable_variables"), *(generator.state for generator in generators)]
+    return [*_of_keras(layer, "_non_trainable_variables"), *seed_states(layer)]
+
+
+def seed_states(layer: Any) -> list[Any]:
+    return [generator.state for generator in _of_keras(layer, "_seed_generators")]
 
 
 def declared_inputs(model: Any) -> list[Any]:

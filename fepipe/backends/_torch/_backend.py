@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
+from fepipe.backends._exchange import note_torch_model
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
 from fepipe.backends._torch._recompute import call_recomputing
@@ -111,6 +112,7 @@ class TorchBackend:
         return _NO_CONTEXT
 
     def place(self, model: Model, device: Any) -> None:
+        note_torch_model()
         model.to(device)
         if not all(map(_is_real, itertools.chain(model.parameters(), model.buffers()))):
             setattr(model, LAZY_SEED, int(torch.randint(2**31, ())))

@@ -26,7 +26,7 @@ from fepipe.debug._sites import layer_names
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import Node, walk
 
-_REQUEST_FIELDS = ("mode", "epoch", "ds_id", "fit", "steps")
+_REQUEST_FIELDS = ("mode", "epoch", "ds_id", "fit", "steps", "share")
 
 
 def save_capsule(path: Path, rerun: Rerun, report: NaNReport) -> None:

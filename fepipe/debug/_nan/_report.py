@@ -4,6 +4,7 @@ import linecache
 import os
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 from fepipe._core.seeds import SampleRef
 from fepipe._core.values import Facts
@@ -45,6 +46,7 @@ class NaNReport:
         repeated: whether running the step again gave the fault again. If not, little else is known.
         weights_clean: whether weights, buffers and optimizer state are as they were before the step.
         capsule: the file that `fepipe replay` takes, if one was saved.
+        rank: in a job of several ranks, the one that met the value. `rows` and `batch_size` are then of its part.
     """
 
     stage: str
@@ -71,11 +73,14 @@ class NaNReport:
     from_loader: bool = False
     numbering: str = "index"
     weight: str | None = None
+    rank: int | None = None
 
     @property
     def headline(self) -> str:
+        """What was born where, and when."""
         when = f"step {self.step}, " * bool(self.step) + f"epoch {self.epoch}"
         when += f", {self.mode} mode" * (self.mode != "train")
+        when += f", rank {self.rank}" * (self.rank is not None)
         if not self.repeated:
             return f"A non-finite value reached {self.reached} ({when}), but the fault does not repeat."
         value = (
@@ -91,6 +96,16 @@ class NaNReport:
             self.stage == "dataset" and f"key {self.key!r}",
         ]
         return f"{value} born {_PLACES[self.stage]}: {' in '.join(filter(None, parts))} ({when})."  # type: ignore[arg-type]
+
+    @classmethod
+    def _from_plain(cls, values: dict[str, Any]) -> "NaNReport":
+        """Undo `dataclasses.asdict`."""
+        samples = {name: [SampleRef(**each) for each in values[name]] for name in ("samples", "others")}
+        facts = {
+            "inputs": [Facts(**each) for each in values["inputs"]],
+            "output": values["output"] and Facts(**values["output"]),
+        }
+        return cls(**{**values, **samples, **facts})
 
     def _indices(self, samples: list[SampleRef]) -> str:
         dataset = f" of {samples[0].ds_id!r}" if samples[0].ds_id else ""

@@ -15,7 +15,19 @@ from fepipe.ops._observing import Lane, Part, Span
 from fepipe.ops.tensorop._step import GRAPH
 
 _LOOP = Part("other", "the loop itself")
-_ORDER = ("data", "numpyop", "transfer", "graph", "forward", "tensorop", "backward", "update", "trace", "other")
+_ORDER = (
+    "data",
+    "numpyop",
+    "transfer",
+    "graph",
+    "forward",
+    "tensorop",
+    "backward",
+    "update",
+    "communication",
+    "trace",
+    "other",
+)
 _LABELS = {"forward": "forward: ", "backward": "backward: ", "trace": "Trace "}
 _ADVICE = {
     "data": "Give the loader more workers or prefetching, or if it is a Pipeline of ops, raise num_process",
@@ -26,6 +38,7 @@ _ADVICE = {
     "backward": "ModelProfiler(model) splits it by layer; mixed precision or freezing layers may help",
     "tensorop": "Work on the whole batch at once, or move it into the Pipeline, where it overlaps training",
     "update": "Use a fused optimizer, or larger batches",
+    "communication": "That includes waiting for the slowest rank. Use larger batches, or merge_grad",
     "trace": "Do its work less often, as only when system.is_logging_step",
     "other": "Use larger batches",
 }
@@ -40,7 +53,7 @@ class PartTime:
 
     Attributes:
         kind: "data" (waiting for it), "numpyop", "transfer", "graph", "forward", "tensorop", "backward", "update",
-            "trace" or "other".
+            "communication" (with other ranks), "trace" or "other".
         seconds: over the whole window.
         share: of the wall time.
     """
@@ -52,6 +65,7 @@ class PartTime:
 
     @property
     def label(self) -> str:
+        """Its name as the table shows it."""
         return _LABELS.get(self.kind, "") + self.name
 
 
@@ -64,6 +78,7 @@ class Profile:
         overlapped: the Pipeline's work on other threads or in workers, for as many samples as the window used.
         notes: what the figures hide or leave out.
         kernels: the framework profiler's table, if it was asked for.
+        rank_seconds: in a job of several ranks, how long each worked in the window, less its communication.
     """
 
     steps: int
@@ -74,6 +89,20 @@ class Profile:
     notes: list[str]
     kernels: str | None = None
     _spans: Sequence[Span] = field(default=(), repr=False)
+    rank_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def slowest_rank(self) -> int | None:
+        """The rank that the others wait for, or None on one process."""
+        return max(range(len(self.rank_seconds)), key=self.rank_seconds.__getitem__, default=None)
+
+    def _compare_ranks(self, seconds_a_step: Sequence[float]) -> None:
+        self.rank_seconds = [seconds * self.steps for seconds in seconds_a_step]
+        slowest, fastest = 1000 * max(seconds_a_step), 1000 * min(seconds_a_step)
+        self.notes.append(
+            f"The slowest rank is {self.slowest_rank}: apart from communication, it works {slowest:.2f} ms a step, and "
+            f"the fastest {fastest:.2f} ms. The table is this rank's."
+        )
 
     @property
     def bottleneck(self) -> str:

@@ -18,15 +18,26 @@ class StepState(dict[str, Any]):
     Attributes:
         trial: the step is only being looked at, and updates nothing.
         retain: more than one op takes gradients.
+        counters: the three numbers, and those of the two properties.
         updates: takes each UpdateOp's gradients.
     """
 
-    __slots__ = ("backend", "retain", "trial", "updates")
+    __slots__ = ("backend", "counters", "retain", "trial", "updates")
 
     backend: Backend
     trial: bool
     retain: bool
+    counters: Any
     updates: Any
+
+    @property
+    def samples(self) -> Any:
+        """How many samples the step counts for, which is 0 on a rank that has none of the batch."""
+        return self.counters[3]
+
+    @property
+    def samples_on_all_ranks(self) -> Any:
+        return self.counters[4]
 
 
 class TensorOp(Op):

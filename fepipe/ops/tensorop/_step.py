@@ -88,8 +88,9 @@ def looking(backend: Backend | None, models: Sequence[Model], ops: Sequence[Any]
         if backend is not None:
             stack.enter_context(backend.trial(models, weights))
         for model in models:
-            stack.callback(setattr, built(model), "in_trial", built(model).in_trial)
-            built(model).in_trial = True
+            settings = built(model)
+            stack.callback(vars(settings).update, in_trial=settings.in_trial, exchange=settings.exchange)
+            settings.in_trial, settings.exchange = True, None
         for op in ops:
             if not isinstance(op, UpdateOp) and (state := op.state_dict()):
                 stack.callback(op.load_state_dict, copy.deepcopy(state))
@@ -130,6 +131,7 @@ class Step:
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._changing += [model for op in self.every_op for model in op._models_changed_within()]
         self._device: Any = None
+        self._exchange: Any = None
         self._watched: list[tuple[Model, set[str]]] = []
         self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
         self._graph = None
@@ -160,7 +162,8 @@ class Step:
             backend.begin(model)
             if (device := backend.device_of(model)) is not None:
                 built(model).device = device
-        self._device = built(self.models[0]).device if self.models else None
+        if self.models:
+            self._device, self._exchange = built(self.models[0]).device, built(self.models[0]).exchange
         for op in self.every_op:
             if isinstance(op, UpdateOp):
                 op._begin()
@@ -174,13 +177,16 @@ class Step:
     def __call__(
         self, batch: Mapping[str, Any], epoch: int, step: int, size: int, observer: Observer | None = None
     ) -> dict[str, Any]:
-        """Return the wanted outputs, detached, and on their device still."""
+        """Return the wanted outputs, detached, and on their device still. A `size` of 0 counts for nothing."""
         if (backend := self.backend) is None:
             return self._run({key: batch[key] for key in self.inputs}, (epoch, step, size), observer)
         with backend.on_device(self._device):
             with _UNOBSERVED if observer is None else observer.watch(TRANSFER):
                 inputs = {key: backend.to_device(batch[key], self._device) for key in self.inputs}
-                counters = backend.counters(epoch, step, size)
+                rows = size or batch_length(batch)
+                counters = backend.counters(
+                    epoch, step, rows, size, self._exchange.sizes[1] if self._exchange else rows
+                )
             if self._graph is None:
                 return self._run(inputs, counters, observer)
             try:
@@ -216,8 +222,9 @@ class Step:
         if backend is None:
             run_ops(self.nodes, store, state | {"tape": None}, observer)
             return {key: store[key] for key in self._outputs if key in store}
-        guarded = options.guard and not options.trial
+        guarded, state.counters = options.guard and not options.trial, counters
         state.updates = updates = GuardedUpdates(backend, self._watched) if guarded else self.make_updates(backend)
+        updates.exchange = self._exchange
         with backend.recording(self._records, self._changing) as tape:
             state["tape"] = tape
             for run in self._runs:

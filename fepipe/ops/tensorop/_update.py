@@ -117,7 +117,7 @@ class UpdateOp(TensorOp):
             gradients = [gradient for gradient in gradients if gradient is not None]
         if not gradients:
             raise self._disconnected("no gradient reaches any of its weights")
-        state.updates.add(Update(self, loss, weights, gradients, state["batch_size"]))
+        state.updates.add(Update(self, loss, weights, gradients, state.samples))
 
     def _disconnected(self, finding: str) -> DisconnectedLossError:
         return DisconnectedLossError(
@@ -149,14 +149,19 @@ class UpdateOp(TensorOp):
         if not self._built.scaling:
             return backend.weight_gradients(loss, weights, tape, state.retain)
         scale = self._built.scaling[0] * 1.0
+        if self._built.exchange is not None:  # Each sample's gradient is then as large as on one process.
+            own, whole = (backend.tensors.constant(n, scale) for n in (state["batch_size"], state.samples_on_all_ranks))
+            scale = scale * own / whole
         scaled = backend.weight_gradients(loss * scale, weights, tape, state.retain)
         return [None if gradient is None else backend.dense(gradient) / scale for gradient in scaled]
 
     def _prepare(self, update: Update) -> None:
-        """Make, outside any branch of a graph, what `_apply` needs."""
+        """Make, outside any branch of a graph, what `_apply` needs. Gradients that accumulate are shared later."""
         backend = self._built.backend
         if self.model.current_optimizer is not None:
             backend.prepare_update(self.model.current_optimizer, self.model)
+            if self._built.exchange is not None and self.merge_grad == 1:
+                update.weights, update.gradients = self._shared(update.weights, update.gradients)
         if self.merge_grad > 1 and not all(id(weight) in self._names for weight in update.weights):
             named = backend.weights(self.model)
             self._names |= {
@@ -166,6 +171,13 @@ class UpdateOp(TensorOp):
             dtype = "float64" if backend.float_dtype(self.model) == "float64" else "float32"
             for name in shapes.keys() - self._totals.keys():
                 self._totals[name] = backend.variable(np.zeros(shapes[name], dtype), self._built.device)
+
+    def _shared(self, weights: Sequence[Any], gradients: Sequence[Tensor], samples: Any = None) -> tuple[Any, Any]:
+        """Return the weights that got a gradient on any rank, and the means of those gradients."""
+        every, own = self._trainable(), dict(zip(map(id, weights), gradients, strict=True))
+        means = self._built.exchange.mean(every, [own.get(id(weight)) for weight in every], samples)
+        reached = [place for place, mean in enumerate(means) if mean is not None]
+        return [every[place] for place in reached], [means[place] for place in reached]
 
     def _apply(self, update: Update) -> None:
         """Take the step, unless the optimizer is switched off or a scaled gradient overflowed."""
@@ -188,7 +200,8 @@ class UpdateOp(TensorOp):
             backend.assign(good_steps, 0)
             backend.assign(skipped, skipped + 1)
 
-        backend.branch(backend.all_finite(update.gradients), take, skip)
+        finite, exchange = backend.all_finite(update.gradients), self._built.exchange
+        backend.branch(finite if exchange is None or self.merge_grad == 1 else exchange.all(finite), take, skip)
 
     def _merge(self, update: Update) -> None:
         if self.merge_grad == 1:
@@ -198,13 +211,18 @@ class UpdateOp(TensorOp):
         samples = backend.tensors.constant(update.samples, totals["samples"])
         for weight, gradient in zip(update.weights, update.gradients, strict=True):
             total = totals[self._names[id(weight)]]
-            backend.assign(total, total + backend.tensors.constant(backend.dense(gradient), total) * samples)
+            more = backend.tensors.constant(backend.dense(gradient), total) * samples
+            backend.assign(total, backend.tensors.where(samples > 0, total + more, total))
         backend.assign(totals["samples"], totals["samples"] + samples)
         backend.assign(totals["batches"], totals["batches"] + 1)
 
         def step() -> None:
             weights = [weight for weight in self._trainable() if id(weight) in self._names]
-            means = [totals[self._names[id(weight)]] / totals["samples"] for weight in weights]
+            sums = [totals[self._names[id(weight)]] for weight in weights]
+            if self._built.exchange is None:
+                means = [total / totals["samples"] for total in sums]
+            else:
+                weights, means = self._shared(weights, sums, totals["samples"])
             self._step(
                 weights,
                 [backend.tensors.cast(m, backend.tensors.dtype(w)) for m, w in zip(means, weights, strict=True)],
@@ -229,6 +247,10 @@ class UpdateOp(TensorOp):
 
     def state_dict(self) -> dict[str, Any]:
         return {name: np.array(self._built.backend.tensors.to_numpy(total)) for name, total in self._totals.items()}
+
+    def _pooled(self, own: dict[str, Any], states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        totals = {name: np.asarray(sum((state.get(name, 0) for state in states), 0 * own[name])) for name in own}
+        return totals | {"batches": own["batches"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         backend = self._built.backend

@@ -21,6 +21,7 @@ class Updates:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.waiting: list[Update] = []
+        self.exchange: Any = None
 
     def add(self, update: Update) -> None:
         self.waiting.append(update)
@@ -80,7 +81,8 @@ class GuardedUpdates(Updates):
 
     def apply(self, last: bool, losses: Sequence[Tensor] = ()) -> None:
         backend, due = self.backend, self._due(last)
-        self._finite = self._finite & backend.all_finite([*self._suspects(due), *losses])
+        finite = backend.all_finite([*self._suspects(due), *losses])
+        self._finite = self._finite & (finite if self.exchange is None else self.exchange.all(finite))
         if not last:  # A later op may yet fail, and then these updates are taken back.
             for update in due:
                 self._undo.append(backend.snapshot(update.op.model, True, update.op.model.current_optimizer))

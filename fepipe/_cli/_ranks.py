@@ -1,0 +1,148 @@
+"""Start the ranks of a job on this machine, and see them all end."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from fepipe._core.cluster import JOB_FOLDER, JOB_SEED, this_rank
+from fepipe._core.machine import usable_cores
+from fepipe._core.seeds import fresh_seed
+from fepipe.errors import ConfigError, RankError
+
+_LIFELINE = "FEPIPE_JOB_LIFELINE"
+# How long the others get to end by themselves, and write what they have, once a rank has failed.
+_GRACE_SECONDS = 8.0
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def _environments(count: int, folder: str) -> Iterator[dict[str, str]]:
+    """The framework is not known yet, so each rank is told of both engines."""
+    threads = str(max(1, usable_cores() // count))
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    shared = {JOB_FOLDER: folder, JOB_SEED: str(fresh_seed()), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(count)]}
+    for rank in range(count):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
+        yield defaults | dict(os.environ) | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "TF_CONFIG": config}
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+@contextmanager
+def _forwarding_signals(ranks: Sequence[subprocess.Popen[bytes]], received: list[int]) -> Iterator[None]:
+    def forward(number: int, frame: object) -> None:
+        received.append(number)
+        for process in ranks:
+            process.send_signal(number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, forward))
+        yield
+
+
+def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> list[int]:
+    """Return the ranks that have failed, in the order in which they ended."""
+    failed: list[int] = []
+    deadline = float("inf")
+    while True:
+        codes = [process.poll() for process in ranks]
+        failed += [rank for rank, code in enumerate(codes) if code and rank not in failed]
+        deadline = min(deadline, time.monotonic() + _GRACE_SECONDS) if failed else deadline
+        if None not in codes or time.monotonic() > deadline:
+            return failed
+        time.sleep(0.05)
+
+
+def _explain(ranks: Sequence[subprocess.Popen[bytes]], failed: list[int], folder: Path) -> int:
+    """Print the error of the rank that the failure began with. The others have only lost touch with it."""
+    notes = {rank: json.loads(path.read_text()) for rank in range(len(ranks)) if (path := folder / f"{rank}").exists()}
+    raised = sorted((rank for rank in notes if not notes[rank]["echo"]), key=lambda rank: notes[rank]["time"])
+    died = [rank for rank in failed if rank not in notes]
+    killed = [rank for rank in died if ranks[rank].returncode == -signal.SIGKILL]
+    first = [*killed, *raised, *died, *failed][0]
+    code = ranks[first].returncode
+    if first in notes:
+        print(notes[first]["text"], end="", file=sys.stderr)
+        ending = "raised the error above"
+    elif code == -signal.SIGKILL:
+        ending = "was killed (SIGKILL, which is also how the system frees memory)"
+    else:
+        ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    print(f"fepipe: rank {first} of {len(ranks)} {ending}, so the job has ended.", file=sys.stderr)
+    return 1 if first in notes else 128 - code if code < 0 else code
+
+
+def launch(words: Sequence[str], count: int) -> int:
+    """Run the command `fepipe WORDS` as each of `count` ranks, and return the job's exit status."""
+    if os.name == "nt":
+        raise ConfigError("--nproc needs Linux or macOS. Start the script with torchrun instead.")
+    ranks: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
+    with tempfile.TemporaryDirectory(prefix="fepipe-job-") as folder, _forwarding_signals(ranks, received):
+        watched, held = os.pipe()
+        try:
+            for environment in _environments(count, folder):
+                command = [sys.executable, "-P", "-m", "fepipe", *words]
+                settings = {"env": environment | {_LIFELINE: str(watched)}, "pass_fds": [watched]}
+                # In a session of its own, a rank gets each signal once, and can be ended with all that it has started.
+                ranks.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **settings))  # type: ignore[call-overload]
+            failed = _wait(ranks)
+        finally:
+            for process in ranks:
+                _signal_group(process, signal.SIGKILL)
+                process.wait()
+            os.close(watched)
+            os.close(held)
+        if failed and received:
+            return 128 + received[0]
+        return _explain(ranks, failed, Path(folder)) if failed else 0
+
+
+def is_launched() -> bool:
+    return _LIFELINE in os.environ and this_rank().count > 1
+
+
+def follow_launcher() -> None:
+    """End this rank when the launcher has gone, however that ended."""
+
+    def wait() -> None:
+        os.read(int(os.environ[_LIFELINE]), 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True, name="fepipe lifeline").start()
+
+
+def hand_in(error: BaseException, text: str) -> None:
+    """Leave the error for the launcher, which prints only the first."""
+    note = {"text": text, "time": time.time(), "echo": isinstance(error, RankError) and "lost touch" in str(error)}
+    path = Path(os.environ[JOB_FOLDER], str(this_rank().number))
+    path.with_suffix(".partial").write_text(json.dumps(note))
+    path.with_suffix(".partial").replace(path)
+
+
+def leave_at_once(status: int) -> NoReturn:
+    """A failed rank must not wait at exit for the others, as TensorFlow would, while they wait for it."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,64 @@
+"""Which rank of which job this process is, as its launcher's environment says."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+from fepipe.errors import ConfigError
+
+# Set by `fepipe train --nproc`: the job's folder, and a seed for what the script draws before it trains.
+JOB_FOLDER, JOB_SEED = "FEPIPE_JOB_FOLDER", "FEPIPE_JOB_SEED"
+# A rank's own children, such as data workers, inherit its environment and are no ranks.
+_OWNER = "FEPIPE_RANK_PROCESS"
+
+
+@dataclass(frozen=True)
+class Rank:
+    """`local` is its number among the ranks of its machine, which chooses its GPU."""
+
+    number: int = 0
+    count: int = 1
+    local: int = 0
+
+
+def _from_tf_config(text: str) -> Rank:
+    try:
+        config = json.loads(text)
+        roles, task = config.get("cluster", {}), config.get("task", {})
+        chiefs = roles.get("chief", [])
+        addresses = [*chiefs, *roles.get("worker", [])]
+        if len(addresses) < 2 or task.get("type") not in ("chief", "worker"):
+            return Rank()
+        number = int(task["index"]) + (len(chiefs) if task["type"] == "worker" else 0)
+        hosts = [address.rpartition(":")[0] for address in addresses]
+        return Rank(number, len(addresses), hosts[:number].count(hosts[number]))
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        example = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
+        raise ConfigError(f"TF_CONFIG must look like {example}, but is {text!r} ({error}).") from None
+
+
+def _from_torch() -> Rank:
+    environment, distributed = os.environ, sys.modules.get("torch.distributed")
+    if distributed is not None and getattr(distributed, "is_initialized", bool)():
+        number, count = distributed.get_rank(), distributed.get_world_size()
+    elif "RANK" in environment and ("MASTER_ADDR" in environment or JOB_FOLDER in environment):
+        number, count = int(environment["RANK"]), int(environment.get("WORLD_SIZE", "1"))
+    else:
+        return Rank()
+    return Rank(number, count, int(environment.get("LOCAL_RANK", number)))
+
+
+def this_rank() -> Rank:
+    rank = _from_torch()
+    if rank.count == 1 and (text := os.environ.get("TF_CONFIG")):
+        rank = _from_tf_config(text)
+    if rank.count > 1 and os.environ.setdefault(_OWNER, str(os.getpid())) != str(os.getpid()):
+        return Rank()
+    return rank
+
+
+def job_name() -> str:
+    """Return text that is the same on every rank of this job."""
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster")
+    return os.environ.get(JOB_SEED) or os.environ.get("TORCHELASTIC_RUN_ID") or repr(cluster)

@@ -1,0 +1,73 @@
+"""A checkpoint of several ranks is that of rank 0, and beside it what each of the others has that differs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fepipe._core.digest import digest
+from fepipe._core.keys import Declaration
+from fepipe._estimator._state import named, ops_in
+from fepipe._estimator._system import System
+from fepipe._estimator._team import pools
+from fepipe.backends._built import built
+from fepipe.schedule import _items_ever
+
+State = dict[str, Any]
+
+
+def _groups(state: State) -> dict[str, State]:
+    """Return the dicts of a run's state whose entries may differ from rank to rank."""
+    network = state["network"]
+    groups = {"place": state["place"], "traces": state["traces"], "pipeline_ops": state["pipeline_ops"]}
+    groups |= {"ops": network["ops"], "random": network["random"]}
+    return groups | {f"model {number}": model["weights"] for number, model in enumerate(network["models"])}
+
+
+def _without_weights(system: System, groups: dict[str, State]) -> dict[str, State]:
+    for number, model in enumerate(system.network.models):
+        weights, entries = built(model).backend.weights(model), groups[f"model {number}"]
+        groups[f"model {number}"] = {name: value for name, value in entries.items() if name not in weights}
+    return groups
+
+
+def of_all_ranks(system: System, state: State) -> State:
+    """Every rank must call it."""
+    if system._exchange is None:
+        return state
+    lead, *others = system._exchange.gather(_without_weights(system, _groups(state)))
+    only_lead = {name for name, trace in named(_items_ever(system.traces)).items() if trace._lead_only}  # type: ignore[attr-defined]
+
+    def changes(own: State, first: State) -> State:
+        names = (own.keys() | first.keys()) - only_lead
+        return {name: own.get(name) for name in sorted(names) if digest(own.get(name)) != digest(first.get(name))}
+
+    return state | {"ranks": [{group: changes(own[group], lead[group]) for group in lead} for own in others]}
+
+
+def _changed(entries: State, changes: Mapping[str, Any]) -> State:
+    return {
+        name: value for name, value in (entries | dict(changes)).items() if value is not None or name not in changes
+    }
+
+
+def _pooling(system: System) -> Iterator[tuple[str, str, Declaration]]:
+    groups = {"traces": [system._loop.monitor, *_items_ever(system.traces)], "ops": ops_in(system.network.ops)}
+    return ((group, name, owner) for group in groups for name, owner in named(groups[group]).items() if pools(owner))
+
+
+def take_own_part(system: System, state: State) -> bool:
+    """Turn a checkpoint into this rank's, in place. Return whether it came from as many ranks as there are now."""
+    groups = _groups(state)
+    everyone: Sequence[Mapping[str, State]] = [{group: {} for group in groups}, *state.pop("ranks", ())]
+    if len(everyone) == system.world_size:
+        for group, changes in everyone[system.rank].items():
+            own = _changed(groups[group], changes) if group != "place" else groups[group] | changes
+            groups[group].clear()
+            groups[group].update(own)
+        return True
+    for group, name, owner in _pooling(system):
+        states = [each for changes in everyone if (each := changes[group].get(name, groups[group].get(name)))]
+        if states:
+            groups[group][name] = owner._pooled(states[0], states[system.rank :: system.world_size])
+    if state["place"]["cursor"] is not None:
+        state["place"]["cursor"] = {"steps": state["counters"]["batch_idx"] - state["place"]["batches_before"]}
+    return False

@@ -1,0 +1,108 @@
+"""Keep the ranks' copies of the seed, the data and the models the same."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import warn
+from fepipe._core.digest import digest
+from fepipe._estimator._provenance import describe_data
+from fepipe._estimator._system import System
+from fepipe.backends._built import attach, built
+from fepipe.backends._exchange import Exchange
+from fepipe.backends._protocol import Model
+from fepipe.backends._shared import LAZY_SEED
+from fepipe.errors import ConfigError, DataError, RankError
+
+# Machines of different kinds may round differently.
+_DRIFT = 1e-4
+# Keras keeps a layer's generator among its buffers.
+_SEED = "seed_generator_state"
+
+
+def start_alike(system: System, exchange: Exchange) -> None:
+    pipeline, models = system.pipeline, system.network.models
+    lazy = [getattr(model, LAZY_SEED, None) for model in models]
+    everyone = exchange.gather({"seed": pipeline.seed, "lazy": lazy, "data": describe_data(pipeline)})
+    lead = everyone[0]
+    for rank, other in enumerate(everyone):
+        _compare_data(lead["data"], other["data"], rank, quiet=system.rank > 0)
+    pipeline._chosen_seed = lead["seed"]
+    pipeline._seed = None if pipeline._seed is None else lead["seed"]
+    for model, seed in zip(models, lead["lazy"], strict=True):
+        if seed is not None:
+            attach(model, **{LAZY_SEED: seed})
+    share_weights([model for model in models if not hasattr(model, LAZY_SEED)], exchange)
+
+
+def _compare_data(lead: dict[str, Any], other: dict[str, Any], rank: int, quiet: bool) -> None:
+    advice = "Every rank needs the whole of the same data: give each split, shuffle or random array a seed."
+    for name in lead.keys() | other.keys():
+        first, second = lead.get(name, {}), other.get(name, {})
+        if any(first.get(fact) != second.get(fact) for fact in ("length", "content")):
+            sizes = f"{first.get('length')} samples on rank 0 and {second.get('length')} on rank {rank}"
+            raise DataError(f"{name} is not the same on every rank: it has {sizes}, which differ. {advice}")
+        if first != second and not quiet:
+            warn(f"{name} seems to hold other samples on rank {rank} than on rank 0. {advice}")
+
+
+def share_weights(models: Sequence[Model], exchange: Exchange) -> None:
+    """Give every rank the weights and buffers of rank 0, unless it has them."""
+    for model in models:
+        backend = built(model).backend
+        state = backend.model_state(model)
+        forms, marks = zip(*exchange.gather([{k: np.shape(v) for k, v in state.items()}, digest(state)]), strict=True)
+        if any(form != forms[0] for form in forms):
+            raise ConfigError(f"{model.model_name!r} has other layers on some ranks than on rank 0.")
+        if len(set(marks)) > 1:
+            backend.load_model_state(model, exchange.from_lead(lambda state=state: state))  # type: ignore[misc]
+
+
+def _floats(model: Model, tensors: dict[str, Any]) -> dict[str, Any]:
+    dtype = built(model).backend.tensors.dtype
+    return {name: tensor for name, tensor in tensors.items() if "float" in dtype(tensor)}
+
+
+def average_buffers(models: Sequence[Model], exchange: Exchange) -> None:
+    """Batch norm's running statistics follow each rank's own samples. Counters become those of rank 0."""
+    backend = exchange.backend
+    buffers = [live for model in models for name, live in backend.buffers(model).items() if _SEED not in name]
+    if not buffers:
+        return
+    values = [np.array(backend.tensors.to_numpy(buffer)) for buffer in buffers]
+    marks = exchange.table(*(int(digest(value)[:12], 16) for value in values))
+    differing = np.flatnonzero((marks != marks[0]).any(0))
+    if len(differing):
+        shares = [1 / exchange.rank.count if value.dtype.kind == "f" else exchange.rank.number == 0 for value in values]
+        means = exchange.sum(np.concatenate([values[n].ravel().astype(np.float64) * shares[n] for n in differing]))
+        parts = np.split(means, np.cumsum([values[number].size for number in differing])[:-1])
+        for number, part in zip(differing, parts, strict=True):
+            backend.assign(buffers[number], part.reshape(values[number].shape).astype(values[number].dtype))
+
+
+def drift(models: Sequence[Model], exchange: Exchange) -> tuple[Model, str, str] | None:
+    """Return the first weight that differs between ranks, with its model, and what was measured."""
+    backend = exchange.backend
+    weights = [(model, *entry) for model in models for entry in _floats(model, backend.weights(model)).items()]
+    marks = np.zeros((exchange.rank.count, len(weights), 2))
+    for place, (_, _, weight) in enumerate(weights):
+        values = np.nan_to_num(backend.tensors.to_numpy(weight).ravel(), posinf=0, neginf=0).astype(np.float64)
+        # Signs that follow no pattern of the weights keep changes from cancelling out.
+        signs = np.resize(np.random.default_rng(0).choice([-1.0, 1.0], 1021), values.size)
+        marks[exchange.rank.number, place] = values @ signs, np.linalg.norm(values)
+    marks = exchange.sum(marks)
+    gaps = np.abs(marks - marks[0]).max(2) / (marks[:, :, 1].max(0) + 1e-30)
+    for place, rank in zip(*np.nonzero(gaps.T > _DRIFT), strict=True):
+        model, name, _ = weights[place]
+        gap = f"by about {gaps[rank, place]:.2%} of its size"
+        return model, name, f"The weight {name} of {model.model_name!r} differs between ranks 0 and {rank}, {gap}."
+    return None
+
+
+def require_no_drift(system: System, exchange: Exchange) -> None:
+    if found := drift(system.network.models, exchange):
+        raise RankError(
+            f"The replicas have drifted apart by step {system.global_step} (replicas-drifted). {found[2]} Look for an "
+            "op or Trace that changes weights, the learning rate or the optimizer on one rank, or from its own samples."
+        )

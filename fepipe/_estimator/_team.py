@@ -1,0 +1,156 @@
+"""What the loop does together with the other ranks of a job."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import warn
+from fepipe._core.digest import digest
+from fepipe._core.draws import stream_of
+from fepipe._core.keys import Declaration, title
+from fepipe._core.seeds import users_classes
+from fepipe._core.values import take_rows
+from fepipe._estimator._data import Data
+from fepipe._estimator._replicas import average_buffers, require_no_drift, start_alike
+from fepipe._estimator._system import System, plain
+from fepipe._estimator._trace import Trace, handlers
+from fepipe._estimator._wiring import Wiring
+from fepipe._pipeline._visits import Delivery
+from fepipe.backends._built import built
+from fepipe.backends._exchange import Exchange
+from fepipe.backends._registry import adapter
+from fepipe.errors import DataError
+from fepipe.ops._observing import Part
+from fepipe.ops.tensorop._step import own_batch
+
+COMMUNICATION = Part("communication", "exchange with the other ranks")
+_STEPS_CHECKED_FOR_DRIFT = 3
+
+
+def pools(owner: Declaration) -> bool:
+    return type(owner)._pooled is not Declaration._pooled
+
+
+class Team:
+    """One call of `fit` or `test`, as one rank sees it.
+
+    Attributes:
+        signal: the signal that some rank has been sent, or 0.
+    """
+
+    def __init__(self, system: System, exchange: Exchange) -> None:
+        self._system, self._exchange, self._models = system, exchange, system.network.models
+        self._stand_in: tuple[Wiring, Delivery] | None = None
+        self._steps = self.signal = 0
+        self._doubted: set[str] = set()
+
+    @contextmanager
+    def working(self, trains: bool) -> Iterator[None]:
+        system, exchange = self._system, self._exchange
+        exchange.watch = lambda: nullcontext() if system._observer is None else system._observer.watch(COMMUNICATION)
+        start_alike(system, exchange)
+        if trains:
+            self.draw_apart()
+        for model in self._models:
+            built(model).exchange = exchange
+        try:
+            yield
+        finally:
+            for model in self._models:
+                built(model).exchange = None
+
+    def draw_apart(self) -> None:
+        system = self._system
+        if system.rank:
+            seed = stream_of(system.pipeline.seed, "rank", system.rank, system._fit_number, system.global_step or 0)
+            adapter(self._exchange.backend, "cluster").draw_apart(self._models, seed % 2**31)
+
+    def any(self, condition: bool) -> bool:
+        return bool(self._exchange.table(condition).any())
+
+    def agree(self, *more: int) -> np.ndarray:
+        """A stop that any rank has asked for, or a signal that any has had, now holds for all."""
+        system = self._system
+        table = self._exchange.table(bool(system.stop_training), system._signal or 0, *more)
+        system.stop_training, self.signal = bool(table[:, 0].any()), int(table[:, 1].max())
+        return table[:, 2:]
+
+    def next_turn(self, deliveries: Iterator[Delivery], wiring: Wiring, fetch: Callable[..., Any]) -> Delivery | None:
+        """Return this rank's part of the next batch, or None when no rank has one. The part may have no samples."""
+        system = self._system
+        while True:
+            own = fetch(deliveries)
+            goes_on, sizes, wholes = self.agree(*((1, own.size, own.whole) if own else (0, 0, 0))).T
+            if system.stop_training or self.signal:
+                return None
+            if not goes_on.any():
+                if system._loop.place.cursor is None:
+                    self.stand_in(wiring)  # It says why there is no batch.
+                return None
+            if len(set(wholes[goes_on > 0])) > 1:
+                raise DataError(
+                    f"The ranks get different batches from the {system.mode} data, so they cannot share each one out. "
+                    "Seed its shuffling and its draws, in the same way on every rank."
+                )
+            if sizes.any():
+                break
+        self._exchange.sizes = int(sizes[system.rank]), int(sizes.sum())
+        if own is not None and own.size:
+            if self._stand_in is None or self._stand_in[0] is not wiring:
+                self._stand_in = wiring, replace(own, data=own_batch(own.data, None))
+            return own
+        stand_in = self.stand_in(wiring)
+        cursor = system._loop.place.cursor if own is None else own.cursor
+        return Delivery(own_batch(stand_in.data, None), 0, cursor, stand_in.source, 0, [])
+
+    def stand_in(self, wiring: Wiring) -> Delivery:
+        """A rank with no sample must still take the step, to apply the others' gradients. It counts for nothing."""
+        if self._stand_in is None or self._stand_in[0] is not wiring:
+            request = wiring.request(fit=self._system._fit_number, limit=1, inline=True, quiet=True, uncached=True)
+            with self._system.pipeline._peek(request) as deliveries:
+                first = next(deliveries)
+            first.data = take_rows(first.data, slice(max(2, first.size // self._system.world_size)))
+            self._stand_in = wiring, first
+        return self._stand_in[1]
+
+    @contextmanager
+    def counting_for_nothing(self) -> Iterator[None]:
+        restores = [self._exchange.backend.snapshot(model) for model in self._models]
+        yield
+        for restore in restores:
+            restore()
+
+    def after_training_step(self) -> None:
+        self._steps += 1
+        if self._steps <= _STEPS_CHECKED_FOR_DRIFT:
+            require_no_drift(self._system, self._exchange)
+
+    def settle_models(self) -> None:
+        """Make every rank evaluate, and leave behind, the same model."""
+        require_no_drift(self._system, self._exchange)
+        average_buffers(self._models, self._exchange)
+
+    def pool(self, traces: Sequence[Trace]) -> None:
+        """Give each metric what all the ranks have counted."""
+        pooling = [trace for trace in traces if pools(trace)]
+        everyone = self._exchange.gather([trace._pooled({}, [trace.state_dict()]) for trace in pooling])
+        for trace, states in zip(pooling, zip(*everyone, strict=True), strict=True):
+            trace.load_state_dict(trace._pooled(trace.state_dict(), states))
+
+    def doubt_own_metrics(self, traces: Sequence[Trace], data: Data) -> None:
+        """A user's Trace that adds up over batches has seen only this rank's samples."""
+        counting = (
+            trace for trace, _ in handlers(traces, "on_batch_end") if trace.inputs and users_classes(type(trace))
+        )
+        owners = {key: trace for trace in counting for key in trace.outputs if key in data.read_logs()}
+        everyone = self._exchange.gather({key: digest(plain(data[key])) for key in owners})
+        for key in owners.keys() - self._doubted if self._system.rank == 0 else ():
+            if len({marks.get(key) for marks in everyone}) > 1:
+                self._doubted.add(key)
+                warn(
+                    f"{title(owners[key])} gives another {key!r} on each rank, and the log has only that of rank 0. "
+                    "Merge what it counts with self.system.gather(...) in on_epoch_end."
+                )

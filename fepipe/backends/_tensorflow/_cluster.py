@@ -1,0 +1,88 @@
+"""Sums over the ranks of a job, on MultiWorkerMirroredStrategy: a ring on the CPU, and NCCL on GPUs.
+
+Models are not built in the strategy's scope. Plain variables can be saved, put back and updated inside a branch, as
+on one process, and the strategy only carries the sums.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fepipe._core.cluster import Rank
+from fepipe._core.draws import stream_of
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._tensorflow import _internals as internals
+from fepipe.errors import ConfigError
+
+FAILURES = tf.errors.OpError
+_strategies: list[Any] = []
+
+
+def join(rank: Rank) -> None:
+    if _strategies:
+        return
+    if "TF_CONFIG" not in os.environ:
+        raise ConfigError(
+            "This process is a rank of a torch job, but the model is a Keras one. Use `fepipe train FILE --nproc N`, "
+            "or set TF_CONFIG on each machine."
+        )
+    gpus = [] if os.environ.get("FEPIPE_DEVICE") == "cpu" else tf.config.list_physical_devices("GPU")
+    if rank.local >= len(gpus) > 1:
+        raise ConfigError(
+            f"Each rank needs a GPU of its own, and this machine has only {len(gpus)}. Start fewer ranks."
+        )
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if gpus else kinds.RING)
+    try:
+        tf.config.set_visible_devices([gpus[rank.local % len(gpus)]] if gpus else [], "GPU")
+        _strategies.append(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"TensorFlow can join a cluster only before its first op. Import fepipe before running any. ({error})"
+        ) from None
+
+
+@functools.cache
+def _adder(dtype: Any) -> Callable[[Tensor], Tensor]:
+    def add_up(flat: Tensor) -> Tensor:
+        return _strategies[0].reduce("SUM", flat, axis=None)
+
+    return tf.function(add_up, autograph=False).get_concrete_function(tf.TensorSpec([None], dtype))
+
+
+def sum_on_device(flat: Tensor) -> Tensor:
+    return _adder(flat.dtype)(flat)
+
+
+def sum_on_host(array: np.ndarray) -> np.ndarray:
+    return sum_on_device(tf.constant(array)).numpy()
+
+
+def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
+    """Ranks trace their graphs at different times, and TensorFlow pairs the sums in a graph by how it was traced."""
+    if tf.executing_eagerly():
+        return function(value)
+    like = tf.convert_to_tensor(like)
+    return tf.ensure_shape(tf.py_function(function, [value], like.dtype), like.shape)
+
+
+def split(flat: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
+    return tf.split(flat, [*(math.prod(weight.shape) for weight in weights), len(weights)])
+
+
+def shaped_like(flat: Tensor, weight: Any, own_gradient: Tensor | None) -> Tensor:
+    return tf.cast(tf.reshape(flat, weight.shape), weight.dtype)
+
+
+def draw_apart(models: Sequence[Model], seed: int) -> None:
+    """Give this rank its own dropout masks and noise."""
+    tf.random.set_seed(seed)
+    layers = (layer for model in models for layer in internals.layers_by_place(model).values())
+    states = [internals.global_seed_state(), *(state for layer in layers for state in internals.seed_states(layer))]
+    for number, state in enumerate(states):
+        state.assign(np.array([stream_of(seed, number) % 2**31, 0], state.dtype))

@@ -1,0 +1,67 @@
+"""Sums over the ranks of a job, on torch.distributed: Gloo on the CPU, and NCCL on GPUs."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+
+from fepipe._core.cluster import JOB_FOLDER, Rank
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.errors import ConfigError
+
+FAILURES = RuntimeError
+
+
+def join(rank: Rank) -> None:
+    if distributed.is_initialized():
+        return
+    if JOB_FOLDER not in os.environ and "MASTER_ADDR" not in os.environ:
+        raise ConfigError("TF_CONFIG describes a cluster, but the model is a torch one. Start it with torchrun.")
+    on_gpus = torch.cuda.is_available() and os.environ.get("FEPIPE_DEVICE") != "cpu"
+    if on_gpus:
+        if rank.local >= (gpus := torch.cuda.device_count()) > 1:
+            raise ConfigError(f"Each rank needs a GPU of its own, and this machine has only {gpus}. Start fewer ranks.")
+        torch.cuda.set_device(rank.local % gpus)
+    if JOB_FOLDER in os.environ:  # Meeting in a file opens no port beside Gloo's own.
+        store = distributed.FileStore(str(Path(os.environ[JOB_FOLDER], "rendezvous")), rank.count)
+    else:
+        store = next(distributed.rendezvous("env://", rank.number, rank.count))[0]
+        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+        store = distributed.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    engine = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    distributed.init_process_group(engine, store=store, rank=rank.number, world_size=rank.count)
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def sum_on_device(flat: Tensor) -> Tensor:
+    distributed.all_reduce(flat)
+    return flat
+
+
+def sum_on_host(array: np.ndarray) -> np.ndarray:
+    # A group that the user or Ray has made may have NCCL alone.
+    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+    return sum_on_device(torch.from_numpy(array).to(device)).cpu().numpy()
+
+
+def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
+    return function(value)
+
+
+def split(flat: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
+    return flat.split([*(weight.numel() for weight in weights), len(weights)])
+
+
+def shaped_like(flat: Tensor, weight: Any, own_gradient: Tensor | None) -> Tensor:
+    gradient = flat.view(weight.shape).to(weight.dtype)
+    return gradient.to_sparse(1) if own_gradient is not None and own_gradient.is_sparse else gradient
+
+
+def draw_apart(models: Sequence[Model], seed: int) -> None:
+    """Give this rank its own dropout masks and noise."""
+    torch.manual_seed(seed)
