@@ -20,6 +20,7 @@ from fepipe.ops.tensorop import CrossEntropy, LambdaOp, ModelOp, TensorOp, Updat
 from fepipe.traces import (
     Accuracy,
     BestModelSaver,
+    CheckTrace,
     CSVLogger,
     F1Score,
     LRScheduler,
@@ -197,7 +198,17 @@ def skipped_nan(backend):
     return define(backend, NumpyDataset(data), traces=[NaNTrace("skip", save_dir="capsules")])
 
 
+def with_no_trace_of_the_users(backend):
+    """The ranks then announce each batch a step ahead."""
+    estimator = define(
+        backend, NumpyDataset(columns(49, 0)), merge_grad=2, traces=[RestoreWizard("ahead", every_steps=4)]
+    )
+    estimator.traces = [trace for trace in estimator.traces if not isinstance(trace, Witness)]
+    return estimator
+
+
 SAME_AS_ONE_PROCESS = [
+    with_no_trace_of_the_users,
     augmented,
     one_sample_left,
     batch_smaller_than_the_job,
@@ -275,7 +286,7 @@ def nan_stops(backend):
 
 def drifting(backend):
     model = model_of(backend)
-    return define(backend, model=model, traces=[At(5, 1, lambda _: backends.set_lr(model, 0.5))])
+    return define(backend, model=model, traces=[At(5, 1, lambda _: backends.set_lr(model, 0.5)), CheckTrace(6)])
 
 
 def other_data_on_each_rank(backend):
@@ -335,13 +346,14 @@ def outcome(name, backend):
                 raise
             error = f"{type(failure).__name__}: {failure}"
     system, traces = estimator.system, {type(trace).__name__: trace for trace in estimator.traces}
+    witness = traces.get("Witness", Witness())
     return {
         "weights": {model.model_name: model._fepipe.backend.model_state(model) for model in estimator.network.models},
         "history": {
             mode: {key: dict(values) for key, values in keys.items()} for mode, keys in system.summary.history.items()
         },
-        "ids": traces["Witness"].ids,
-        "at_epoch_end": traces["Witness"].at_epoch_end,
+        "ids": witness.ids,
+        "at_epoch_end": witness.at_epoch_end,
         "read": getattr(estimator.pipeline.data["train"].get(""), "read", None),
         "reports": getattr(traces.get("NaNTrace"), "reports", None),
         "profile": getattr(traces.get("ProfileTrace"), "profile", None),

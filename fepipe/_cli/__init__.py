@@ -65,7 +65,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def run(words: list[str]) -> int:
     """Carry a command out, or start the ranks that will."""
     args = _parse(words)
-    quieten_tensorflow()
     if getattr(args, "device", None):
         os.environ["FEPIPE_DEVICE"] = args.device
     if this_rank().count > 1:
@@ -75,6 +74,7 @@ def run(words: list[str]) -> int:
         return 0
     elif (getattr(args, "nproc", None) or 1) > 1:
         return ranks.launch(words, args.nproc)
+    quieten_tensorflow()
     return args.execute(args) or 0
 
 

@@ -47,4 +47,5 @@ def quieten_tensorflow() -> None:
     """Do nothing if the user has chosen a log level."""
     if "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-        sys.meta_path.insert(0, _QuietImport())
+        # Behind any finder that waits for TensorFlow, which this one would otherwise pass by.
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _QuietImport())

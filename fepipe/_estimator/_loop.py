@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import runs_in, runs_on, title
 from fepipe._core.machine import keep_freed_memory
-from fepipe._core.seeds import users_classes
 from fepipe._core.values import take_rows
 from fepipe._estimator._data import Data
 from fepipe._estimator._divergence import Divergence
@@ -20,6 +20,7 @@ from fepipe._estimator._team import Team
 from fepipe._estimator._trace import Handler, Trace, handlers, in_order
 from fepipe._estimator._warmup import name_samples
 from fepipe._estimator._wiring import Wiring, active_traces, on_this_rank
+from fepipe._pipeline._passes import Pass
 from fepipe._pipeline._request import Request
 from fepipe._pipeline._visits import Delivery
 from fepipe.ops._observing import Part
@@ -178,7 +179,7 @@ class Loop:
         self.wiring = wiring = Wiring(system, self.monitored, system.mode, system.epoch_idx, system.ds_id)
         traces = [trace for trace in traces if runs_on(trace, system.ds_id)]
         self.request = wiring.request(fit=system._fit_number, steps=system.steps_per_epoch, share=system._share)
-        self._source = source = system.pipeline._open(self.request)
+        source = system.pipeline._open(self.request)
         system._batches = source.steps()
         self._notify(handlers(traces, "on_ds_begin"), Data())
         self._stop_if_asked()
@@ -188,13 +189,9 @@ class Loop:
             self.on_resume = None
         self._before, self._after = handlers(traces, "on_batch_begin"), handlers(traces, "on_batch_end")
         self.step, self._keys, self._every_key = self._new_step(wiring), None, set[str]()
-        # Agreeing before a step costs a round trip, and only a user's Trace would stop there.
-        team = self.team
-        self._stops_before = team is None or team.any(any(users_classes(type(trace)) for trace, _ in self._before))
         with closing(source.deliveries(place.cursor)) as deliveries:
-            while (
-                delivery := self._fetch(deliveries) if team is None else team.next_turn(deliveries, wiring, self._fetch)
-            ):
+            fetch, team = partial(self._fetch, source, deliveries), self.team
+            for delivery in iter(fetch, None) if team is None else team.turns(fetch, wiring, traces):
                 if source.keys != self._keys and (delivery.size or team is None):
                     self._keys, self._every_key = source.keys, set(wiring.check(source.keys)) - self.step.removed
                 self._batch(wiring, delivery)
@@ -202,9 +199,9 @@ class Loop:
         self._notify(handlers(traces, "on_ds_end"), self.dataset_logs)
         self._stop_if_asked()
 
-    def _fetch(self, deliveries: Iterator[Delivery]) -> Delivery | None:
+    def _fetch(self, source: Pass, deliveries: Iterator[Delivery]) -> Delivery | None:
         system = self.system
-        self._source.stopwatch = system._pipeline_stopwatch
+        source.stopwatch = system._pipeline_stopwatch
         with _UNOBSERVED if system._observer is None else system._observer.watch(WAITING):
             return next(deliveries, None)
 
@@ -222,7 +219,7 @@ class Loop:
         if self._before:
             data = Data(delivery.data, _dropped=self._every_key - wiring.plan.written)
             self._notify(self._listening(self._before, delivery), data)
-            if self._stops_before:
+            if self.team is None or self.team.stops_before_steps:
                 self._stop_if_asked()
             delivery.data |= data._written
             logs = data._logs

@@ -81,8 +81,8 @@ def average_buffers(models: Sequence[Model], exchange: Exchange) -> None:
             backend.assign(buffers[number], part.reshape(values[number].shape).astype(values[number].dtype))
 
 
-def drift(models: Sequence[Model], exchange: Exchange) -> tuple[Model, str, str] | None:
-    """Return the first weight that differs between ranks, with its model, and what was measured."""
+def drift(models: Sequence[Model], exchange: Exchange) -> tuple[str, str] | None:
+    """Return the name of the first weight that differs between ranks, and what was measured."""
     backend = exchange.backend
     weights = [(model, *entry) for model in models for entry in _floats(model, backend.weights(model)).items()]
     marks = np.zeros((exchange.rank.count, len(weights), 2))
@@ -96,13 +96,13 @@ def drift(models: Sequence[Model], exchange: Exchange) -> tuple[Model, str, str]
     for place, rank in zip(*np.nonzero(gaps.T > _DRIFT), strict=True):
         model, name, _ = weights[place]
         gap = f"by about {gaps[rank, place]:.2%} of its size"
-        return model, name, f"The weight {name} of {model.model_name!r} differs between ranks 0 and {rank}, {gap}."
+        return name, f"The weight {name} of {model.model_name!r} differs between ranks 0 and {rank}, {gap}."
     return None
 
 
 def require_no_drift(system: System, exchange: Exchange) -> None:
     if found := drift(system.network.models, exchange):
         raise RankError(
-            f"The replicas have drifted apart by step {system.global_step} (replicas-drifted). {found[2]} Look for an "
+            f"The replicas have drifted apart by step {system.global_step} (replicas-drifted). {found[1]} Look for an "
             "op or Trace that changes weights, the learning rate or the optimizer on one rank, or from its own samples."
         )

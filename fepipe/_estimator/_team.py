@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from fepipe._core.seeds import users_classes
 from fepipe._core.values import take_rows
 from fepipe._estimator._data import Data
 from fepipe._estimator._replicas import average_buffers, require_no_drift, start_alike
+from fepipe._estimator._state import ops_in, states_of
 from fepipe._estimator._system import System, plain
 from fepipe._estimator._trace import Trace, handlers
 from fepipe._estimator._wiring import Wiring
@@ -30,6 +30,11 @@ COMMUNICATION = Part("communication", "exchange with the other ranks")
 _STEPS_CHECKED_FOR_DRIFT = 3
 
 
+def _news(own: Delivery | None) -> tuple[int, int]:
+    """Whether this rank's pass goes on, and how many samples it has of the next batch."""
+    return (0, 0) if own is None else (1, own.size)
+
+
 def pools(owner: Declaration) -> bool:
     return type(owner)._pooled is not Declaration._pooled
 
@@ -39,12 +44,14 @@ class Team:
 
     Attributes:
         signal: the signal that some rank has been sent, or 0.
+        stops_before_steps: a Trace might stop at `on_batch_begin`, so the ranks must agree there too.
     """
 
     def __init__(self, system: System, exchange: Exchange) -> None:
         self._system, self._exchange, self._models = system, exchange, system.network.models
         self._stand_in: tuple[Wiring, Delivery] | None = None
         self._steps = self.signal = 0
+        self.stops_before_steps = False
         self._doubted: set[str] = set()
 
     @contextmanager
@@ -68,42 +75,56 @@ class Team:
             seed = stream_of(system.pipeline.seed, "rank", system.rank, system._fit_number, system.global_step or 0)
             adapter(self._exchange.backend, "cluster").draw_apart(self._models, seed % 2**31)
 
-    def any(self, condition: bool) -> bool:
-        return bool(self._exchange.table(condition).any())
-
     def agree(self, *more: int) -> np.ndarray:
         """A stop that any rank has asked for, or a signal that any has had, now holds for all."""
-        system = self._system
-        table = self._exchange.table(bool(system.stop_training), system._signal or 0, *more)
-        system.stop_training, self.signal = bool(table[:, 0].any()), int(table[:, 1].max())
+        return self._agreed(self._exchange.table(*self._wishes(), *more))
+
+    def _wishes(self) -> tuple[int, int]:
+        return bool(self._system.stop_training), self._system._signal or 0
+
+    def _agreed(self, table: np.ndarray) -> np.ndarray:
+        self._system.stop_training, self.signal = bool(table[:, 0].any()), int(table[:, 1].max())
         return table[:, 2:]
 
-    def next_turn(self, deliveries: Iterator[Delivery], wiring: Wiring, fetch: Callable[..., Any]) -> Delivery | None:
-        """Return this rank's part of the next batch, or None when no rank has one. The part may have no samples."""
-        system = self._system
-        while True:
-            own = fetch(deliveries)
-            goes_on, sizes, wholes = self.agree(*((1, own.size, own.whole) if own else (0, 0, 0))).T
-            if system.stop_training or self.signal:
-                return None
-            if not goes_on.any():
-                if system._loop.place.cursor is None:
-                    self.stand_in(wiring)  # It says why there is no batch.
-                return None
-            if len(set(wholes[goes_on > 0])) > 1:
-                raise DataError(
-                    f"The ranks get different batches from the {system.mode} data, so they cannot share each one out. "
-                    "Seed its shuffling and its draws, in the same way on every rank."
-                )
-            if sizes.any():
-                break
-        self._exchange.sizes = int(sizes[system.rank]), int(sizes.sum())
+    def turns(
+        self, fetch: Callable[[], Delivery | None], wiring: Wiring, traces: Sequence[Trace]
+    ) -> Iterator[Delivery]:
+        """Yield this rank's part of each batch, until no rank has one or all agree to stop. A part may be empty."""
+        system, exchange = self._system, self._exchange
+        users = [trace for trace in traces if users_classes(type(trace))]
+        needs = (
+            handlers(users, "on_batch_begin"),
+            handlers(users, "on_batch_end"),
+            states_of(ops_in(system.pipeline.ops)),
+        )
+        self.stops_before_steps, *others = exchange.table(*map(bool, needs)).max(0).astype(bool).tolist()
+        # Only a user's Trace stops after a batch. Without one, the next batch is announced a step ahead.
+        looks_ahead = not (self.stops_before_steps or any(others))
+        own = fetch()
+        news = self.agree(*_news(own), own.whole if own else 0)
+        if len(set(news[news[:, 0] > 0, 2])) > 1:
+            raise DataError(
+                f"The ranks get different batches from the {system.mode} data, so they cannot share each one out. "
+                "Seed its shuffling and its draws, in the same way on every rank."
+            )
+        while news[:, 0].any() and not (system.stop_training or self.signal):
+            if looks_ahead:
+                exchange.post(*self._wishes(), *_news(following := fetch()))
+            if total := int(news[:, 1].sum()):
+                exchange.sizes = int(news[system.rank, 1]), total
+                yield self._part(own, wiring)
+            own = following if looks_ahead else fetch()
+            news = self._agreed(exchange.collect()) if looks_ahead else self.agree(*_news(own))
+        if system._loop.place.cursor is None and not (system.stop_training or self.signal):
+            self.stand_in(wiring)  # It says why there is no batch.
+
+    def _part(self, own: Delivery | None, wiring: Wiring) -> Delivery:
         if own is not None and own.size:
             if self._stand_in is None or self._stand_in[0] is not wiring:
                 self._stand_in = wiring, replace(own, data=own_batch(own.data, None))
             return own
         stand_in = self.stand_in(wiring)
-        cursor = system._loop.place.cursor if own is None else own.cursor
+        cursor = self._system._loop.place.cursor if own is None else own.cursor
         return Delivery(own_batch(stand_in.data, None), 0, cursor, stand_in.source, 0, [])
 
     def stand_in(self, wiring: Wiring) -> Delivery:

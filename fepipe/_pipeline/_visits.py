@@ -64,7 +64,7 @@ class Order:
         return refs
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Delivery:
     """One batch, with what it was made from.
 

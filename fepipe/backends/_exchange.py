@@ -16,6 +16,7 @@ from fepipe.backends._protocol import Backend, Tensor
 from fepipe.backends._registry import adapter, get_backend
 from fepipe.errors import RankError
 
+_POSTED_NUMBERS = 4
 _torch_models: list[bool] = []
 
 
@@ -49,6 +50,8 @@ class Exchange:
         self._engine = adapter(backend, "cluster")
         self._engine.join(rank)
         self.sizes = 1, 1
+        self._posted: np.ndarray | None = None
+        self._arrived: np.ndarray | None = None
         self.watch: Callable[[], Any] = nullcontext
 
     @property
@@ -72,9 +75,21 @@ class Exchange:
 
     def table(self, *numbers: int) -> np.ndarray:
         """Return a row with these numbers from each rank."""
+        return self.sum(self._own_row(numbers))
+
+    def _own_row(self, numbers: Sequence[int]) -> np.ndarray:
         rows = np.zeros((self.rank.count, len(numbers)), np.int64)
         rows[self.rank.number] = numbers
-        return self.sum(rows)
+        return rows
+
+    def post(self, *numbers: int) -> None:
+        """Begin a `table` of four numbers below 2**24. It rides along with the next gradients, to save a round trip."""
+        self._posted, self._arrived = self._own_row(numbers), None
+
+    def collect(self) -> np.ndarray:
+        """End the table that was posted."""
+        posted, self._posted = self._posted, None
+        return self._arrived if posted is None else self.sum(posted)  # type: ignore[return-value]
 
     def gather(self, value: Any) -> list[Any]:
         """Return each rank's value. They travel in the stored format, so nothing that arrives is run as code."""
@@ -106,27 +121,26 @@ class Exchange:
             gradients: None where this rank has none. It stays None where no rank has one.
             samples: the gradients are sums over so many samples, rather than means over this rank's `share`.
         """
-        backend, tensors = self.backend, self.backend.tensors
-        dtype = "float64" if any(tensors.dtype(weight) == "float64" for weight in weights) else "float32"
-        dense = [
-            tensors.call("zeros_like", weight) if gradient is None else backend.dense(gradient)
-            for weight, gradient in zip(weights, gradients, strict=True)
-        ]
-        parts = [tensors.reshape(tensors.cast(gradient, dtype), [-1]) for gradient in dense]
-        present = [gradient is not None for gradient in gradients]
-        parts.append(tensors.constant(np.array(present, dtype), parts[0]))
-        parts += [] if samples is None else [tensors.reshape(tensors.cast(samples, dtype), [1])]
+        engine, present = self._engine, [gradient is not None for gradient in gradients]
+        # After the gradients come whether each is there, room for a posted table, and the samples.
+        count, riders = len(present), self.rank.count * _POSTED_NUMBERS
+        flat = engine.flattened(weights, gradients, [*present, *[0] * riders], samples)
+        first_rider = -riders - (samples is not None)
 
         def on_host(flat: Tensor) -> Tensor:
-            if samples is None:  # A rank with no samples has run on a stand-in, which need not even be finite.
-                flat = flat * self.share if self.share else tensors.call("zeros_like", flat)
-            return self._summed(self._engine.sum_on_device, flat)
+            posted, self._posted = self._posted, None
+            flat = engine.prepared(flat, self.share if samples is None else 1.0, posted, first_rider)
+            total = self._summed(engine.sum_on_device, flat)
+            if posted is not None:
+                arrived = self.backend.tensors.to_numpy(total[first_rider:])[:riders]
+                self._arrived = arrived.reshape(posted.shape).astype(np.int64)
+            return total
 
-        total = self._engine.outside_graph(on_host, flat := tensors.concat(parts, 0), like=flat)
-        *summed, anywhere = self._engine.split(total if samples is None else total[:-1] / total[-1], weights)
-        if tensors.has_value(total):
-            present = (tensors.to_numpy(anywhere) > 0).tolist()
+        total = engine.outside_graph(on_host, flat, like=flat)
+        *means, notes = engine.split(total if samples is None else total / total[-1], weights)
+        if self.backend.tensors.has_value(notes):
+            present = (self.backend.tensors.to_numpy(notes)[:count] > 0).tolist()
         return [
-            self._engine.shaped_like(mean, weight, gradient) if is_there else None
-            for mean, weight, gradient, is_there in zip(summed, weights, gradients, present, strict=True)
+            engine.shaped_like(mean, weight, gradient) if is_there else None
+            for mean, weight, gradient, is_there in zip(means, weights, gradients, present, strict=True)
         ]

@@ -7,9 +7,10 @@ from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.keys import Names
 from fepipe._estimator._data import Data
+from fepipe._estimator._replicas import drift
 from fepipe._estimator._trace import Trace
 from fepipe._pipeline._visits import Delivery
-from fepipe.debug._check._findings import CheckResult, Finding
+from fepipe.debug._check._findings import CheckResult, Finding, found
 from fepipe.debug._check._probe import Probe
 from fepipe.debug._check._running import ignored_codes, run_checks
 from fepipe.errors import ConfigError
@@ -57,6 +58,7 @@ class CheckTrace(Trace):
 
     def on_batch_end(self, data: Data) -> None:
         system, delivery = self.system, self.system._delivery
+        self._look_for_drift()
         if self._before is None or delivery is None or system.step_dropped:
             return
         if system.ds_id != self._ds_id:
@@ -79,8 +81,19 @@ class CheckTrace(Trace):
         self._due = (step // self.every_steps + 1) * self.every_steps
         probe = Probe(system, set(system._loop.monitored), system.epoch_idx, self._ds_id, gathered)
         self.result = run_checks([probe], self._ignore, cheap=True)
-        known = {finding.headline for found in self.findings.values() for finding in found}
-        for finding in (finding for finding in self.result.findings if finding.headline not in known):
+        self._tell(self.result.findings)
+
+    def _look_for_drift(self) -> None:
+        """Every rank must take part, so it goes by the step alone."""
+        system = self.system
+        is_due = (system.global_step or 0) % self.every_steps == 0 and "replicas-drifted" not in self._ignore
+        if system._exchange is not None and is_due and (drifted := drift(system.network.models, system._exchange)):
+            self._tell([found("replicas-drifted", drifted[1], layer=drifted[0].rpartition(".")[0])])
+
+    def _tell(self, findings: list[Finding]) -> None:
+        step = self.system.global_step or 0
+        known = {finding.headline for earlier in self.findings.values() for finding in earlier}
+        for finding in (finding for finding in findings if finding.headline not in known):
             self.findings.setdefault(step, []).append(finding)
             if self.action == "stop" and finding.level == "error":
                 raise ConfigError(f"At step {step}, CheckTrace found the {finding}")

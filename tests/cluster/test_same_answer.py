@@ -128,6 +128,7 @@ def test_a_ranks_capsule_replays_in_one_process(job):
 def test_replicas_that_drift_apart_end_the_run(job):
     for rank in job["drifting"]:
         assert "drifted apart by step 7" in rank["error"] and "between ranks 0 and 1" in rank["error"]
+        assert any("At step 6, CheckTrace found the error replicas-drifted" in each for each in rank["warnings"])
 
 
 def test_ranks_with_different_data_are_refused(job):

@@ -71,8 +71,24 @@ def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
     return tf.ensure_shape(tf.py_function(function, [value], like.dtype), like.shape)
 
 
+def flattened(weights: Sequence[Any], gradients: Sequence[Tensor | None], notes: list[int], samples: Any) -> Tensor:
+    dtype = "float64" if any(weight.dtype == "float64" for weight in weights) else "float32"
+    dense = (tf.zeros(w.shape) if g is None else g for w, g in zip(weights, gradients, strict=True))
+    parts = [*dense, np.array(notes, dtype), *([] if samples is None else [samples])]
+    return tf.concat([tf.reshape(tf.cast(tf.convert_to_tensor(part), dtype), [-1]) for part in parts], 0)
+
+
+def prepared(flat: Tensor, share: float, riders: np.ndarray | None, first_rider: int) -> Tensor:
+    """Weigh this rank's values, and put the riders in. A share of 0 also clears what is not finite."""
+    flat = flat * share if share else tf.zeros_like(flat)
+    if riders is None:
+        return flat
+    places = np.arange(riders.size)[:, None] + len(flat) + first_rider
+    return tf.tensor_scatter_nd_update(flat, places, riders.ravel().astype(flat.dtype.as_numpy_dtype))
+
+
 def split(flat: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
-    return tf.split(flat, [*(math.prod(weight.shape) for weight in weights), len(weights)])
+    return tf.split(flat, [*(math.prod(weight.shape) for weight in weights), -1])
 
 
 def shaped_like(flat: Tensor, weight: Any, own_gradient: Tensor | None) -> Tensor:

@@ -53,12 +53,30 @@ def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
     return function(value)
 
 
+def flattened(weights: Sequence[Any], gradients: Sequence[Tensor | None], notes: list[int], samples: Any) -> Tensor:
+    dtype = torch.float64 if any(weight.dtype is torch.float64 for weight in weights) else torch.float32
+    dense = (torch.zeros_like(w) if g is None else g.to_dense() for w, g in zip(weights, gradients, strict=True))
+    ending = torch.tensor(
+        [*notes, *([] if samples is None else [float(samples)])], dtype=dtype, device=weights[0].device
+    )
+    return torch.cat([*(gradient.reshape(-1) for gradient in dense), ending])
+
+
+def prepared(flat: Tensor, share: float, riders: np.ndarray | None, first_rider: int) -> Tensor:
+    """Weigh this rank's values, and put the riders in. A share of 0 also clears what is not finite."""
+    flat = flat.mul_(share) if share else flat.zero_()
+    if riders is not None:
+        flat[first_rider:][: riders.size] = torch.from_numpy(riders.ravel())
+    return flat
+
+
 def split(flat: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
-    return flat.split([*(weight.numel() for weight in weights), len(weights)])
+    sizes = [weight.numel() for weight in weights]
+    return flat.split_with_sizes([*sizes, len(flat) - sum(sizes)])
 
 
 def shaped_like(flat: Tensor, weight: Any, own_gradient: Tensor | None) -> Tensor:
-    gradient = flat.view(weight.shape).to(weight.dtype)
+    gradient = flat.view_as(weight).to(weight.dtype)
     return gradient.to_sparse(1) if own_gradient is not None and own_gradient.is_sparse else gradient
 
 

@@ -35,6 +35,8 @@ def as_array(value: Any) -> np.ndarray | None:
     convertible = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
     if not (convertible or isinstance(value, Number | list | tuple)):
         return None
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # NumPy has no such type.
+        value = value.float()
     try:
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
