@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.files import is_library_file
-from fepipe._core.seeds import reachable_from, users_classes
+from fepipe._core.users_code import reachable_from, users_classes
 
 _PLAIN = (str, bytes, int, float, complex, type(None), PurePath, enum.Enum, np.dtype, range, re.Pattern)
 _DEEPEST = 12

@@ -1,4 +1,4 @@
-"""Write files so that they appear whole or not at all, and tell where the cache and libraries' code are."""
+"""Paths: read one as an argument, replace its file whole or not at all, and find the cache and libraries' code."""
 
 import os
 import site
@@ -6,6 +6,9 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from fepipe.errors import ConfigError
 
 PathLike = str | os.PathLike[str]
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -47,3 +50,11 @@ def cache_folder() -> Path:
     """Return where downloads and compiled kernels are kept: $FEPIPE_CACHE, or fepipe in the user's cache."""
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("FEPIPE_CACHE") or shared / "fepipe").expanduser()
+
+
+def path_argument(name: str, value: Any) -> Path:
+    """Return a path argument as an absolute path, which a later change of directory does not move."""
+    try:
+        return Path(value).expanduser().absolute()
+    except TypeError:
+        raise ConfigError(f"{name} must be a path, but is {value!r}.") from None

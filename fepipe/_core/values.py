@@ -42,6 +42,11 @@ def is_from(library: str, value: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
 
 
+def is_a(value: Any, package: str, name: str) -> bool:
+    """Test a type by name, so that its package need not be imported."""
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+
+
 def batch_length(batch: Mapping[str, Any]) -> int:
     """Return the number of samples in a batch: the leading size that most of its values have."""
     shapes: list[Any] = [

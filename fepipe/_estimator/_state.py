@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.blame import add_context, warn
+from fepipe._core.generators import Generators
 from fepipe._core.keys import Declaration, title
-from fepipe._core.seeds import Generators
 from fepipe._core.values import map_leaves
 from fepipe._estimator._monitor import Monitor
 from fepipe._estimator._place import Place

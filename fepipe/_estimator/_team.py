@@ -10,7 +10,7 @@ from fepipe._core.blame import warn
 from fepipe._core.digest import digest
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import Declaration, title
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import take_rows
 from fepipe._estimator._data import Data
 from fepipe._estimator._replicas import average_buffers, require_no_drift, start_alike
@@ -91,14 +91,14 @@ class Team:
     ) -> Iterator[Delivery]:
         """Yield this rank's part of each batch, until no rank has one or all agree to stop. A part may be empty."""
         system, exchange = self._system, self._exchange
-        users = [trace for trace in traces if users_classes(type(trace))]
+        stoppers = [trace for trace in traces if trace._may_stop or users_classes(type(trace))]
         needs = (
-            handlers(users, "on_batch_begin"),
-            handlers(users, "on_batch_end"),
+            handlers(stoppers, "on_batch_begin"),
+            handlers(stoppers, "on_batch_end"),
             states_of(ops_in(system.pipeline.ops)),
         )
         self.stops_before_steps, *others = exchange.table(*map(bool, needs)).max(0).astype(bool).tolist()
-        # Only a user's Trace stops after a batch. Without one, the next batch is announced a step ahead.
+        # The next batch is announced a step ahead, unless a Trace may stop before it or an op's state would run ahead.
         looks_ahead = not (self.stops_before_steps or any(others))
         own = fetch()
         news = self.agree(*_news(own), own.whole if own else 0)
@@ -122,6 +122,8 @@ class Team:
         if own is not None and own.size:
             if self._stand_in is None or self._stand_in[0] is not wiring:
                 self._stand_in = wiring, replace(own, data=own_batch(own.data, None))
+            return own
+        if own is not None and own.data:  # It was cut from a whole batch, and has brought its stand-in along.
             return own
         stand_in = self.stand_in(wiring)
         cursor = self._system._loop.place.cursor if own is None else own.cursor

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
 from fepipe._core.blame import add_context
 from fepipe._core.draws import substreams
+from fepipe._core.generators import generators_kept, seed_generators
 from fepipe._core.keys import title
 from fepipe._core.values import map_leaves
 from fepipe._pipeline._plan import Plan, is_hidden
@@ -66,8 +66,8 @@ def finish_batch(
     other_keys: Sequence[str] = (),
 ) -> tuple[dict[str, Any] | FilteredData, list[str]]:
     """Return the batch as the plan's last op leaves it, and every key that it could have held."""
-    with seeds.generators_kept(generator for node in walk(plan.on_batches) for generator in node.generators):
-        seeds.seed_generators(stream, [])
+    with generators_kept(generator for node in walk(plan.on_batches) for generator in node.generators):
+        seed_generators(stream, [])
         batch = make_batch(plan, columns, count, stacked, name_sample)
         keys = plan.keys_after_batching(batch if plan.batch.collate_fn else {*batch, *other_keys})
         rows = Rows.of(batch, stream, whole_batch=True)

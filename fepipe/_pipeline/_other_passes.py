@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
+from fepipe._core.generators import generators_kept, private_generators, seed_generators
 from fepipe._core.values import batch_length, map_leaves
 from fepipe._pipeline._passes import Deliveries, Pass
 from fepipe._pipeline._request import Request
@@ -86,11 +86,11 @@ class LoaderPass:
     def deliveries(self, cursor: Any = None) -> Deliveries:
         cursor = cursor["steps"] if isinstance(cursor, Mapping) else cursor
         items, position, keep = self._items(), 0, self._request.keep
-        private = seeds.private_generators(self._loader, depth=2)
+        private = private_generators(self._loader, depth=2)
         for number in itertools.islice(itertools.count(), self._most_steps):
             # A DataLoader shuffles and seeds its workers from the global generators, so this makes it repeat.
-            with seeds.generators_kept(private):
-                seeds.seed_generators(self.order.stream("batch", number), private)
+            with generators_kept(private):
+                seed_generators(self.order.stream("batch", number), private)
                 item = next(items, _END)
             if item is _END:
                 break

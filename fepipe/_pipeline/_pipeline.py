@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from fepipe._core import checks, seeds
+from fepipe._core.generators import generators_kept
 from fepipe._core.keys import Names, parse_keys
 from fepipe._core.seeds import SampleRef
 from fepipe._pipeline import _scan, _speed
@@ -154,7 +155,7 @@ class Pipeline(PassOpener):
             for name in self._selected(each, epoch, ""):
                 request = Request(each, epoch, name, shuffle=False, peek=True, skip_errors=True)
                 # Importing Rich, for the progress bar, draws from `random`.
-                with self._looking(request), seeds.generators_kept():
+                with self._looking(request), generators_kept():
                     source = self._open(request)
                     found += [_scan.scan(inner, verbose) for inner in getattr(source, "passes", [source])]
         report = _scan.ScanReport(found)

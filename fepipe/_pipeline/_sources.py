@@ -8,7 +8,7 @@ import numpy as np
 
 from fepipe._core.blame import quoted
 from fepipe._core.keys import check_ds_id
-from fepipe._core.values import looks_like_path
+from fepipe._core.values import is_a, looks_like_path
 from fepipe.datasets import ExtendDataset, InterleaveDataset, LabeledDirDataset
 from fepipe.datasets._base import ColumnDataset, Dataset
 from fepipe.datasets._memory import as_dataset
@@ -27,11 +27,6 @@ ROW = HIDDEN + "row"
 FILE, BETWEEN_FILES = HIDDEN + "file", "\0"
 
 
-def _is_a(value: Any, package: str, name: str) -> bool:
-    """Test a type by name, so that its package need not be imported."""
-    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
-
-
 def is_loader(source: Any) -> bool:
     """Tell whether a source gives ready batches, as a DataLoader and a tf.data.Dataset do."""
     return not (hasattr(source, "__len__") and hasattr(source, "__getitem__"))
@@ -41,7 +36,7 @@ def named_sources(argument: str, data: Any) -> dict[str, Any]:
     """Check one of a Pipeline's data arguments, and return it as {ds_id: source or Scheduler}."""
     if not isinstance(data, Mapping):
         return {} if data is None else {"": _checked(argument, data)}
-    if argument == "train_data" and _is_a(data, "", "DatasetDict") and len(data) > 1:
+    if argument == "train_data" and is_a(data, "", "DatasetDict") and len(data) > 1:
         raise ConfigError(
             f"train_data is a DatasetDict, so all of {quoted(data)} would be trained on. Choose one split, as in "
             "data['train'], or pass dict(data) to train on all."
@@ -76,7 +71,7 @@ def _checked(argument: str, source: Any) -> Any:
             f"{argument} is a {type(source).__name__} of datasets. Take it apart, as in `train, evaluation = "
             "mnist.load_data()`, or join the datasets with CombinedDataset."
         )
-    if _is_a(source, "", "IterableDataset"):
+    if is_a(source, "", "IterableDataset"):
         raise ConfigError(
             f"{argument} is an IterableDataset, whose samples have no index. Wrap it in "
             "GeneratorDataset(iter(dataset), samples_per_epoch), or in a DataLoader that makes batches."

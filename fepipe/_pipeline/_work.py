@@ -11,9 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of, substreams, tally
+from fepipe._core.generators import (
+    Generators,
+    drawn_since_seeding,
+    generators_kept,
+    private_generators,
+    seed_generators,
+)
 from fepipe._pipeline import _sources as sources
 from fepipe._pipeline._plan import Recipe, Stage, is_hidden
 from fepipe._pipeline._sources import FILE, POSITION, ROW
@@ -49,8 +55,8 @@ class Job:
         return self.dataset is None and self.recipe.is_pure
 
     @cached_property
-    def generators(self) -> seeds.Generators:
-        return [] if self.dataset is None else seeds.private_generators(self.dataset)
+    def generators(self) -> Generators:
+        return [] if self.dataset is None else private_generators(self.dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.recipe, self.dataset, self.keys, self.skip_errors, self.fuser)
@@ -135,7 +141,7 @@ class _NoDraws:
         before = tally.draws
         with nullcontext() if self._inner is None else self._inner.watch(part, node, store):
             yield
-        if node and (tally.draws > before or (not is_pure(node.op) and seeds.drawn_since_seeding())):
+        if node and (tally.draws > before or (not is_pure(node.op) and drawn_since_seeding())):
             raise ConfigError(
                 f"{node} is random, and a Cache comes after it, so every epoch would see the same draws. "
                 "Move the Cache before that op."
@@ -167,7 +173,7 @@ class Work:
 
     def run(self) -> Chunk:
         start, job = time.perf_counter(), self._job
-        with nullcontext() if job.is_pure else seeds.generators_kept(self._private_generators()):
+        with nullcontext() if job.is_pure else generators_kept(self._private_generators()):
             pieces = iter([self._task.rows]) if job.dataset is None else self._load()
             if job.recipe.cached:
                 pieces = self._meet_cache(self._through(job.recipe.cached, pieces))
@@ -179,10 +185,10 @@ class Work:
         return self._chunk
 
     def load_only(self) -> tuple[list[Rows], Chunk]:
-        with seeds.generators_kept(self._job.generators):
+        with generators_kept(self._job.generators):
             return list(self._load()), self._chunk
 
-    def _private_generators(self) -> seeds.Generators:
+    def _private_generators(self) -> Generators:
         impure = [node for node in walk(self._job.recipe.nodes) if not is_pure(node.op)]
         return [*self._job.generators, *(generator for node in impure for generator in node.generators)]
 
@@ -223,7 +229,7 @@ class Work:
             if position >= self._stop_at:
                 break
             self._signal(position, -1)
-            seeds.seed_generators(stream ^ _DATASET_STREAM, job.generators)
+            seed_generators(stream ^ _DATASET_STREAM, job.generators)
             try:
                 with self._watching(LOADING, None):
                     loaded, grouped = sources.load(job.dataset, *self._task.items[position], job.keys)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from fepipe._core import checks, files
 from fepipe._core.blame import did_you_mean
-from fepipe._core.files import PathLike, replacing
+from fepipe._core.files import PathLike, path_argument, replacing
 from fepipe.backends import _registry
 from fepipe.backends._built import built, current_optimizer
 from fepipe.backends._protocol import Backend, Model
@@ -82,14 +82,6 @@ def weights_file(model: Model, save_dir: PathLike, name: str, save_architecture:
     if not isinstance(name, str) or not name or set(name) & set("/\\"):
         raise ConfigError(f"{user} needs a plain file name, with no slash, but got {name!r}. Put folders in save_dir.")
     return path_argument("save_dir", save_dir) / f"{name}{ending}"
-
-
-def path_argument(name: str, value: Any) -> Path:
-    """Return a path argument as an absolute path, which a later change of directory does not move."""
-    try:
-        return Path(value).expanduser().absolute()
-    except TypeError:
-        raise ConfigError(f"{name} must be a path, but is {value!r}.") from None
 
 
 def _optimizer_file(adapter: ModelAdapter, weights: Path) -> Path:

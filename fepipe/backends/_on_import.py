@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from fepipe._core.seeds import generators_kept
+from fepipe._core.generators import generators_kept
 from fepipe.backends._registry import PACKAGES
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fepipe._core.cluster import this_rank
 from fepipe._core.values import map_leaves
-from fepipe.backends._protocol import LayerWrapper
+from fepipe.backends._protocol import Backend, LayerWrapper, Restore
 from fepipe.errors import CheckpointError, ConfigError
 
 OPTIMIZER_NAMES = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
@@ -86,3 +86,14 @@ def require_same_entries(shapes: Mapping[str, Any], state: Mapping[str, Any]) ->
     if differences:
         more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise CheckpointError(f"The model has changed: {', '.join(differences[:5])}{more}.")
+
+
+def saved_variables(backend: Backend, variables: Sequence[Any]) -> Restore:
+    """Copy variables, and return what puts them back. It works inside a graph."""
+    copies = [backend.copy(variable) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, copies, strict=True):
+            backend.assign(variable, value)
+
+    return restore

@@ -9,11 +9,11 @@ from typing import Any
 
 from fepipe._core import store
 from fepipe._core.blame import warn
-from fepipe._core.files import PathLike
+from fepipe._core.files import PathLike, path_argument
 from fepipe._core.keys import to_list
 from fepipe._core.values import map_leaves
 from fepipe._estimator import _estimator, _state, _system
-from fepipe._estimator._loop import Place
+from fepipe._estimator._place import Place
 from fepipe._network import _build
 from fepipe._pipeline import _loader, _pipeline
 from fepipe.backends import _models
@@ -73,11 +73,11 @@ class System(_system.System):
             "network": _state.network_state(self.network),
             "owners": _state.states_of(self._owners()),
         }
-        store.save(_models.path_argument("save_dir", save_dir) / _STATE_FILE, state, "system state")
+        store.save(path_argument("save_dir", save_dir) / _STATE_FILE, state, "system state")
 
     def load_state(self, load_dir: PathLike) -> None:
         """Read what `save_state` wrote. Called in `on_begin`, it makes `fit` go on with the next epoch."""
-        state = store.load(_models.path_argument("load_dir", load_dir) / _STATE_FILE, "system state")
+        state = store.load(path_argument("load_dir", load_dir) / _STATE_FILE, "system state")
         _state.load_network_state(self.network, state["network"])
         _state.load_states(self._owners(), state["owners"])
         _state.load_history(self, state)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import generators_kept, private_generators, seed_generators
+from fepipe._core.generators import generators_kept, private_generators, seed_generators
 from fepipe.datasets._summary import DatasetSummary, summarize_sample
 from fepipe.errors import ConfigError
 

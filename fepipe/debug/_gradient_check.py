@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.seeds import generators_kept
+from fepipe._core.generators import generators_kept
 from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe.backends._float64 import in_float64
 from fepipe.backends._primitives import Call, Watch, watching

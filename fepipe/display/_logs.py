@@ -16,7 +16,7 @@ from fepipe.backends._conversion import to_numpy
 from fepipe.display._output import present
 from fepipe.errors import ConfigError, DataError
 
-_BOOKKEEPING = {"epoch", "logging_interval", "num_device", "seed"}
+BOOKKEEPING = {"epoch", "logging_interval", "num_device", "seed"}
 _DASHES = {"train": "-", "eval": "--", "test": ":"}
 _MARKERS = {"train": ".", "eval": "o", "test": "D"}
 _MOST_COLUMNS = 3
@@ -52,14 +52,14 @@ def visualize_logs(
     for number, run in enumerate(runs):
         names = [other.name for other in runs]
         name = run.name if run.name and names.count(run.name) == 1 else f"{run.name or 'run'} {number + 1}"
-        for mode, key, points in _curves(run.history):
+        for mode, key, points in curves_of(run.history):
             metric, _, ds_id = key.partition("|")
             label = " ".join(filter(None, (name if len(runs) > 1 else "", mode, ds_id)))
             panels[metric].append((label, mode, points))
     for metric in to_list(include_metrics):
         if metric not in panels:
             raise ConfigError(f"No run logged {metric!r}. Keys: {quoted(panels)}.{did_you_mean(metric, panels)}")
-    chosen = sorted((set(to_list(include_metrics)) or set(panels) - _BOOKKEEPING) - set(to_list(ignore_metrics)))
+    chosen = sorted((set(to_list(include_metrics)) or set(panels) - BOOKKEEPING) - set(to_list(ignore_metrics)))
     if not chosen:
         raise DataError(f"There is nothing to plot. Numbers that were logged: {quoted(panels)}.")
 
@@ -71,7 +71,7 @@ def visualize_logs(
         for place, metric in enumerate(chosen, 1):
             axes = figure.add_subplot(rows, columns, place)
             for label, mode, points in panels[metric]:
-                _plot(axes, label, mode, points, colours.setdefault(label, f"C{len(colours)}"), smooth_factor)
+                plot_curve(axes, label, mode, points, colours.setdefault(label, f"C{len(colours)}"), smooth_factor)
             axes.set_title(_pretty(metric) if pretty_names else metric, parse_math=False)
             axes.set_xlabel("step")
             axes.locator_params("x", integer=True, min_n_ticks=1)
@@ -81,7 +81,7 @@ def visualize_logs(
     present(draw, save_path, verbose)
 
 
-def _curves(history: Any) -> Iterator[tuple[str, str, np.ndarray]]:
+def curves_of(history: Any) -> Iterator[tuple[str, str, np.ndarray]]:
     """Yield the mode, key and rows of (step, low, value, high) of every key that holds single numbers."""
     for mode, keys in history.items():
         for key, values in keys.items():
@@ -98,7 +98,7 @@ def _interval(value: Any) -> list[float] | None:
         return None
 
 
-def _plot(axes: Any, label: str, mode: str, points: np.ndarray, colour: str, smoothing: float) -> None:
+def plot_curve(axes: Any, label: str, mode: str, points: np.ndarray, colour: str, smoothing: float) -> None:
     steps, low, values, high = points.T
     broken = ~np.isfinite(values)
     label = label.replace("$", r"\$") + (f": {values[0]:.4g}" if len(values) == 1 else "")

@@ -38,7 +38,7 @@ def present(
     checks.number("scale", scale, 0.1, 100)
     if save_path is not None:
         _save(draw, Path(save_path).expanduser(), verbose, scale)
-    elif _in_notebook() and not interactive:
+    elif in_notebook() and not interactive:
         from IPython.display import Image, display
 
         display(Image(render(draw, "png", scale)))
@@ -60,7 +60,7 @@ def _save(draw: Draw, path: Path, verbose: bool, scale: float) -> None:
         print(f"Saved {path}")
 
 
-def _in_notebook() -> bool:
+def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from fepipe._core import seeds
 from fepipe._core.blame import add_context, did_you_mean, quoted
 from fepipe._core.draws import stream_of
+from fepipe._core.generators import Generators, private_generators
 from fepipe._core.keys import Declaration, require_initialised, runs_in, runs_on, title, to_list
 from fepipe.errors import ConfigError, MissingKeyError, OutputError
 from fepipe.ops._observing import Observer, Part
@@ -41,8 +41,8 @@ class Node:
         return {name: value for name, value in vars(self).items() if name != "generators"}
 
     @cached_property
-    def generators(self) -> seeds.Generators:
-        return seeds.private_generators(self.op)
+    def generators(self) -> Generators:
+        return private_generators(self.op)
 
     def argument(self, values: list[Any]) -> Any:
         """Shape the input values as `forward` takes them."""

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.blame import warn
-from fepipe._core.files import PathLike, flush_to_disk, replacing
+from fepipe._core.files import PathLike, flush_to_disk, path_argument, replacing
 from fepipe._core.keys import EVERY_KEY, Names, parse_keys
 from fepipe._estimator._data import Data
 from fepipe._estimator._state import storable
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import Trace, base_key
-from fepipe.backends._models import path_argument
 from fepipe.errors import ConfigError, ShapeError
 from fepipe.traces._saving import make_folder
 from fepipe.traces._unseen import Unseen

@@ -7,13 +7,12 @@ from contextlib import ExitStack
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
-from fepipe._core.files import PathLike
+from fepipe._core.files import PathLike, path_argument
 from fepipe._core.keys import Names
 from fepipe._estimator._data import Data
 from fepipe._estimator._trace import Trace
 from fepipe.backends._built import built
 from fepipe.backends._conversion import to_number
-from fepipe.backends._models import path_argument
 from fepipe.backends._protocol import Model
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
 from fepipe.debug._diagnostics._hooks import Hooks, InfCheck
@@ -61,7 +60,7 @@ class DiagnosticsTrace(_HookingTrace):
         summary: its DiagnosticsSummary, once the steps are collected.
     """
 
-    _lead_only = True
+    _lead_only = _may_stop = True
 
     def __init__(
         self,

@@ -7,12 +7,11 @@ from typing import Any
 from fepipe import display
 from fepipe._core import checks
 from fepipe._core.blame import quoted, warn
-from fepipe._core.files import PathLike
+from fepipe._core.files import PathLike, path_argument
 from fepipe._core.keys import Names, title, to_list
 from fepipe._estimator._data import Data
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._trace import Trace
-from fepipe.backends._models import path_argument
 from fepipe.display._displays import Display
 from fepipe.display._output import FORMATS
 from fepipe.errors import ConfigError

@@ -10,7 +10,7 @@ from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._trace import Trace
 from fepipe.debug._report._page import Report, page_path
 from fepipe.debug._report._run import first_line
-from fepipe.display._output import _in_notebook
+from fepipe.display._output import in_notebook
 from fepipe.traces._saving import make_folder
 
 
@@ -59,7 +59,7 @@ class ReportTrace(Trace):
         report.save(self.path)
         if self.system.log_steps is not None:
             print(f"Saved {self.path}", flush=True)
-        if self.show and _in_notebook():
+        if self.show and in_notebook():
             from IPython.display import display
 
             display(report)

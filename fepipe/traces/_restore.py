@@ -9,7 +9,7 @@ from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.blame import add_context, warn
-from fepipe._core.files import PathLike
+from fepipe._core.files import PathLike, path_argument
 from fepipe._core.keys import title
 from fepipe._estimator import _provenance as provenance
 from fepipe._estimator._data import Data
@@ -29,7 +29,6 @@ from fepipe._estimator._trace import Trace, handlers
 from fepipe._estimator._warmup import warm_up
 from fepipe._estimator._wiring import active_traces
 from fepipe.backends._built import built
-from fepipe.backends._models import path_argument
 from fepipe.backends._primitives import Call, Watch, watching
 from fepipe.errors import CheckpointError
 from fepipe.schedule import _items_ever

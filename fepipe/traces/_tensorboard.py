@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.files import PathLike, flush_to_disk
+from fepipe._core.files import PathLike, flush_to_disk, path_argument
 from fepipe._core.keys import MODES, Names, parse_keys
 from fepipe._estimator._data import Data
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import Trace
 from fepipe.backends import to_number
 from fepipe.backends._built import built
-from fepipe.backends._models import path_argument
 from fepipe.display._contents import read_image, to_unit_range
 from fepipe.display._displays import Display
 from fepipe.errors import ConfigError

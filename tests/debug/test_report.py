@@ -294,7 +294,7 @@ def test_wrong_arguments(tmp_path):
 
 def test_a_notebook_shows_it_in_a_sandboxed_frame(tmp_path, monkeypatch):
     shown = []
-    monkeypatch.setattr("fepipe.traces._report._in_notebook", lambda: True)
+    monkeypatch.setattr("fepipe.traces._report.in_notebook", lambda: True)
     monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=shown.append))
     small([ReportTrace(tmp_path / "shown.html"), ReportTrace(tmp_path / "quiet.html", show=False)]).fit()
     ((tag, attributes),) = Page(shown.pop()._repr_html_()).tags

@@ -14,11 +14,11 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.cluster import this_rank
-from fepipe._core.seeds import generators_kept
+from fepipe._core.generators import generators_kept
 from fepipe.backends._built import built
 from fepipe.backends._exchange import is_torch_job
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
-from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries, saved_variables
 from fepipe.backends._tensorflow import _cluster
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._graph import Graph
@@ -37,16 +37,6 @@ if "TF_CONFIG" in os.environ and this_rank().count > 1 and not is_torch_job():
 
 def _values(tensor: Tensor) -> Tensor:
     return tensor.values if isinstance(tensor, tf.IndexedSlices) else tf.convert_to_tensor(tensor)
-
-
-def _saved(variables: Sequence[Any]) -> Restore:
-    copies = [tf.identity(internals.stored(variable)) for variable in variables]
-
-    def restore() -> None:
-        for variable, value in zip(variables, copies, strict=True):
-            variable.assign(value)
-
-    return restore
 
 
 class TensorflowBackend:
@@ -186,7 +176,7 @@ class TensorflowBackend:
                 tf.function(call, autograph=False).get_concrete_function()
         object.__delattr__(model, LAZY_SEED)
         for trial in self._trials:
-            trial.callback(_saved([variable for variable in model.variables if id(variable) not in known]))
+            trial.callback(saved_variables(self, [internals.stored(v) for v in model.variables if id(v) not in known]))
 
     def penalties(self, model: Model) -> list[Tensor]:
         return model.losses
@@ -283,7 +273,8 @@ class TensorflowBackend:
 
     def snapshot(self, model: Model, weights: bool = False, optimizer: Any = None) -> Restore:
         variables = model.variables if weights else list(self.buffers(model).values())
-        return _saved([*variables, *(optimizer.variables if optimizer is not None else ())])
+        slots = optimizer.variables if optimizer is not None else ()
+        return saved_variables(self, [internals.stored(variable) for variable in (*variables, *slots)])
 
     def before_attempt(self, model: Model) -> Restore:
         return self.snapshot(model)

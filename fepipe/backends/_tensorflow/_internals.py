@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fepipe._core.seeds import generators_kept
+from fepipe._core.generators import generators_kept
 from fepipe.backends._shared import private_part
 
 _of_keras = partial(private_part, f"Keras {keras.__version__}")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fepipe._core import checks
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import leaves
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._torch import _internals as internals

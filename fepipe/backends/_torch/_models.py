@@ -33,7 +33,7 @@ def _write(state: Any, path: Path) -> None:
         raise CheckpointError(f"The state holds {', '.join(unsafe)}, which only a pickle can. Keep it in tensors.")
 
 
-def _read(path: Path) -> Any:
+def read_state(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
@@ -60,7 +60,7 @@ def write_weights(model: Model, path: Path) -> None:
 
 
 def read_weights(model: Model, path: Path) -> bool:
-    state, live = _read(path), model.state_dict(keep_vars=True)
+    state, live = read_state(path), model.state_dict(keep_vars=True)
     if not isinstance(state, Mapping):
         raise CheckpointError(f"It holds a {type(state).__name__}, not a state dict.")
     if state.keys().isdisjoint(live):  # DataParallel and torch.compile put a prefix on every name.
@@ -85,7 +85,7 @@ def write_optimizer(model: Model, path: Path, origin: dict[str, Any]) -> None:
 
 
 def read_optimizer(path: Path) -> dict[str, Any]:
-    return _read(path)
+    return read_state(path)
 
 
 def equip(optimizer: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from fepipe.backends._parameters import Listener
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._torch._backend import BACKEND
-from fepipe.backends._torch._models import _read
+from fepipe.backends._torch._models import read_state
 from fepipe.errors import CheckpointError
 
 
@@ -45,7 +45,7 @@ def listening(model: Model, listener: Listener) -> Iterator[None]:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    state = _read(path)
+    state = read_state(path)
     if not isinstance(state, Mapping):
         raise CheckpointError(f"{path} holds a {type(state).__name__}, not a state dict.")
     inner = (state.get(key) for key in ("model", "state_dict", "model_state_dict"))

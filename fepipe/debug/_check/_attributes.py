@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe.backends._registry import framework_tensors
 
 _PLAIN = (type(None), int, float, str, list, dict, set, deque, tuple, np.ndarray, np.generic)

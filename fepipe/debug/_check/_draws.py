@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
 from fepipe._core.digest import digest
 from fepipe._core.files import is_library_file
+from fepipe._core.generators import generators_kept, private_generators
+from fepipe._core.users_code import reachable_from, users_classes
 from fepipe._pipeline._sources import is_loader
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._probe import Probe
@@ -25,7 +26,7 @@ _SEEDING = re.compile(r"seed|manual_seed|set_seed|set_random_seed|default_rng|Ra
 def _sets_a_seed(op: Any) -> bool:
     """Tell whether a user's op names a way to seed, in the code that runs for each sample."""
     entries = [getattr(type(op), "forward", None), getattr(op, "fn", None)]
-    functions = [*entries, *(value for entry in entries if entry for value in seeds.reachable_from(entry))]
+    functions = [*entries, *(value for entry in entries if entry for value in reachable_from(entry))]
     codes = (f.__code__ for f in functions if isinstance(f, types.FunctionType))
     return any(_SEEDING.fullmatch(name) for c in codes if not is_library_file(c.co_filename) for name in c.co_names)
 
@@ -38,7 +39,7 @@ def draws_differ(probe: Probe) -> Iterator[Finding]:
     if is_loader(probe.pipeline._source(probe._request("train"))):  # type: ignore[arg-type]
         source = probe._loader()
         shared = getattr(source, "num_workers", 0) and getattr(source, "worker_init_fn", None) is None
-        if shared and (generators := seeds.private_generators(source.dataset, depth=3)):
+        if shared and (generators := private_generators(source.dataset, depth=3)):
             evidence = (
                 f"The dataset holds a {type(generators[0][0]).__name__}, and each worker of the DataLoader starts "
                 "every epoch from the same copy of it."
@@ -54,7 +55,7 @@ def draws_differ(probe: Probe) -> Iterator[Finding]:
 
 def _frozen_tensor_draws(probe: Probe, visit: Any, output: np.ndarray) -> Iterator[Finding]:
     op, place = visit.node.op, {"node": visit.node, "key": visit.node.op.outputs[0]}
-    if not (seeds.users_classes(type(op)) or hasattr(op, "fn")):
+    if not (users_classes(type(op)) or hasattr(op, "fn")):
         return
     if op.mode == {"train"} and _sets_a_seed(op):
         again = probe._run(again=True).visit_of(visit.node)
@@ -63,7 +64,7 @@ def _frozen_tensor_draws(probe: Probe, visit: Any, output: np.ndarray) -> Iterat
     elif probe._backend.name == "tf":
         results = []
         for seed in range(4):
-            with seeds.generators_kept():
+            with generators_kept():
                 np.random.seed(seed)
                 random.seed(seed)
                 results.append(probe._call(visit, {}))

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import reachable_from, users_classes
+from fepipe._core.users_code import reachable_from, users_classes
 from fepipe._core.values import batch_length
 from fepipe._estimator._wiring import active_traces
 from fepipe.backends import get_lr, to_number
 from fepipe.backends._built import attach, built
 from fepipe.backends._registry import adapter
+from fepipe.backends._shared import saved_variables
 from fepipe.debug._check._failures import non_finite
 from fepipe.debug._check._findings import Finding
 from fepipe.debug._check._heads import every_head
@@ -22,7 +23,7 @@ from fepipe.debug._check._registry import NotRunError
 from fepipe.ops._runner import Node, walk
 from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch
-from fepipe.ops.tensorop._updates import WAS_FINITE, saved_variables
+from fepipe.ops.tensorop._updates import WAS_FINITE
 
 STEPS = 20
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.keys import Names, to_list
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import leaves
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import adapter, backend_of_model

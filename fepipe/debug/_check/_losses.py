@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe._estimator._wiring import active_traces
 from fepipe.debug._check._findings import Finding, found

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.seeds import generators_kept, private_generators
+from fepipe._core.generators import generators_kept, private_generators
 from fepipe._core.values import leaves, map_leaves
 from fepipe._estimator._estimator import Estimator
 from fepipe._network._network import Network

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fepipe._core.blame import quoted
-from fepipe._core.seeds import users_classes
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import batch_length, map_leaves
 from fepipe._estimator._system import System
 from fepipe._estimator._wiring import Wiring

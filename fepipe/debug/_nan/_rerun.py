@@ -15,12 +15,13 @@ from fepipe._pipeline._request import Request
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Tensor
+from fepipe.backends._shared import saved_variables
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer
 from fepipe.ops.tensorop import UpdateOp
 from fepipe.ops.tensorop._step import Step, StepOptions, looking, own_batch, own_generators
 from fepipe.ops.tensorop._update import Update
-from fepipe.ops.tensorop._updates import Updates, saved_variables
+from fepipe.ops.tensorop._updates import Updates
 
 
 @dataclass

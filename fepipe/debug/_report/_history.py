@@ -11,7 +11,7 @@ import numpy as np
 from fepipe.debug._listing import Listing
 from fepipe.debug._report._blocks import Block, Code, Folded, Gallery, Paragraph, Picture, printable
 from fepipe.debug._report._run import NotCollectedError, Run
-from fepipe.display._logs import _BOOKKEEPING, _curves, _plot
+from fepipe.display._logs import BOOKKEEPING, curves_of, plot_curve
 from fepipe.display._output import render
 
 _MOST_CHARTS, _MOST_MARKS = 24, 100
@@ -25,7 +25,7 @@ def _draw(curves: Sequence[Curve], colours: Sequence[str], incidents: Sequence[i
     figure.set_size_inches(4.2, 2.7)
     axes = figure.add_axes((0.15, 0.17, 0.82, 0.76))
     for label, mode, points in curves:
-        _plot(axes, printable(label, 30), mode, points, f"C{colours.index(label)}", 0)
+        plot_curve(axes, printable(label, 30), mode, points, f"C{colours.index(label)}", 0)
     for place, step in enumerate(incidents[:_MOST_MARKS]):
         axes.axvline(step, color="#c62828", linewidth=1, linestyle=":", label=None if place else "NaN incident")
     axes.set_xlabel("step")
@@ -53,10 +53,10 @@ def curves(run: Run) -> Iterator[Block]:
     history = run.estimator.system.summary.history
     metrics: defaultdict[str, list[Curve]] = defaultdict(list)
     plotted = set()
-    for mode, key, points in _curves(history):
+    for mode, key, points in curves_of(history):
         metric, _, ds_id = key.partition("|")
         plotted.add((mode, key))
-        if metric not in _BOOKKEEPING and not _MEMORY.match(metric):
+        if metric not in BOOKKEEPING and not _MEMORY.match(metric):
             metrics[metric].append((f"{mode} {ds_id}".strip(), mode, points))
     if not metrics:
         raise NotCollectedError("Nothing has been logged. Call fit() or test() first.")

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import fepipe
-from fepipe._core import seeds
 from fepipe._core.blame import warn
-from fepipe._core.files import PathLike, replacing
+from fepipe._core.files import PathLike, path_argument, replacing
+from fepipe._core.generators import generators_kept
 from fepipe._estimator._estimator import Estimator
-from fepipe.backends._models import path_argument
 from fepipe.debug._report import _graphs, _history, _results, _samples
 from fepipe.debug._report._blocks import Block
 from fepipe.debug._report._run import NotCollectedError, Run, first_line
@@ -87,7 +86,7 @@ class Report:
         self.missing: dict[str, str] = {}
         self.path: Path | None = None
         # Importing a library may draw from `random`.
-        with seeds.generators_kept():
+        with generators_kept():
             for title, make in SECTIONS.items():
                 try:
                     if blocks := run.attempt(f"The {title} section", make):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fepipe._core.values import is_a
 from fepipe._estimator._estimator import Estimator
-from fepipe._pipeline._sources import _is_a
 from fepipe.debug._report._blocks import Block, Code, Folded, Paragraph
 from fepipe.errors import NonFiniteError
 from fepipe.schedule import _items_ever
@@ -48,9 +48,7 @@ class Run:
     def traces(self, kind: str) -> list[Any]:
         """List the Traces of one of fepipe's classes. It goes by name, since they lie in the layer above."""
         system = self.estimator.system
-        return [
-            trace for trace in _items_ever([*system.traces, *system._extra_traces]) if _is_a(trace, "fepipe.", kind)
-        ]
+        return [trace for trace in _items_ever([*system.traces, *system._extra_traces]) if is_a(trace, "fepipe.", kind)]
 
     def collected(self, kind: str, result: str, gain: str) -> list[Any]:
         """List the Traces of a class that have begun and hold a result, or say how to get one."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
+from fepipe._core.generators import generators_kept
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import backend_of_model, framework_tensors
@@ -169,7 +169,7 @@ def _followed(
     def run(args: Any, kwargs: Any) -> Any:
         return backend.forward(model, args, kwargs, False, settings and settings.precision)
 
-    with seeds.generators_kept(), backend.trial([model], False), backend.recording(False):
+    with generators_kept(), backend.trial([model], False), backend.recording(False):
         run(*copies((args, kwargs)))  # A first call may make weights and layers.
         flow = LayerFlow(backend, model, depth)
         flow.follow(run, *copies((args, kwargs)))

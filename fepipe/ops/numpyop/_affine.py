@@ -169,7 +169,7 @@ def _per_axis(name: str, value: Any, neutral: int) -> list[Any]:
     return [_as_range(value.get(axis), neutral) for axis in "xy"]
 
 
-class _AlongOneAxis(UnivariateOp):
+class AlongOneAxis(UnivariateOp):
     """A warp by one drawn amount. The size is kept, and what comes into view is black."""
 
     _kind = Kind.WARP
@@ -190,7 +190,7 @@ class _AlongOneAxis(UnivariateOp):
         return Warp(size, about_centre(matrices, size)).move(stack, self._sampling)
 
 
-class _Shear(_AlongOneAxis):
+class _Shear(AlongOneAxis):
     _limit_name = "shear_coef"
 
     def __init__(
@@ -216,7 +216,7 @@ class ShearY(_Shear):
         return matrices_of(yy=squeeze, yx=-amounts * squeeze)
 
 
-class _Translate(_AlongOneAxis):
+class _Translate(AlongOneAxis):
     _limit_name = "shift_limit"
 
     def __init__(

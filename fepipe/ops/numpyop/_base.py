@@ -9,6 +9,7 @@ import numpy as np
 
 from fepipe._core import seeds
 from fepipe._core.blame import add_context
+from fepipe._core.generators import generators_kept, seed_generators
 from fepipe.errors import ConfigError, ShapeError
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import Op, State
@@ -93,7 +94,7 @@ class NumpyOp(Op):
         values = [store.columns[key][0] for key in self.inputs]
         if not pure:
             values = [_own_copy(value) for value in values]
-            seeds.seed_generators(int(store.streams[0]) ^ node.stream, node.generators)
+            seed_generators(int(store.streams[0]) ^ node.stream, node.generators)
         try:
             returned = (self.forward_batch if store.whole_batch else self.forward)(node.argument(values), state)
         except ValueError as error:
@@ -134,7 +135,7 @@ def require_sample(data: Any) -> Mapping[str, Any]:
 def run_alone(nodes: Sequence[Node], rows: Rows, mode: str, observer: Observer | None = None) -> None:
     """Check the keys, then run the nodes on one row, leaving every generator as it was."""
     keys_after(nodes, rows.columns, mode, {})
-    with seeds.generators_kept(generator for node in walk(nodes) for generator in node.generators):
+    with generators_kept(generator for node in walk(nodes) for generator in node.generators):
         run_ops(nodes, rows, {"mode": mode}, observer)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fepipe._core import checks, seeds
 from fepipe._core.draws import Draws, substreams
+from fepipe._core.generators import generators_kept, seed_generators
 from fepipe._core.keys import title
 from fepipe.errors import ConfigError
 from fepipe.ops import _wrapping as wrapping
@@ -19,7 +20,7 @@ from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter
 from fepipe.ops.numpyop._stack import Stack
 
 
-class _MetaOp(NumpyOp):
+class MetaOp(NumpyOp):
     _pure = True
     _batched = True
     ops: list[NumpyOp]
@@ -54,7 +55,7 @@ class _MetaOp(NumpyOp):
     def _forward(self, data: list[Any], state: State, whole_batch: bool) -> Any:
         node = lone_node(self)
         rows = Rows.of(dict(zip(self.inputs, data, strict=True)), seeds.loose_stream(), whole_batch)
-        with seeds.generators_kept(generator for inner in walk([node]) for generator in inner.generators):
+        with generators_kept(generator for inner in walk([node]) for generator in inner.generators):
             self._route(node, rows, state, None)
         return rows.dropped or [rows.columns[key][0] for key in self.outputs]
 
@@ -79,7 +80,7 @@ def _uniform(node: Node, rows: Rows) -> np.ndarray:
     return Draws(rows.streams ^ np.uint64(node.stream)).random()
 
 
-class Sometimes(_MetaOp):
+class Sometimes(MetaOp):
     """Run an op with probability `prob`: for each sample, or after `Batch` for each batch.
 
     Every output must exist beforehand, since it keeps its value when the op is skipped.
@@ -121,7 +122,7 @@ class Sometimes(_MetaOp):
         return True
 
 
-class OneOf(_MetaOp):
+class OneOf(MetaOp):
     """Run one of several ops, chosen evenly or by `probs`. They must have the same inputs and outputs."""
 
     def __init__(self, *numpy_ops: NumpyOp, probs: Sequence[float] | None = None) -> None:
@@ -138,7 +139,7 @@ class OneOf(_MetaOp):
         self._branch(choices, node.children, rows, state, observer)
 
 
-class Repeat(_MetaOp):
+class Repeat(MetaOp):
     """Run an op several times, with fresh draws each time.
 
     Args:
@@ -171,11 +172,11 @@ class Repeat(_MetaOp):
     def _goes_on(self, node: Node, rows: Rows) -> bool:
         if not callable(self.repeat):
             return True
-        seeds.seed_generators(int(rows.streams[0]) ^ node.stream, node.generators)
+        seed_generators(int(rows.streams[0]) ^ node.stream, node.generators)
         return bool(self.repeat(**{key: rows.columns[key][0] for key in self._condition_keys}))
 
 
-class Fuse(_MetaOp):
+class Fuse(MetaOp):
     """Make a chain of ops act as one, for example under `Sometimes`. A `Delete` inside removes temporary keys.
 
     It is not needed for speed: the Pipeline fuses neighbouring ops by itself.

@@ -16,7 +16,7 @@ from fepipe.ops._common import require_pairs
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node, declared_ops
-from fepipe.ops.numpyop._affine import ShearX, ShearY, TranslateX, TranslateY, _AlongOneAxis
+from fepipe.ops.numpyop._affine import AlongOneAxis, ShearX, ShearY, TranslateX, TranslateY
 from fepipe.ops.numpyop._base import Kind, NumpyOp
 from fepipe.ops.numpyop._basic import LambdaOp
 from fepipe.ops.numpyop._batched import UnivariateOp
@@ -24,7 +24,7 @@ from fepipe.ops.numpyop._blur import Sharpness
 from fepipe.ops.numpyop._colour import Color
 from fepipe.ops.numpyop._histograms import AutoContrast, Contrast, Equalize
 from fepipe.ops.numpyop._maps import rotations
-from fepipe.ops.numpyop._meta import Fuse, _MetaOp
+from fepipe.ops.numpyop._meta import Fuse, MetaOp
 from fepipe.ops.numpyop._rows import Column, Rows
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._tone import Brightness, Posterize, Solarize
@@ -40,7 +40,7 @@ class _Identity(UnivariateOp):
         return stack
 
 
-class _Rotate(_AlongOneAxis):
+class _Rotate(AlongOneAxis):
     _limit_name = "limit"
     limit = (-90.0, 90.0)
 
@@ -62,7 +62,7 @@ _DEFAULTS: dict[str, Callable[..., NumpyOp]] = {
 }
 
 
-class _Picks(_MetaOp):
+class _Picks(MetaOp):
     """Run an evenly chosen op `turns` times over. A fraction of a turn is the chance of one more."""
 
     def __init__(self, ops: Sequence[NumpyOp], turns: float) -> None:
@@ -132,7 +132,7 @@ def _default_names(entries: list[str]) -> list[str]:
 def _set_level(op: Any, magnitude: float) -> None:
     if hasattr(op, "set_rua_level"):
         op.set_rua_level(magnitude_coef=magnitude)
-    elif isinstance(op, _MetaOp | LambdaOp | _Identity):
+    elif isinstance(op, MetaOp | LambdaOp | _Identity):
         for inner in op._children():
             _set_level(inner, magnitude)
     else:

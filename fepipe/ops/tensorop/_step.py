@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core import seeds
 from fepipe._core.blame import add_context
+from fepipe._core.generators import Generators, generators_kept, private_generators
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
@@ -69,13 +70,13 @@ def backend_of_batch(batch: Mapping[str, Any]) -> Backend | None:
     return next((get_backend(found.name) for leaf in leaves(batch) if (found := framework_tensors(leaf))), None)
 
 
-def own_generators(ops: Sequence[Any]) -> seeds.Generators:
+def own_generators(ops: Sequence[Any]) -> Generators:
     """Find the generators that users' ops and layers hold, but for Keras's, which are among a model's buffers."""
-    users = (op for op in ops if hasattr(op, "fn") or seeds.users_classes(type(op)))
-    found = [generator for op in users for generator in seeds.private_generators(op, depth=3)]
+    users = (op for op in ops if hasattr(op, "fn") or users_classes(type(op)))
+    found = [generator for op in users for generator in private_generators(op, depth=3)]
     for model in models_of([op for op in ops if isinstance(op, TensorOp)]):
         for layer in built(model).backend.layers(model).values():
-            held = seeds.private_generators(layer, depth=1) if seeds.users_classes(type(layer)) else []
+            held = private_generators(layer, depth=1) if users_classes(type(layer)) else []
             found += [entry for entry in held if not type(entry[0]).__module__.startswith("keras")]
     return found
 
@@ -84,7 +85,7 @@ def own_generators(ops: Sequence[Any]) -> seeds.Generators:
 def looking(backend: Backend | None, models: Sequence[Model], ops: Sequence[Any], weights: bool) -> Iterator[None]:
     """Leave models, ops and random streams as they were. `weights` also guards against ops that write to weights."""
     with ExitStack() as stack:
-        stack.enter_context(seeds.generators_kept(own_generators(ops)))
+        stack.enter_context(generators_kept(own_generators(ops)))
         if backend is not None:
             stack.enter_context(backend.trial(models, weights))
         for model in models:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model, Restore, Tensor
+from fepipe.backends._shared import saved_variables
 from fepipe.ops._runner import HIDDEN
 from fepipe.ops.tensorop._update import Update
 
@@ -105,13 +106,3 @@ class GuardedUpdates(Updates):
             outcome[WEIGHT_NORM] = self.backend.norm([weight for update in self._applied for weight in update.weights])
             outcome[GRADIENT_NORM] = sum(self._norms[1:], self._norms[0])
         return outcome
-
-
-def saved_variables(backend: Backend, variables: Sequence[Any]) -> Restore:
-    copies = [backend.copy(variable) for variable in variables]
-
-    def restore() -> None:
-        for variable, value in zip(variables, copies, strict=True):
-            backend.assign(variable, value)
-
-    return restore

@@ -1,0 +1,132 @@
+"""Make users' code repeat that draws from ordinary generators: find them, seed them, and put them back."""
+
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.users_code import reachable_from
+
+
+class _Visit(threading.local):
+    active = False
+    seeded: tuple[int, Any] = (0, [])
+
+
+_visit = _Visit()
+
+
+def is_within_visit() -> bool:
+    """Tell whether this thread is running a user's code on seeded generators."""
+    return _visit.active
+
+
+@dataclass(frozen=True)
+class _Access:
+    """How to read, write and seed one kind of generator."""
+
+    save: Callable[[Any], Any]
+    restore: Callable[[Any, Any], Any]
+    seed: Callable[[Any, int], Any]
+
+
+def _seed_generator(generator: np.random.Generator, seed: int) -> None:
+    generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
+_PYTHON = _Access(lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, seed: g.seed(seed))
+_LEGACY = _Access(
+    lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state), lambda g, seed: g.seed(seed >> 32)
+)
+_NUMPY = _Access(
+    lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state), _seed_generator
+)
+_TORCH = _Access(
+    lambda g: g.get_state().numpy(),
+    lambda g, state: g.set_state(sys.modules["torch"].tensor(state)),
+    lambda g, seed: g.manual_seed(seed),
+)
+_TF = _Access(lambda g: g.state.numpy(), lambda g, state: g.reset(state), lambda g, seed: g.reset_from_seed(seed))
+_KERAS = _Access(
+    lambda g: g.state.numpy(), lambda g, state: g.state.assign(state), lambda g, seed: g.state.assign([seed >> 33, 0])
+)
+_OF_FRAMEWORKS = {("torch", "Generator"): _TORCH, ("tensorflow", "Generator"): _TF, ("keras", "SeedGenerator"): _KERAS}
+
+Generators = list[tuple[Any, _Access]]
+
+
+def _global_generators() -> Generators:
+    # torchvision's transforms, and datasets written for a DataLoader, draw from torch's.
+    torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [(np.random, _LEGACY), (random, _PYTHON), *([(torch_generator, _TORCH)] if torch_generator else [])]
+
+
+def _access(value: Any) -> _Access | None:
+    if isinstance(value, np.random.Generator):
+        return _NUMPY
+    if isinstance(value, np.random.RandomState):
+        return _LEGACY
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _PYTHON
+    # The `__module__` of Cython's own types, which h5py's objects lead to, is not text.
+    return _OF_FRAMEWORKS.get((str(type(value).__module__).partition(".")[0], type(value).__name__))
+
+
+def private_generators(owner: Any, depth: int = 5) -> Generators:
+    """Find the generators that an op or dataset made for itself."""
+    found: Generators = []
+    seen: dict[int, Any] = {}
+    level = [owner]
+    for _ in range(depth + 1):
+        following = []
+        for value in level:
+            if id(value) in seen or str(getattr(value, "__module__", "")).startswith("fepipe._core"):
+                continue
+            seen[id(value)] = value
+            if access := _access(value):
+                found.append((value, access))
+            else:
+                following += reachable_from(value)
+        level = following
+    return found
+
+
+@contextmanager
+def generators_kept(private: Iterable[tuple[Any, _Access]] = ()) -> Iterator[None]:
+    """Put the global generators, and these private ones, back as they were."""
+    saved = [(generator, access, access.save(generator)) for generator, access in [*_global_generators(), *private]]
+    outer = _visit.active
+    try:
+        yield
+    finally:
+        _visit.active = outer
+        for generator, access, state in saved:
+            access.restore(generator, state)
+
+
+def seed_generators(stream: int, private: Generators) -> None:
+    """Seed the generators for one call of a user's code. Use it inside `generators_kept`."""
+    _visit.active, _visit.seeded = True, (stream, private)
+    # The global ones come last, since their number depends on whether this process has imported torch.
+    for generator, access in private + _global_generators():
+        # A step of a full-period congruential generator, so that no two of them run in step.
+        stream = (stream * 6364136223846793005 + 1442695040888963407) % 2**64
+        access.seed(generator, stream)
+
+
+def drawn_since_seeding() -> bool:
+    """Tell whether any generator has been used since the last `seed_generators`."""
+
+    def states() -> list[bytes]:
+        saved = (access.save(generator) for generator, access in _global_generators() + _visit.seeded[1])
+        return [pickle.dumps(state) for state in saved]
+
+    now = states()
+    seed_generators(*_visit.seeded)
+    return now != states()
