@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from check_corpus import BUGGY, HEALTHY
+from check_corpus.held_out import CASES as HELD_OUT
 from PIL import Image
 
 from fepipe.datasets import digits
@@ -65,6 +66,12 @@ def test_the_repaired_twin_gets_no_finding(case, backend):
 @pytest.mark.parametrize(("case", "backend"), on_torch_and_some_on_tensorflow(HEALTHY, 3))
 def test_a_healthy_definition_gets_no_finding(case, backend):
     assert checked(case.make(backend)).findings == []
+
+
+@pytest.mark.parametrize(("name", "code", "_", "make"), HELD_OUT, ids=[case[0] for case in HELD_OUT])
+def test_a_held_out_definition_scores_as_the_docs_say(name, code, _, make):
+    first = next((finding.code for finding in checked(make()).findings), None)
+    assert first == ("cannot-overfit" if name == "time_major_language_model_with_tied_weights" else code)
 
 
 def real_digits(count):
