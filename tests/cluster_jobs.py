@@ -22,6 +22,7 @@ from fepipe.traces import (
     BestModelSaver,
     CheckTrace,
     CSVLogger,
+    DiagnosticsTrace,
     F1Score,
     LRScheduler,
     ModelSaver,
@@ -176,6 +177,19 @@ def loaders(backend):
     return define(backend, Loader(columns(49, 0)), Loader(columns(19, 1)), batch_size=None)
 
 
+def shuffling_loader_of_the_framework(backend):
+    """It is made after other runs, in which each rank has had its own draws."""
+    if backend == "torch":
+        from torch.utils.data import DataLoader
+
+        train = DataLoader(Loads(columns(17, 0)), 8, shuffle=True)
+    else:
+        import tensorflow as tf
+
+        train = tf.data.Dataset.from_tensor_slices(columns(17, 0)).shuffle(17, seed=1).batch(8)
+    return define(backend, train, Loader(columns(9, 1)), batch_size=None)
+
+
 def mixed_datasets(backend):
     parts = [NumpyDataset(columns(17, seed)) for seed in (0, 2)]
     train = {"turns": InterleaveDataset(parts), "balanced": BatchDataset(parts, [2, 3])}
@@ -198,17 +212,54 @@ def skipped_nan(backend):
     return define(backend, NumpyDataset(data), traces=[NaNTrace("skip", save_dir="capsules")])
 
 
+def unwitnessed(estimator):
+    estimator.traces = [trace for trace in estimator.traces if not isinstance(trace, Witness)]
+    return estimator
+
+
 def with_no_trace_of_the_users(backend):
     """The ranks then announce each batch a step ahead."""
-    estimator = define(
-        backend, NumpyDataset(columns(49, 0)), merge_grad=2, traces=[RestoreWizard("ahead", every_steps=4)]
-    )
-    estimator.traces = [trace for trace in estimator.traces if not isinstance(trace, Witness)]
+    traces = [RestoreWizard("ahead", every_steps=4)]
+    return unwitnessed(define(backend, NumpyDataset(columns(49, 0)), merge_grad=2, traces=traces))
+
+
+def stopped_by_diagnostics(backend):
+    return unwitnessed(define(backend, traces=[DiagnosticsTrace(steps=1, start=1, stop=True)]))
+
+
+def on_rank_0(*traces):
+    return traces if os.environ.get("RANK", "0") == "0" else ()
+
+
+class Doubling(Trace):
+    def on_batch_begin(self, data):
+        data.write_without_log(self.outputs[0], 2 * data["x"])
+
+
+def with_a_trace_on_rank_0_alone(backend):
+    return define(backend, NumpyDataset(columns(17, 0)), traces=on_rank_0(Doubling("x", "unread")))
+
+
+def with_a_key_from_a_trace_and_one_sample_left(backend):
+    estimator = define(backend, NumpyDataset(columns(17, 0)), traces=[Doubling("x", "doubled")])
+    estimator.network.ops.insert(0, LambdaOp(lambda doubled: doubled / 4, "doubled", "x"))
+    return estimator
+
+
+def generator_whose_first_batch_leaves_a_rank_out(backend):
+    data = columns(60, 0)
+    batches = ({key: column[n * n : (n + 1) ** 2] for key, column in data.items()} for n in range(7))
+    estimator = define(backend, batches, Loader(columns(9, 1)), batch_size=None)
+    estimator.system.train_steps_per_epoch = 3
     return estimator
 
 
 SAME_AS_ONE_PROCESS = [
     with_no_trace_of_the_users,
+    stopped_by_diagnostics,
+    with_a_trace_on_rank_0_alone,
+    with_a_key_from_a_trace_and_one_sample_left,
+    generator_whose_first_batch_leaves_a_rank_out,
     augmented,
     one_sample_left,
     batch_smaller_than_the_job,
@@ -216,6 +267,7 @@ SAME_AS_ONE_PROCESS = [
     two_models,
     own_update,
     loaders,
+    shuffling_loader_of_the_framework,
     mixed_datasets,
     dropped_last_and_lengthened,
     stopped_by_one_rank,
@@ -293,6 +345,20 @@ def other_data_on_each_rank(backend):
     return define(backend, NumpyDataset(columns(50 + int(os.environ.get("RANK", 0)), 0)))
 
 
+def saver_on_rank_0_alone(backend):
+    model = model_of(backend)
+    return define(backend, model=model, traces=on_rank_0(BestModelSaver(model, "best", "ce")))
+
+
+def more_epochs_on_rank_0(backend):
+    estimator = define(backend)
+    estimator.system.total_epochs += estimator.system.rank == 0
+    return estimator
+
+
+REFUSED = ["other_data_on_each_rank", "saver_on_rank_0_alone", "more_epochs_on_rank_0"]
+
+
 def resumable(backend, folder, traces=(), noisy=True):
     if noisy:
         fe.enable_deterministic(0)
@@ -327,8 +393,21 @@ def terminated(backend):
     return resumable(backend, "terminated", [At(5, 1, lambda _: os.kill(os.getpid(), signal.SIGTERM))])
 
 
+class GatherAtTheEnd(Trace):
+    def on_end(self, data):
+        self.system.gather(1)
+
+
 def raising(backend):
-    return define(backend, traces=[At(3, 1, lambda _: 1 / 0)])
+    return define(backend, traces=[At(3, 1, lambda _: 1 / 0), GatherAtTheEnd()])
+
+
+def leaving(backend):
+    return define(backend, traces=[At(1, 1, lambda _: sys.exit())])
+
+
+def terminated_with_nothing_to_save(backend):
+    return define(backend, traces=[At(1, 0, lambda _: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(600)))])
 
 
 def waiting(backend):
@@ -342,7 +421,7 @@ def outcome(name, backend):
         try:
             estimator.fit("run")
         except FepipeError as failure:
-            if name not in ("nan_stops", "drifting", "other_data_on_each_rank"):
+            if name not in ("nan_stops", "drifting", *REFUSED):
                 raise
             error = f"{type(failure).__name__}: {failure}"
     system, traces = estimator.system, {type(trace).__name__: trace for trace in estimator.traces}

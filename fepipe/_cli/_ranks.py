@@ -74,23 +74,28 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> list[int]:
         time.sleep(0.05)
 
 
-def _explain(ranks: Sequence[subprocess.Popen[bytes]], failed: list[int], folder: Path) -> int:
+def _explain(ranks: Sequence[subprocess.Popen[bytes]], failed: list[int], folder: Path, received: list[int]) -> int:
     """Print the error of the rank that the failure began with. The others have only lost touch with it."""
     notes = {rank: json.loads(path.read_text()) for rank in range(len(ranks)) if (path := folder / f"{rank}").exists()}
     raised = sorted((rank for rank in notes if not notes[rank]["echo"]), key=lambda rank: notes[rank]["time"])
     died = [rank for rank in failed if rank not in notes]
     killed = [rank for rank in died if ranks[rank].returncode == -signal.SIGKILL]
-    first = [*killed, *raised, *died, *failed][0]
+    if received and not raised:
+        return 128 + received[0]
+    left_early = [rank for rank, process in enumerate(ranks) if process.returncode == 0]
+    first = [*killed, *raised, *died, *left_early, *failed][0]
     code = ranks[first].returncode
     if first in notes:
         print(notes[first]["text"], end="", file=sys.stderr)
         ending = "raised the error above"
     elif code == -signal.SIGKILL:
         ending = "was killed (SIGKILL, which is also how the system frees memory)"
+    elif code == 0:
+        ending = "exited while the others still needed it"
     else:
         ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     print(f"fepipe: rank {first} of {len(ranks)} {ending}, so the job has ended.", file=sys.stderr)
-    return 1 if first in notes else 128 - code if code < 0 else code
+    return 1 if first in notes or code == 0 else 128 - code if code < 0 else code
 
 
 def launch(words: Sequence[str], count: int) -> int:
@@ -114,9 +119,7 @@ def launch(words: Sequence[str], count: int) -> int:
                 process.wait()
             os.close(watched)
             os.close(held)
-        if failed and received:
-            return 128 + received[0]
-        return _explain(ranks, failed, Path(folder)) if failed else 0
+        return _explain(ranks, failed, Path(folder), received) if failed else 0
 
 
 def is_launched() -> bool:

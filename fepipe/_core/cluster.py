@@ -21,6 +21,15 @@ class Rank:
     count: int = 1
     local: int = 0
 
+    def own_gpu(self, visible: int) -> int:
+        """Another launcher may show each rank only its own GPU. `--nproc` shows them all."""
+        if self.local >= visible and (visible > 1 or JOB_FOLDER in os.environ):
+            raise ConfigError(
+                f"Each rank needs a GPU of its own, and this machine has only {visible}. Start fewer ranks, or use "
+                "--device cpu."
+            )
+        return self.local % visible
+
 
 def _from_tf_config(text: str) -> Rank:
     try:

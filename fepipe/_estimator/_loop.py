@@ -218,11 +218,11 @@ class Loop:
             system.global_step = (system.global_step or 0) + 1
         if self._before:
             data = Data(delivery.data, _dropped=self._every_key - wiring.plan.written)
-            self._notify(self._listening(self._before, delivery), data)
-            if self.team is None or self.team.stops_before_steps:
-                self._stop_if_asked()
+            self._notify(self._listening(self._before, delivery, self.step.inputs), data)
             delivery.data |= data._written
             logs = data._logs
+        if system.stop_training if self.team is None else self.team.stops_before_steps:
+            self._stop_if_asked()
         if self.step.options.eager != (self._eager or bool(system._eager_requests)):
             self.step = self._new_step(wiring)
         try:
@@ -241,11 +241,17 @@ class Loop:
         elif self.team is None and system.stop_training:
             raise _StopRequestedError
 
-    def _listening(self, listeners: Sequence[Handler], delivery: Delivery) -> Sequence[Handler]:
-        """Where this rank has no sample of the batch, only Traces that read no key keep in step."""
+    def _listening(
+        self, listeners: Sequence[Handler], delivery: Delivery, needed: Sequence[str] = ()
+    ) -> Sequence[Handler]:
+        """Where this rank has no sample of the batch, leave out the Traces that read keys and write none it needs."""
         if delivery.size or self.team is None:
             return listeners
-        return [(trace, method) for trace, method in listeners if not trace.inputs or trace._needs_every_rank]
+        return [
+            (trace, method)
+            for trace, method in listeners
+            if not trace.inputs or trace._needs_every_rank or not set(needed).isdisjoint(trace.outputs)
+        ]
 
     def _run_step(self, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
         system, step = self.system, self.step

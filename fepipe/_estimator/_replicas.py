@@ -7,33 +7,62 @@ import numpy as np
 
 from fepipe._core.blame import warn
 from fepipe._core.digest import digest
+from fepipe._core.users_code import users_classes
 from fepipe._estimator._provenance import describe_data
 from fepipe._estimator._system import System
+from fepipe._estimator._trace import PerDSTrace, Trace
 from fepipe.backends._built import attach, built
 from fepipe.backends._exchange import Exchange
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import LAZY_SEED
 from fepipe.errors import ConfigError, DataError, RankError
+from fepipe.schedule import _items_ever
 
 # Machines of different kinds may round differently.
 _DRIFT = 1e-4
 # Keras keeps a layer's generator among its buffers.
 _SEED = "seed_generator_state"
+# These decide when the ranks wait for each other.
+_SETTINGS = ("total_epochs", "train_steps_per_epoch", "eval_steps_per_epoch", "log_steps")
 
 
 def start_alike(system: System, exchange: Exchange) -> None:
     pipeline, models = system.pipeline, system.network.models
     lazy = [getattr(model, LAZY_SEED, None) for model in models]
-    everyone = exchange.gather({"seed": pipeline.seed, "lazy": lazy, "data": describe_data(pipeline)})
+    own = {"seed": pipeline.seed, "lazy": lazy, "data": describe_data(pipeline), "traces": _joint_traces(system)}
+    everyone = exchange.gather(own | {"settings": {name: getattr(system, name) for name in _SETTINGS}})
     lead = everyone[0]
     for rank, other in enumerate(everyone):
         _compare_data(lead["data"], other["data"], rank, quiet=system.rank > 0)
+        _compare_definitions(lead, other, rank)
     pipeline._chosen_seed = lead["seed"]
     pipeline._seed = None if pipeline._seed is None else lead["seed"]
     for model, seed in zip(models, lead["lazy"], strict=True):
         if seed is not None:
             attach(model, **{LAZY_SEED: seed})
     share_weights([model for model in models if not hasattr(model, LAZY_SEED)], exchange)
+
+
+def _joint_traces(system: System) -> list[str]:
+    """Name those of fepipe's Traces, and of their subclasses, that run on every rank. Many wait for the others."""
+    kinds = (type(trace) for trace in _items_ever(system.traces) if not trace._lead_only)
+    bases = (next(base for base in kind.__mro__ if base not in users_classes(kind)) for kind in kinds)
+    return [base.__name__ for base in bases if issubclass(base, Trace) and base not in (Trace, PerDSTrace)]
+
+
+def _compare_definitions(lead: dict[str, Any], other: dict[str, Any], rank: int) -> None:
+    if lead["traces"] != other["traces"]:
+        first, second = (", ".join(each["traces"]) or "none" for each in (lead, other))
+        raise ConfigError(
+            f"Every rank needs the same of fepipe's Traces, in the same order, but rank 0 has {first} and rank {rank} "
+            f"has {second}. Add them on all ranks: they print and write their files on rank 0 alone anyway."
+        )
+    for name, value in lead["settings"].items():
+        if value != other["settings"][name]:
+            raise ConfigError(
+                f"Every rank needs the same {name.removeprefix('total_')}, but it is {value} on rank 0 and "
+                f"{other['settings'][name]} on rank {rank}."
+            )
 
 
 def _compare_data(lead: dict[str, Any], other: dict[str, Any], rank: int, quiet: bool) -> None:

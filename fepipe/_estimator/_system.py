@@ -17,7 +17,7 @@ from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._visits import Delivery
 from fepipe.backends._conversion import to_numpy
 from fepipe.backends._exchange import Exchange
-from fepipe.errors import ConfigError
+from fepipe.errors import ConfigError, RankError
 from fepipe.ops._observing import Observer, Observers, Stopwatch
 
 
@@ -84,7 +84,11 @@ class System:
         Args:
             value: numbers, text, arrays and tensors, in lists and dicts. Tensors come back as arrays.
         """
-        return [map_leaves(to_numpy, value)] if self._exchange is None else self._exchange.gather(value)
+        if self._exchange is None:
+            return [map_leaves(to_numpy, value)]
+        if self._failure is not None:
+            raise RankError("gather cannot be used once the run has failed, since the other ranks may not get here.")
+        return self._exchange.gather(value)
 
     def _start(self, name: str | None) -> None:
         self.mode = "train"

@@ -1,7 +1,7 @@
 """What the loop does together with the other ranks of a job."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -59,15 +59,13 @@ class Team:
         system, exchange = self._system, self._exchange
         exchange.watch = lambda: nullcontext() if system._observer is None else system._observer.watch(COMMUNICATION)
         start_alike(system, exchange)
-        if trains:
-            self.draw_apart()
-        for model in self._models:
-            built(model).exchange = exchange
-        try:
-            yield
-        finally:
+        with adapter(exchange.backend, "cluster").seed_kept(), ExitStack() as stack:
+            if trains:
+                self.draw_apart()
             for model in self._models:
-                built(model).exchange = None
+                built(model).exchange = exchange
+                stack.callback(setattr, built(model), "exchange", None)
+            yield
 
     def draw_apart(self) -> None:
         system = self._system

@@ -34,6 +34,8 @@ class Trace(Declaration):
     _explains_itself = False
     # Among several ranks: it runs on rank 0 alone; or it talks to the others, also at a batch that it has no sample of.
     _lead_only = _needs_every_rank = False
+    # It is fepipe's own, and may stop the run after a batch, as any Trace of the user's may.
+    _may_stop = False
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)

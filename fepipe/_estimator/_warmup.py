@@ -44,7 +44,7 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
                 request = wiring.request(fit=system._fits, limit=1, inline=True, quiet=True, uncached=True)
                 for share in dict.fromkeys((system._share, None)):
                     with system.pipeline._peek(replace(request, share=share)) as deliveries:
-                        if (delivery := next(deliveries)).size:
+                        if (delivery := next(deliveries)).data:
                             break
                 produced |= {*wiring.check(delivery.source.keys), *wiring.from_traces}
                 # Keys that a Trace adds to the batch are not there yet, since warm-up fires no event.

@@ -37,7 +37,9 @@ class Wiring:
         self.from_traces = {base_key(key) for trace in self._in_mode for key in trace.outputs}
         read = {base_key(key) for trace in self.traces for key in (*trace.inputs, *trace._optional_inputs())}
         self.outputs = None if EVERY_KEY in read else read | set(monitored)
-        self.keep = None if self.outputs is None else self.plan.keys_needed(self.outputs)
+        # Before the step, a Trace reads the Pipeline's value even of a key that the Network goes on to replace.
+        early = (key for trace in self.traces if _writes_early(trace) for key in trace.inputs)
+        self.keep = None if self.outputs is None else {*self.plan.keys_needed(self.outputs), *early}
 
     def request(self, **settings: Any) -> Request:
         return Request(self.mode, self.epoch, self.ds_id, keep=self.keep, **settings)

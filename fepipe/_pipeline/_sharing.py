@@ -55,8 +55,10 @@ class Spread:
         batches, rows = np.divmod(positions, max(len(self.rows), 1))
         whole = self.visits // self.batch_size
         within = batches * self.batch_size + np.where(batches < whole, self.rows.start, self._last_rows.start) + rows
-        # Samples that replace filtered ones come from beyond the end, in turns.
-        beyond = self.visits + (positions - self.own_visits) * self.share[1] + self.share[0]
+        # Samples that replace filtered ones come from beyond the end, in rounds of one for each rank. Who comes first
+        # varies, or a rank would see only every other sample of unshuffled data, and a filter might drop all of those.
+        (rank, ranks), rounds = self.share, np.maximum(positions - self.own_visits, 0)
+        beyond = self.visits + rounds * ranks + (rank + np.sqrt(2 * rounds).astype(np.int64)) % ranks
         return np.where(positions < self.own_visits, within, beyond)
 
 
@@ -66,7 +68,11 @@ def _checksum(batch: dict[str, Any]) -> int:
 
 
 class CutPass:
-    """For a source that makes whole batches: every rank makes each batch, and keeps its own rows."""
+    """For a source that makes whole batches: every rank makes each batch, and keeps its own rows.
+
+    A rank that has none gets a delivery of size 0 with two rows to stand in. Reading the source once more to find
+    some would put it out of step with the other ranks' copies.
+    """
 
     def __init__(self, whole: "Pass", share: Share) -> None:
         self.passes, self._share = [whole], share
@@ -89,7 +95,7 @@ class CutPass:
                 by_row = len(delivery.positions) == delivery.size
                 yield replace(
                     delivery,
-                    data=take_rows(delivery.data, cut),
+                    data=take_rows(delivery.data, cut if rows else slice(2)),
                     size=len(rows),
                     positions=delivery.positions[cut] if by_row else delivery.positions[: len(rows)],
                     files=delivery.files[cut] if by_row and delivery.files is not None else delivery.files,

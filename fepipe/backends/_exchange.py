@@ -63,7 +63,7 @@ class Exchange:
             with self.watch():
                 return add_up(values)
         except self._engine.FAILURES as error:
-            reason = str(error).strip().splitlines()[0][:300]
+            reason = self._engine.reason_for(error)[:300]
             raise RankError(
                 f"Rank {self.rank.number} has lost touch with the others, most likely because one has failed or been "
                 f"killed: its own output says why. The engine says: {reason}"

@@ -79,6 +79,7 @@ class MonitorResult(Trace):
         if not self.inputs:
             raise ConfigError("MonitorResult needs inputs: the keys to print, or '*' for all.")
         self.when = None if when is None else _condition(when)
+        self._may_stop = when is not None
         self.max_hits = checks.whole_number("max_hits", max_hits)
         self.save_dir = None if save_dir is None else Path(save_dir).expanduser()
         self.debug = debug

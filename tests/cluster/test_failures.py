@@ -59,6 +59,16 @@ def test_a_ranks_own_error_is_the_only_one_shown(host, backend):
     assert host.processes() == []
 
 
+def test_a_rank_that_exits_early_is_named_though_its_status_is_0(host):
+    _, errors = host.run(*job("torch", "leaving"), status=1)
+    assert errors == "fepipe: rank 1 of 2 exited while the others still needed it, so the job has ended.\n"
+
+
+def test_sigterm_to_the_launcher_ends_a_tensorflow_job(host):
+    host.run(*job("tensorflow", "terminated_with_nothing_to_save"), status=143)
+    assert host.processes() == []
+
+
 def test_torch_listens_on_loopback_alone_and_no_rank_outlives_a_killed_launcher(host):
     launcher = host.start(*job("torch", "waiting"))
     wait_until((host.folder / "waiting").exists)

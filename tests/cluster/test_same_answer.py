@@ -13,7 +13,7 @@ import fepipe as fe
 pytestmark = pytest.mark.slow
 
 SAME = [job.__name__ for job in cluster_jobs.SAME_AS_ONE_PROCESS]
-OTHERS = "half_precision filtered unseeded with_files profiled own_metrics nan_stops drifting other_data_on_each_rank"
+OTHERS = "half_precision filtered unseeded with_files profiled own_metrics nan_stops drifting"
 
 
 class Job:
@@ -32,7 +32,7 @@ class Job:
 @pytest.fixture(scope="module", params=["torch-2", "torch-3", "tensorflow-2", "tensorflow-3"])
 def job(request, tmp_path_factory):
     backend, ranks, folder = request.param[:-2], int(request.param[-1]), tmp_path_factory.mktemp("job")
-    names = "+".join([*SAME, *OTHERS.split()])
+    names = "+".join([*SAME, *OTHERS.split(), *cluster_jobs.REFUSED])
     with new_host(folder) as host:
         output, _ = host.run(*FEPIPE, "run", JOBS, "--nproc", ranks, "--backend", backend, "--names", names)
         assert host.processes() == []
@@ -64,7 +64,7 @@ def test_each_rank_loads_only_its_own_samples(job):
 
 
 def test_only_rank_0_prints_the_log(job):
-    assert job.output.count("fepipe-Start") == len(SAME) + len(OTHERS.split()) - 1
+    assert job.output.count("fepipe-Start") == len(SAME) + len(OTHERS.split())
     assert f"ranks: {job.ranks};" in job.output
 
 
@@ -133,3 +133,10 @@ def test_replicas_that_drift_apart_end_the_run(job):
 
 def test_ranks_with_different_data_are_refused(job):
     assert "50 samples on rank 0 and 51 on rank 1" in job["other_data_on_each_rank"][0]["error"]
+
+
+def test_ranks_that_would_wait_for_each_other_at_different_points_are_refused(job):
+    for rank in job["saver_on_rank_0_alone"]:
+        assert "rank 0 has Accuracy, F1Score, BestModelSaver and rank 1 has Accuracy, F1Score." in rank["error"]
+    for rank in job["more_epochs_on_rank_0"]:
+        assert "the same epochs, but it is 3 on rank 0 and 2 on rank 1" in rank["error"]

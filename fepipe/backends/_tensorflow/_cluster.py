@@ -7,7 +7,10 @@ on one process, and the strategy only carries the sums.
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,19 +35,24 @@ def join(rank: Rank) -> None:
             "or set TF_CONFIG on each machine."
         )
     gpus = [] if os.environ.get("FEPIPE_DEVICE") == "cpu" else tf.config.list_physical_devices("GPU")
-    if rank.local >= len(gpus) > 1:
-        raise ConfigError(
-            f"Each rank needs a GPU of its own, and this machine has only {len(gpus)}. Start fewer ranks."
-        )
     kinds = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if gpus else kinds.RING)
     try:
-        tf.config.set_visible_devices([gpus[rank.local % len(gpus)]] if gpus else [], "GPU")
+        tf.config.set_visible_devices([gpus[rank.own_gpu(len(gpus))]] if gpus else [], "GPU")
         _strategies.append(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options))
     except RuntimeError as error:
         raise ConfigError(
             f"TensorFlow can join a cluster only before its first op. Import fepipe before running any. ({error})"
         ) from None
+    # The cluster takes SIGTERM for a notice of preemption, and would run on.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def reason_for(error: Exception) -> str:
+    """The engine's own words come after a stack of Python frames."""
+    lines = [line for line in str(error).splitlines() if line[:1].strip()]
+    return next((line for line in lines if not line.startswith(("Graph execution", "Detected at"))), repr(error))
 
 
 @functools.cache
@@ -95,9 +103,25 @@ def shaped_like(flat: Tensor, weight: Any, own_gradient: Tensor | None) -> Tenso
     return tf.cast(tf.reshape(flat, weight.shape), weight.dtype)
 
 
+def _global_seed() -> int | None:
+    return internals.of_tensorflow("tensorflow.python.eager.context", "global_seed")()
+
+
+@contextmanager
+def seed_kept() -> Iterator[None]:
+    """The global seed also goes into a dataset's seeded shuffle, so the ranks must share it again after a run."""
+    seed = _global_seed()
+    try:
+        yield
+    finally:
+        if _global_seed() != seed:
+            tf.random.set_seed(seed)
+
+
 def draw_apart(models: Sequence[Model], seed: int) -> None:
     """Give this rank its own dropout masks and noise."""
-    tf.random.set_seed(seed)
+    if _global_seed() is not None:
+        tf.random.set_seed(seed)
     layers = (layer for model in models for layer in internals.layers_by_place(model).values())
     states = [internals.global_seed_state(), *(state for layer in layers for state in internals.seed_states(layer))]
     for number, state in enumerate(states):

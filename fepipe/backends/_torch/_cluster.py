@@ -2,7 +2,11 @@
 
 import atexit
 import os
+import re
+import time
+import uuid
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +16,31 @@ from torch import distributed
 
 from fepipe._core.cluster import JOB_FOLDER, Rank
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.errors import ConfigError
+from fepipe.errors import ConfigError, RankError
 
 FAILURES = RuntimeError
+seed_kept = nullcontext
+
+
+def _name_of_this_attempt(store: Any, rank: Rank) -> str:
+    """torchrun's store outlives a restart, with the dead ranks' addresses, and machines count restarts differently.
+
+    So rank 0 makes a name up, and answers each rank's latest request for it until all have had it.
+    """
+    own = uuid.uuid4().hex
+    if rank.number:
+        store.set(f"request of {rank.number}", own)
+        name = store.get(f"answer to {own}").decode()
+        store.set(f"{rank.number} knows {name}", "yes")
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, rank.count):
+        while not store.check([f"{other} knows {own}"]):
+            if time.monotonic() > deadline:
+                raise RankError(f"Rank {other} has not joined the job within {store.timeout}.")
+            store.set(f"answer to {store.get(f'request of {other}').decode()}", own)
+            time.sleep(0.002)
+    return own
 
 
 def join(rank: Rank) -> None:
@@ -24,18 +50,20 @@ def join(rank: Rank) -> None:
         raise ConfigError("TF_CONFIG describes a cluster, but the model is a torch one. Start it with torchrun.")
     on_gpus = torch.cuda.is_available() and os.environ.get("FEPIPE_DEVICE") != "cpu"
     if on_gpus:
-        if rank.local >= (gpus := torch.cuda.device_count()) > 1:
-            raise ConfigError(f"Each rank needs a GPU of its own, and this machine has only {gpus}. Start fewer ranks.")
-        torch.cuda.set_device(rank.local % gpus)
+        torch.cuda.set_device(rank.own_gpu(torch.cuda.device_count()))
     if JOB_FOLDER in os.environ:  # Meeting in a file opens no port beside Gloo's own.
         store = distributed.FileStore(str(Path(os.environ[JOB_FOLDER], "rendezvous")), rank.count)
     else:
         store = next(distributed.rendezvous("env://", rank.number, rank.count))[0]
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        store = distributed.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = distributed.PrefixStore(_name_of_this_attempt(store, rank), store)
     engine = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(engine, store=store, rank=rank.number, world_size=rank.count)
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def reason_for(error: Exception) -> str:
+    """Leave out the place in the engine's source, and its advice."""
+    return re.sub(r"^\[.*?\] |This is typically.*", "", str(error).strip().partition("\n")[0]).strip()
 
 
 def sum_on_device(flat: Tensor) -> Tensor:
