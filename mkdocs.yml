@@ -40,6 +40,7 @@ nav:
       - debug: api/debug.md
       - backends: api/backends.md
       - Other modules: api/other.md
+      - Returned classes: api/results.md
 
 validation:
   omitted_files: warn
@@ -82,4 +83,5 @@ plugins:
             line_length: 100
             show_root_heading: true
             show_source: false
+            show_attribute_values: false
             show_bases: false

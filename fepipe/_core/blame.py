@@ -1,4 +1,4 @@
-"""Point errors and warnings at the user's own code."""
+"""Word errors and warnings, and point them at the user's own code."""
 
 import difflib
 import sys
@@ -46,3 +46,9 @@ def did_you_mean(name: object, choices: Iterable[object]) -> str:
     lowered = {str(choice).lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.5)
     return f" Did you mean {lowered[close[0]]!r}?" if close else ""
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 sample", "2,000 samples" or "3 classes"."""
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending * (count != 1)}"

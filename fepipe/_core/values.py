@@ -104,6 +104,7 @@ class Facts:
 
     @property
     def range(self) -> str:
+        """The finite range and the counts as text, such as "0 .. 1, 2 NaN"."""
         if self.low is None:
             parts = [self.preview] if self.preview else []
         else:

@@ -11,7 +11,7 @@ from fepipe.backends._built import Built, attach
 from fepipe.backends._models import adapter_of, load_model
 from fepipe.backends._on_import import within_each_framework
 from fepipe.backends._protocol import Backend, Model
-from fepipe.backends._registry import backend_of_model, get_backend, missing_framework
+from fepipe.backends._registry import backend_of_model, get_backend, is_model, missing_framework
 from fepipe.backends._shared import OPTIMIZER_NAMES
 from fepipe.errors import ConfigError
 from fepipe.schedule import Scheduler, _at_epoch, _items_ever
@@ -59,7 +59,7 @@ def build(
     Returns:
         The model itself, with `model_name`, `optimizer` and `current_optimizer` set on it.
     """
-    if not callable(model_fn) or _is_model(model_fn):
+    if not callable(model_fn) or is_model(model_fn):
         raise ConfigError(
             f"model_fn must be a function that makes the model, but is a {type(model_fn).__name__}. "
             "Pass the class itself, or model_fn=lambda: model."
@@ -83,13 +83,6 @@ def build(
         backend = backend_of_model(model)
         _equip(model, Built(backend.name, backend.device(device), precision_on(backend)), *own)
     return models if len(models) > 1 else models[0]
-
-
-def _is_model(value: Any) -> bool:
-    try:
-        return bool(backend_of_model(value))
-    except ConfigError:
-        return False
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:

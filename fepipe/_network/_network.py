@@ -79,7 +79,7 @@ class Network:
             if isinstance(node.op, Batch | RemoveIf):
                 raise ConfigError(f"{title(node.op)} cannot stand in pops, where the batch has already been used.")
         self.models = models_of(_items_ever(self.ops))
-        self._compile = compile
+        self._compile = checks.flag("compile", compile)
         self._backend = common_backend(self.models)
         self._steps: dict[Any, Step] = {}
         self._validate_models()

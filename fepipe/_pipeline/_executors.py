@@ -9,6 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.machine import keep_freed_memory, usable_cores
 from fepipe._core.values import leaves
@@ -49,7 +50,7 @@ class Executors:
     def __init__(self, worker_timeout: float | None, reuse_buffers: bool) -> None:
         self._arguments = worker_timeout, reuse_buffers
         self._buffers = BufferPool()
-        self.allocate: Allocator = self._buffers.allocate if reuse_buffers else np.empty
+        self.allocate: Allocator = self._buffers.allocate if checks.flag("reuse_buffers", reuse_buffers) else np.empty
         self.helpers = min(usable_cores(), _MOST_HELPERS)
         self._records: dict[Hashable, Record] = {}
         self._threads: ThreadPoolExecutor | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fepipe._core.blame import add_context, warn
+from fepipe._core.blame import add_context, counted, warn
 from fepipe._core.seeds import SampleRef
 from fepipe.errors import DataError
 
@@ -18,13 +18,13 @@ class Failure:
     op: str
     error: str
 
-    @classmethod
-    def of(cls, sample: SampleRef, error: Exception) -> "Failure":
-        reason = str(error).partition("\n")[0]
-        return cls(sample, getattr(error, "fepipe_op", "dataset"), f"{type(error).__name__}: {reason}")
-
     def __str__(self) -> str:
         return f"{self.sample}: {self.op}: {self.error}"
+
+
+def failure_of(sample: SampleRef, error: Exception) -> Failure:
+    reason = str(error).partition("\n")[0]
+    return Failure(sample, getattr(error, "fepipe_op", "dataset"), f"{type(error).__name__}: {reason}")
 
 
 def listing(failures: Sequence[object]) -> str:
@@ -48,7 +48,7 @@ class SkipList:
 
     def add(self, sample: SampleRef, error: Exception, count: int) -> None:
         """Note the pass's `count`-th failure, and stop the run if that is one too many."""
-        self.failures.append(Failure.of(sample, error))
+        self.failures.append(failure_of(sample, error))
         self._everyone.setdefault((sample.mode, sample.ds_id, sample.index), self.failures[-1])
         if count > self._limit:
             failures, self.failures = self.failures, []
@@ -60,5 +60,5 @@ class SkipList:
     def report(self) -> None:
         failures, self.failures = self.failures, []
         if failures and not self._quiet:
-            count = f"{len(failures)} sample{'s' * (len(failures) > 1)}"
+            count = counted(len(failures), "sample")
             warn(f"Skipped {count} that failed; pipeline.skipped has them all.{listing(failures)}")

@@ -91,7 +91,7 @@ class Reading:
 
 
 class Feed:
-    """Attributes: issued: the first position that has not been handed out. received: the first not yet taken back."""
+    """One pass's tasks. `issued` is the first position not yet handed out, and `received` the first not taken back."""
 
     def __init__(self, reader: Reader, dispatcher: Dispatcher, start: int, batch_size: int) -> None:
         self._reader, self._dispatcher, self._batch_size = reader, dispatcher, batch_size

@@ -38,6 +38,7 @@ class Snapshot:
 
     @property
     def facts(self) -> dict[str, Facts]:
+        """Each key's shape, dtype and range."""
         return {key: facts_of(value) for key, value in self.values.items()}
 
 

@@ -10,7 +10,7 @@ from fepipe._core import checks, seeds
 from fepipe._core.generators import generators_kept
 from fepipe._core.keys import Names, parse_keys
 from fepipe._core.seeds import SampleRef
-from fepipe._pipeline import _scan, _speed
+from fepipe._pipeline import _benchmark, _explaining, _scan
 from fepipe._pipeline._batching import run_one
 from fepipe._pipeline._failures import Failure
 from fepipe._pipeline._inspection import Inspection, Inspector
@@ -128,6 +128,7 @@ class Pipeline(PassOpener):
             seed: makes the draws for a dict repeat.
             verbose: print the table, also when an op fails.
         """
+        checks.flag("verbose", verbose)
         inspector = Inspector()
         if isinstance(sample, Integral):
             sample = SampleRef(mode, self._first_label(mode, epoch, ds_id), 0, epoch, int(sample), int(sample))
@@ -150,6 +151,7 @@ class Pipeline(PassOpener):
             mode: the modes to go through; by default all that have data.
             verbose: show a progress bar and print the report.
         """
+        checks.flag("verbose", verbose)
         found = []
         for each in parse_keys(mode) or [each for each in self.data if each in self.get_modes(epoch)] or ["train"]:
             for name in self._selected(each, epoch, ""):
@@ -171,25 +173,27 @@ class Pipeline(PassOpener):
         num_steps: int = 1000,
         log_interval: int = 100,
         detailed: bool = True,
-    ) -> _speed.BenchmarkResult:
+    ) -> _benchmark.BenchmarkResult:
         """Print and return the rate over up to `num_steps` batches, and with `detailed` each op's share of the time."""
         limit, totals, unfused = checks.whole_number("num_steps", num_steps), [], []
         checks.whole_number("log_interval", log_interval or 0, 0)
+        checks.flag("detailed", detailed)
         with ExitStack() as stack:
             for name in self._selected(mode, epoch, ds_id or ""):
                 request = Request(mode, epoch, name, limit=limit, peek=True)
                 stack.enter_context(self._looking(request))
                 label = f"mode: {mode}" + f"; ds_id: {name}" * bool(name)
-                totals.append(_speed.time_pass(self._open(request), label, log_interval))
+                totals.append(_benchmark.time_pass(self._open(request), label, log_interval))
                 if detailed:
                     unfused.append(self._open(replace(request, limit=min(limit, 100), plain=True, quiet=True)))
             steps, samples, seconds = zip(*totals, strict=True)
-            result = _speed.BenchmarkResult(sum(steps), sum(samples), sum(seconds), _speed.op_times(unfused))
+            result = _benchmark.BenchmarkResult(sum(steps), sum(samples), sum(seconds), _benchmark.op_times(unfused))
         print(result)
         return result
 
     def explain(self, mode: str = "train", epoch: int = 1, ds_id: str = "", *, verbose: bool = True) -> str:
         """Print and return which ops are fused, where each part runs, and why."""
+        checks.flag("verbose", verbose)
         sections = []
         for name in self._selected(mode, epoch, ds_id) if self.data else [ds_id]:
             opened = self._open(Request(mode, epoch, name)) if self.data else None
@@ -201,7 +205,7 @@ class Pipeline(PassOpener):
                 job = Job(plan.recipe, None, None, False, self._fuser) if source is None else source.reader.job
                 label = name if source is None else source.order.ds_id
                 record = self._executors.record((mode, label), job)
-                text = _speed.explain(plan, job, self.num_process, self._executors.helpers, record)
+                text = _explaining.explain(plan, job, self.num_process, self._executors.helpers, record)
                 sections.append(f"{mode} {label}".strip() + f", epoch {epoch}:\n{text}")
         if verbose:
             print("\n\n".join(sections))

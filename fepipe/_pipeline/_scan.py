@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.blame import counted
 from fepipe._core.seeds import SampleRef
 from fepipe._core.table import format_table
-from fepipe._pipeline._failures import Failure, listing
+from fepipe._pipeline._failures import Failure, failure_of, listing
 from fepipe._pipeline._passes import SamplePass
 from fepipe._pipeline._sources import FILE, POSITION
 from fepipe.ops.numpyop._collate import MISSING, as_array
@@ -27,6 +28,7 @@ class KeyScan:
         examples: the first few samples of each form.
         non_finite: the samples that hold a NaN or an infinity.
         classes: how many samples have each label; empty unless the key looks like a label.
+        low: the least finite value, and `high` the greatest.
     """
 
     forms: Counter[Form] = field(default_factory=Counter)
@@ -37,12 +39,12 @@ class KeyScan:
     high: float = -np.inf
     _may_be_label: bool = True
 
-    def add(self, values: np.ndarray | list[Any], refs: Sequence[SampleRef]) -> None:
+    def _add(self, values: np.ndarray | list[Any], refs: Sequence[SampleRef]) -> None:
         if isinstance(values, list):
             for value, ref in zip(values, refs, strict=True):
                 array = as_array(value)
                 if array is not None:
-                    self.add(array[None], [ref])
+                    self._add(array[None], [ref])
                 else:
                     self._count((None, type(value).__name__), [ref], [value] if isinstance(value, str) else None)
             return
@@ -62,14 +64,14 @@ class KeyScan:
         if not self._may_be_label:
             self.classes.clear()
 
-    def compared_forms(self, padded: bool) -> list[Form]:
+    def _compared_forms(self, padded: bool) -> list[Form]:
         """List the forms, commonest first. An empty list has no dtype or rank of its own, and pads to any."""
         forms = [form for form, _ in self.forms.most_common()]
         return [form for form in forms if not (padded and form == ((0,), "float64"))] or forms
 
-    def odd_forms(self, padded: bool) -> list[Form]:
+    def _odd_forms(self, padded: bool) -> list[Form]:
         """List the forms that could not share a batch with the commonest one."""
-        (shape, dtype), *others = self.compared_forms(padded)
+        (shape, dtype), *others = self._compared_forms(padded)
         return [
             (other, kind)
             for other, kind in others
@@ -90,23 +92,30 @@ def _labels(values: np.ndarray) -> list[Any] | None:
 
 @dataclass
 class DatasetScan:
-    """One dataset's findings. `failures` are the samples that could not be read or made."""
+    """One dataset's findings.
+
+    Attributes:
+        samples: how many were read, of which the ops `filtered` some out.
+        failures: those that could not be read or made.
+        keys: what each key holds. One inside a dict goes by "key.name".
+    """
 
     mode: str
     ds_id: str
-    padded: bool
+    _padded: bool
     samples: int = 0
     filtered: int = 0
     failures: list[Failure] = field(default_factory=list)
     keys: dict[str, KeyScan] = field(default_factory=lambda: defaultdict(KeyScan))
 
     def problems(self) -> Iterator[str]:
+        """Describe each problem: samples that fail, values that are not finite, and shapes or dtypes that differ."""
         if self.failures:
             yield f"{_count(len(self.failures))} cannot be read:{listing(self.failures)}"
         for key, found in self.keys.items():
             if found.non_finite:
                 yield f"{key!r} is not finite in {_count(len(found.non_finite))}:{listing(found.non_finite)}"
-            usual, odd = found.compared_forms(self.padded)[0], found.odd_forms(self.padded)
+            usual, odd = found._compared_forms(self._padded)[0], found._odd_forms(self._padded)
             if odd:
                 lines = [f"{_form(form)}: {ref}" for form in odd for ref in found.examples[form]]
                 count = _count(sum(found.forms[form] for form in odd))
@@ -125,7 +134,7 @@ class DatasetScan:
             if 0 < len(found.classes) < found.classes.total():
                 counts = [f"{label!r}: {count}" for label, count in sorted(found.classes.items(), key=_by_label)]
                 shown = counts if len(counts) <= 30 else [*counts[:25], "...", *counts[-5:]]
-                lines.append(f"{len(counts)} class{'es' * (len(counts) > 1)} in {key!r}: {', '.join(shown)}")
+                lines.append(f"{counted(len(counts), 'class')} in {key!r}: {', '.join(shown)}")
         return "\n".join([*lines, *self.problems()])
 
 
@@ -134,7 +143,7 @@ def _by_label(entry: tuple[Any, int]) -> tuple[bool, Any]:
 
 
 def _count(samples: int) -> str:
-    return f"{samples:,} sample{'s' * (samples != 1)}"
+    return counted(samples, "sample")
 
 
 def _form(form: Form) -> str:
@@ -149,15 +158,17 @@ class ScanReport:
 
     @property
     def failures(self) -> list[Failure]:
+        """The samples of all datasets that could not be read or made."""
         return [failure for dataset in self.datasets for failure in dataset.failures]
 
     @property
     def ok(self) -> bool:
+        """Whether no dataset has a problem."""
         return not any(True for dataset in self.datasets for _ in dataset.problems())
 
     def __str__(self) -> str:
         count = sum(1 for dataset in self.datasets for _ in dataset.problems())
-        verdict = f"Found {count} problem{'s' * (count > 1)}." if count else "No problem was found."
+        verdict = f"Found {counted(count, 'problem')}." if count else "No problem was found."
         return "\n\n".join([*map(str, self.datasets), verdict])
 
     def __repr__(self) -> str:
@@ -187,7 +198,7 @@ def scan(source: Any, verbose: bool) -> DatasetScan:
                     and getattr(values, "ndim", 1) > 0
                     and len(values) == len(refs)
                 ):
-                    found.keys[key].add(values, refs)
+                    found.keys[key]._add(values, refs)
             found.samples += len(refs)
             progress.update(bar, completed=found.samples)
     return found
@@ -211,6 +222,6 @@ def _samples(source: SamplePass, found: DatasetScan) -> Iterator[tuple[dict[str,
             found.samples += 1
             found.filtered += drop.error is None
             if drop.error is not None:
-                found.failures.append(Failure.of(source.sample_of(drop), drop.error))
+                found.failures.append(failure_of(source.sample_of(drop), drop.error))
         if chunk.columns:
             yield chunk.columns, source.order.refs(chunk.columns.pop(POSITION), chunk.columns.pop(FILE, None))

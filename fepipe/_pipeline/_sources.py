@@ -101,6 +101,11 @@ def members(source: Any) -> Iterator[Any]:
             yield from members(member)
 
 
+def is_sequential(source: Any) -> bool:
+    """Tell whether a source holds a generator, whose samples come in order and cannot be read again."""
+    return any(getattr(member, "_sequential", False) for member in members(source))
+
+
 def member_names(source: Any) -> list[str]:
     return [name for inner in members(source) if isinstance(inner, InterleaveDataset) for name in inner.names if name]
 

@@ -23,7 +23,7 @@ from fepipe._core.blame import warn
 from fepipe._core.machine import usable_cores
 from fepipe._pipeline import _transport as transport
 from fepipe._pipeline._work import Chunk, Drop, Job, Task
-from fepipe.errors import ConfigError, WorkerError
+from fepipe.errors import ConfigError, FepipeWarning, WorkerError
 from fepipe.ops.numpyop._rows import Allocator
 
 MESSAGE = struct.Struct("ii")
@@ -244,7 +244,10 @@ class WorkerPool:
         reply, warned = transport.read(ticket.file.fileno(), self._allocate)
         self._spare_files.append(ticket.file)
         for message, category, filename, line in warned:
-            warnings.warn_explicit(message, category, filename, line, registry=self._warned)
+            if category is FepipeWarning and filename == "<string>":  # The worker met no line of the user's to name.
+                warn(message)
+            else:
+                warnings.warn_explicit(message, category, filename, line, registry=self._warned)
         if isinstance(reply, Exception):
             reply.add_note(f"Raised in {ticket.worker}; num_process=0 runs without workers.")
             raise reply

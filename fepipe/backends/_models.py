@@ -61,7 +61,11 @@ def get_lr(model: Model) -> float:
 
 
 def set_lr(model: Model, lr: float, weight_decay: float | None = None) -> None:
-    """Set the learning rate of the model's present optimizer and, if one is given, its weight decay."""
+    """Set the learning rate of the model's present optimizer and, if one is given, its weight decay.
+
+    Of several parameter groups on PyTorch, the first whose value is not 0 gets the new one, and the others keep their
+    ratio to it. `get_lr` reads that group.
+    """
     backend, optimizer = built(model, "set_lr").backend, current_optimizer(model, "set_lr")
     lr = checks.number("lr", lr, 0, sys.float_info.max)
     if weight_decay is not None:
@@ -76,7 +80,7 @@ def set_lr(model: Model, lr: float, weight_decay: float | None = None) -> None:
 
 def weights_file(model: Model, save_dir: PathLike, name: str, save_architecture: bool, user: str) -> Path:
     adapter = adapter_of(built(model, user).backend)
-    ending = adapter.ARCHITECTURE_ENDING if save_architecture else adapter.ENDING
+    ending = adapter.ARCHITECTURE_ENDING if checks.flag("save_architecture", save_architecture) else adapter.ENDING
     if ending is None:
         raise ConfigError("save_architecture is for Keras: on PyTorch it would need a pickle. Keep model_fn instead.")
     if not isinstance(name, str) or not name or set(name) & set("/\\"):
@@ -121,7 +125,7 @@ def save_model(
     """
     adapter = adapter_of(built(model, "save_model").backend)
     path = weights_file(model, save_dir, model_name or model.model_name, save_architecture, "save_model")
-    optimizer = current_optimizer(model, "save_optimizer") if save_optimizer else None
+    optimizer = current_optimizer(model, "save_optimizer") if checks.flag("save_optimizer", save_optimizer) else None
     # Neither file is moved into place before both are whole.
     with _explaining(f"Cannot write {path}. Earlier files are untouched."), ExitStack() as stack:
         adapter.write_weights(model, weights := stack.enter_context(replacing(path)))
@@ -149,7 +153,7 @@ def load_model(model: Model, weights_path: PathLike, load_optimizer: bool = Fals
     """
     backend = built(model, "load_model").backend
     adapter, path = adapter_of(backend), _existing(path_argument("weights_path", weights_path), "weights")
-    optimizer = current_optimizer(model, "load_optimizer") if load_optimizer else None
+    optimizer = current_optimizer(model, "load_optimizer") if checks.flag("load_optimizer", load_optimizer) else None
     if optimizer is not None:
         beside = _existing(_optimizer_file(adapter, path), "the optimizer", " Save with save_optimizer=True.")
     with _explaining(f"Cannot load {path} into {model.model_name!r}."), ExitStack() as undo:

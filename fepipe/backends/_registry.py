@@ -73,9 +73,13 @@ def tensors_of(*values: Any) -> Tensors:
     return NUMPY
 
 
+def is_model(value: Any) -> bool:
+    name = _framework_by_type(value)
+    return name is not None and get_backend(name).is_model(value)
+
+
 def backend_of_model(model: Any) -> Backend:
-    name = _framework_by_type(model)
-    if name is None or not get_backend(name).is_model(model):
+    if (name := _framework_by_type(model)) is None or not is_model(model):
         raise ConfigError(f"Expected a torch.nn.Module or a keras.Model, but got {type(model).__name__}.")
     return get_backend(name)
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, KeysView, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,7 @@ import numpy as np
 from fepipe._core import keys
 from fepipe._core.machine import usable_cores
 from fepipe._core.values import batch_length
-from fepipe.backends._registry import backend_of_model, framework_tensors, get_backend
-from fepipe.errors import ConfigError
+from fepipe.backends._registry import framework_tensors, get_backend, is_model
 from fepipe.ops import Op
 from fepipe.ops._runner import lone_node
 from fepipe.ops.numpyop import FilteredData, NumpyOp
@@ -125,6 +123,4 @@ class Model(metaclass=_Recognised):
 
     @staticmethod
     def recognises(value: Any) -> bool:
-        with suppress(ConfigError):
-            return bool(backend_of_model(value))
-        return False
+        return is_model(value)

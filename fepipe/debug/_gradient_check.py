@@ -13,7 +13,7 @@ from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe.backends._float64 import in_float64
 from fepipe.backends._primitives import Call, Watch, watching
 from fepipe.backends._protocol import Backend, Model, Tensor
-from fepipe.backends._registry import backend_of_model, framework_tensors, get_backend, loaded_backends
+from fepipe.backends._registry import backend_of_model, framework_tensors, get_backend, is_model
 from fepipe.debug._looks import values_of
 from fepipe.debug._sites import users_line
 from fepipe.debug._taps import places
@@ -260,17 +260,18 @@ def check_gradients(
     """
     limits = checks.number("eps", eps, 1e-12), checks.number("rtol", rtol, 0), checks.number("atol", atol, 1e-300)
     checks.whole_number("max_elements", max_elements)
-    is_op, is_model = isinstance(subject, TensorOp), any(each.is_model(subject) for each in loaded_backends())
+    checks.flag("training", training)
+    is_op, of_model = isinstance(subject, TensorOp), is_model(subject)
     if not (is_op or callable(subject)):
         raise ConfigError(f"check_gradients takes a function, a TensorOp or a model, but was given {subject!r}.")
-    models = sorted(subject.get_fe_models(), key=lambda model: model.model_name) if is_op else [subject] * is_model
+    models = sorted(subject.get_fe_models(), key=lambda model: model.model_name) if is_op else [subject] * of_model
     chosen = _backend_for(models, inputs, backend)
     names = list(dict.fromkeys(subject.inputs)) if is_op else [f"input {number}" for number in range(len(inputs))]
     if len(names) != len(inputs):
         raise ConfigError(f"{subject!r} reads {len(names)} keys, but {len(inputs)} values were given.")
 
     def call(arguments: list[Any], tape: Any) -> dict[str, Any]:
-        return {"output": chosen.forward(subject, arguments, {}, training, None) if is_model else subject(*arguments)}
+        return {"output": chosen.forward(subject, arguments, {}, training, None) if of_model else subject(*arguments)}
 
     run = op_runner(subject, chosen, training) if is_op else call
     with in_float64(chosen, models):

@@ -18,8 +18,10 @@ def in_units(size: float | None) -> str:
     return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{size:.0f} B"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def printable(text: str, longest: int) -> str:
+    """Spell out the characters that cannot be shown, and shorten the rest."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: longest + 1])
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 @dataclass(frozen=True)

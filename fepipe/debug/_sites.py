@@ -1,5 +1,7 @@
 """Where a program is: in which op, which layer, and at which line of the user's."""
 
+import linecache
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +29,13 @@ def users_line(below: FrameType | None = None) -> str | None:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
+
+
+def source_lines(source: str | None, width: int) -> list[str]:
+    """Return "file:line" as seen from the working folder, and the code that stands there if it can be read."""
+    file, _, line = (source or "").rpartition(":")
+    code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+    return [text for text in ((source or "").removeprefix(os.getcwd() + os.sep), code[:width]) if text]
 
 
 def layer_names(backend: Backend, models: Sequence[Model]) -> list[tuple[str, Any]]:

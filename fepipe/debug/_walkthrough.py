@@ -7,6 +7,7 @@ from fepipe._core import checks
 from fepipe._core.keys import MODES
 from fepipe._core.seeds import SampleRef
 from fepipe._estimator._estimator import Estimator
+from fepipe._estimator._state import ops_in
 from fepipe._estimator._trace import Trace
 from fepipe._estimator._wiring import Wiring
 from fepipe._network._network import Network, NetworkPlan
@@ -17,7 +18,7 @@ from fepipe._pipeline._request import Request
 from fepipe._pipeline._sources import is_loader
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer
-from fepipe.ops._runner import Node, lone_node, walk
+from fepipe.ops._runner import Node
 from fepipe.ops.numpyop._base import require_sample
 from fepipe.ops.numpyop._rows import Rows
 from fepipe.ops.tensorop._step import Step, StepOptions, backend_of_batch, build_once, looking
@@ -54,8 +55,7 @@ class Walkthrough:
                 self._peek(self.pipeline, data if isinstance(data, Mapping) else None)
 
     def _pipeline_kept(self) -> Any:
-        ops = _items_ever(self.pipeline.ops) if self.pipeline else []
-        return looking(None, [], [node.op for node in walk(map(lone_node, ops))], weights=False)
+        return looking(None, [], ops_in(self.pipeline.ops if self.pipeline else ()), weights=False)
 
     def _peek(self, pipeline: Pipeline, sample: Mapping[str, Any] | None) -> None:
         if sample is not None or not pipeline.data:

@@ -42,6 +42,7 @@ def visualize_logs(
         include_metrics: draw these keys alone.
     """
     checks.number("smooth_factor", smooth_factor, 0, 1e6)
+    checks.flag("pretty_names", pretty_names)
     runs = to_list(experiments)
     if not runs or not all(hasattr(run, "history") for run in runs):
         raise ConfigError(

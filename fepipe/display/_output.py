@@ -36,6 +36,8 @@ def present(
     draw: Draw, save_path: PathLike | None, verbose: bool = True, scale: float = 1, interactive: bool = False
 ) -> None:
     checks.number("scale", scale, 0.1, 100)
+    checks.flag("verbose", verbose)
+    checks.flag("interactive", interactive)
     if save_path is not None:
         _save(draw, Path(save_path).expanduser(), verbose, scale)
     elif in_notebook() and not interactive:

@@ -108,7 +108,7 @@ def test_vgg16_with_in_place_relu(backend):
     summary = summarize(model, x)
     assert profiler.total.parameters == summary.parameters == 14_728_266
     picture = summary.graph()
-    assert [(a.tail, a.head) for a in picture.arrows] == [(n, n + 1) for n in range(len(picture.boxes) - 1)]
+    assert [(a.tail, a.head) for a in picture._arrows] == [(n, n + 1) for n in range(len(picture._boxes) - 1)]
 
 
 def test_the_training_result_is_unchanged_and_hooks_go(backend):

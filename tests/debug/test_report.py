@@ -106,7 +106,7 @@ def test_every_section_holds_the_figures_of_the_run(backend, tmp_path):
     with pytest.warns(FepipeWarning, match="Skipped a step"):
         history = estimator.fit("first try", warmup=False, eager=True).history
     made = report(estimator, tmp_path / "deep" / "run.html")
-    assert (made.sections, made.missing, made.failures) == (EVERYTHING, {}, {})
+    assert (made.sections, list(made.missing), made.failures) == (EVERYTHING, ["Findings"], {})
     assert [path.name for path in made.path.parent.iterdir()] == ["run.html"]
     page = Page(made.path)
     assert "first try" in page.text["header"] and "failed" not in page.text["header"]
@@ -177,7 +177,7 @@ def test_it_says_how_to_get_what_is_missing():
     assert "fit()" in before.missing["Curves"] and "has seen no step" in before.missing["Profile"]
     estimator.fit()
     after = report(estimator)
-    assert list(after.missing) == ["NaN incidents", "Layers", "Memory"]
+    assert list(after.missing) == ["Findings", "NaN incidents", "Layers", "Memory"]
     for name in ("NaNTrace", "DiagnosticsTrace", "MemoryTrace"):
         assert f"Add fepipe.traces.{name}()" in Page(after.html).text["missing"] and name in repr(after)
 
@@ -249,7 +249,7 @@ def test_trouble_with_the_report_never_hides_the_runs_error(tmp_path, monkeypatc
         raise OSError("no space left")
 
     path = tmp_path / "run.html"
-    monkeypatch.setattr("fepipe.debug._report._history._curves", refuse)
+    monkeypatch.setattr("fepipe.debug._report._history.curves_of", refuse)
     with pytest.raises(ZeroDivisionError) as raised:
         small([ReportTrace(path), Raiser("on_batch_end", ZeroDivisionError())]).fit()
     assert "The Curves section could not be made. OSError: no space left" in raised.value.__notes__[-1]

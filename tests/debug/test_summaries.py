@@ -62,8 +62,8 @@ def tangled(backend):
 
 
 def arrows(picture):
-    names = [box.lines[0].partition(":")[0] for box in picture.boxes]
-    return sorted((names[a.tail], names[a.head], *a.lines) for a in picture.arrows)
+    names = [box.lines[0].partition(":")[0] for box in picture._boxes]
+    return sorted((names[a.tail], names[a.head], *a.lines) for a in picture._arrows)
 
 
 def test_a_model_counts_shared_weights_once_and_is_drawn_as_it_runs(backend):

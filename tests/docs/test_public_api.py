@@ -62,17 +62,21 @@ def parameters_of(function, bound=False):
 
 
 @functools.cache
-def own_members(cls):
-    names = {*vars(cls), *inspect.get_annotations(cls)}
+def attributes(cls):
+    """Map each attribute that a class declares, or that its methods set, to its annotation or None."""
+    found = dict(inspect.get_annotations(cls))
     for method in vars(cls).values():
         if inspect.isfunction(method) and Path(inspect.getfile(inspect.unwrap(method))).is_file():
             for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))):
-                if (
-                    isinstance(node, ast.Attribute)
-                    and isinstance(node.ctx, ast.Store)
-                    and ast.unparse(node.value) == "self"
-                ):
-                    names.add(node.attr)
+                target, hint = (node.target, node.annotation) if isinstance(node, ast.AnnAssign) else (node, None)
+                is_set = isinstance(target, ast.Attribute) and isinstance(target.ctx, ast.Store)
+                if is_set and ast.unparse(target.value) == "self" and found.get(target.attr) is None:
+                    found[target.attr] = hint and ast.unparse(hint)
+    return found
+
+
+def own_members(cls):
+    names = {*vars(cls), *attributes(cls)}
     return {name for name in names if not name.startswith("_") or name in PROTOCOLS}
 
 
@@ -94,7 +98,7 @@ def results_of(thing):
             member = inspect.getattr_static(thing, name, None)
             yield from results_of(getattr(member, "fget", member))
         for owner in filter(is_ours, thing.__mro__):
-            hints += [(owner, hint) for name, hint in inspect.get_annotations(owner).items() if name[0] != "_"]
+            hints += [(owner, hint) for name, hint in attributes(owner).items() if name[0] != "_"]
     elif inspect.isfunction(thing):
         hints = [(thing, inspect.get_annotations(thing).get("return"))]
     for owner, hint in hints:
@@ -196,10 +200,26 @@ def test_the_public_api_is_that_of_the_snapshot():
         pytest.fail("\n".join(told), pytrace=False)
 
 
-def test_the_reference_has_every_public_module():
+def test_every_public_class_function_method_and_property_has_a_docstring():
+    things, bare = public_things(), []
+    for name, thing in things.items():
+        # A dataclass with none is given its signature as one.
+        if not thing.__doc__ or thing.__doc__.startswith(f"{thing.__name__}("):
+            bare.append(name)
+        for key in members(thing) if inspect.isclass(thing) else ():
+            member = getattr(thing, key, None)
+            is_code = inspect.isroutine(member) or isinstance(member, property)
+            if is_code and key not in PROTOCOLS and not inspect.getdoc(member):
+                bare.append(f"{name}.{key}")
+    assert not bare
+
+
+def test_the_reference_has_every_public_module_and_returned_class():
     pages = "".join(page.read_text() for page in (SNAPSHOT.parents[2] / "docs" / "api").glob("*.md"))
     listed = set(re.findall(r"^::: (\S+)", pages, re.MULTILINE))
     assert {module.__name__ for module in public_modules() if hasattr(module, "__all__")} <= listed
+    returned = {f"{cls.__module__}.{cls.__name__}" for name, cls in public_things().items() if name[0] == "<"}
+    assert returned == {name for name in listed if "._" in name}
 
 
 @pytest.mark.parametrize(

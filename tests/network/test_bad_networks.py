@@ -1,5 +1,7 @@
 """Mistakes in a Network get an error that names the culprit and the way out."""
 
+from functools import partial
+
 import pytest
 from kit import classifier, mlp
 from network_kit import batches, fit, framework
@@ -79,3 +81,19 @@ def test_a_model_that_rejects_its_input_is_told_what_it_got(backend):
     with pytest.raises((RuntimeError, ValueError)) as caught:
         fit(classifier(fe.build(lambda: mlp(backend), "sgd", model_name="mine")), batches(2, features=5))
     assert "'mine' was given 'x' (2, 5) float32." in caught.value.__notes__
+
+
+def test_a_switch_that_is_not_true_or_false_is_refused(backend, tmp_path):
+    model, pipeline = fe.build(lambda: mlp(backend), "sgd"), fe.Pipeline([{"x": 1}])
+    calls = {
+        "compile": partial(fe.Network, []),
+        "reuse_buffers": fe.Pipeline,
+        "verbose": pipeline.explain,
+        "detailed": pipeline.benchmark,
+        "allow_inf": partial(fe.debug.NaNDetector, model),
+        "save_optimizer": partial(fe.backends.save_model, model, tmp_path),
+        "save_architecture": partial(fe.backends.save_model, model, tmp_path),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ConfigError, match=f"{name} must be True or False, but is 'no'"):
+            call(**{name: "no"})

@@ -282,3 +282,12 @@ def test_all_the_splits_of_a_dataset_dict_are_not_trained_on_unasked():
 
 def test_a_column_may_be_any_sequence():
     assert datasets.NumpyDataset({"id": deque([3, 4])})["id"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("from_loader", [True, False])
+def test_bfloat16_tensors_arrive_as_float32(backend, from_loader):
+    values = np.array([[0.5, -2], [3, 256]], np.float32)
+    tensor = fe.backends.cast(to_tensor(values, backend), "bfloat16")
+    source = iter([{"x": tensor}]) if from_loader else [{"x": row} for row in tensor]
+    batch = fe.Pipeline(source, batch_size=None if from_loader else 2, num_process=0).get_results()
+    np.testing.assert_array_equal(batch["x"], values, strict=True)

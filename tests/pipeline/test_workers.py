@@ -153,6 +153,13 @@ def test_local_classes_errors_and_warnings_come_back_as_themselves(make):
     assert [tag for batch in batches for tag in batch["tag"]] == [Tag(n) for n in range(12) if n != 3]
 
 
+def test_a_built_in_ops_warning_points_at_the_users_own_line(make):
+    data = [{"x": np.zeros((3, 40, 40), np.uint8)}] * 6
+    with pytest.warns(FepipeWarning, match="before ChannelTranspose") as caught:
+        list(make(ops.Resize(8, 8, image_in="x"), data)("train"))
+    assert {warning.filename for warning in caught} == {__file__}
+
+
 def test_samples_with_different_keys_batch_alike_however_many_share_a_task(make):
     data = [{"id": number, "extra": number} if number // 2 % 2 else {"id": number} for number in range(200)]
     alone, together = (epoch(make([], data, batch_size=2, num_process=count), shuffle=False) for count in (0, 1))

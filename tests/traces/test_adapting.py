@@ -142,3 +142,30 @@ def test_a_step_that_is_skipped_does_not_count_toward_the_best():
     with pytest.warns(FepipeWarning, match="Skipped a step"):
         fe.Estimator(fe.Pipeline(data, batch_size=4), classifier(small_model("torch")), 1, traces=traces).fit()
     assert stop.best_epoch == 1
+
+
+def test_parameter_groups_keep_their_ratios_through_a_rate_of_zero_and_a_save(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def build():
+        def sgd(weights):
+            settings = [{"lr": 0.0}, {"lr": 0.01}, {"lr": 0.1, "weight_decay": 0.2}, {"lr": 0.01, "weight_decay": 0.1}]
+            return torch.optim.SGD([{"params": [w], **own} for w, own in zip(weights, settings, strict=True)])
+
+        return fe.build(lambda: torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)), sgd)
+
+    def values(name):
+        return [group[name] for group in model.optimizer.param_groups]
+
+    model = build()
+    assert get_lr(model) == 0.01
+    set_lr(model, 0, weight_decay=0)
+    assert values("lr") == values("weight_decay") == [0] * 4
+    path, model = fe.backends.save_model(model, tmp_path, save_optimizer=True), build()
+    fe.backends.load_model(model, path, load_optimizer=True)
+    set_lr(model, 0.5, weight_decay=0.4)
+    assert values("lr") == pytest.approx([0, 0.5, 5, 0.5])
+    assert values("weight_decay") == pytest.approx([0, 0, 0.4, 0.2])
+    model.optimizer.param_groups[0]["lr"] = 0.25
+    set_lr(model, get_lr(model) * 2)
+    assert values("lr") == pytest.approx([0.5, 1, 10, 1])

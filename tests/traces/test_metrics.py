@@ -203,6 +203,16 @@ def test_dice_is_each_masks_f1_score_and_passes_over_empty_pairs(backend, batch_
     assert (found["Dice_cat"], found["Dice_cat_std"]) == pytest.approx((np.mean(f1[2]), np.std(f1[2])))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_dice_takes_a_mask_with_a_last_axis_of_one(backend, channels):
+    rng = np.random.default_rng(0)
+    labels, p = rng.integers(max(channels, 2), size=(4, 5, 6)), rng.random((4, channels, 5, 6)).astype("f")
+    masks = labels[:, None] == (np.arange(channels)[:, None, None] if channels > 1 else 1)
+    f1 = [oracle.f1_score(*pair) for pair in zip(masks.reshape(-1, 30), p.reshape(-1, 30) > 0.5, strict=True)]
+    found = score(Dice("y", "p"), labels[..., None], channels_last(p, backend), backend=backend)
+    assert found == pytest.approx(np.mean(f1))
+
+
 def test_a_nan_mask_is_not_taken_for_an_empty_one():
     y, p = np.reshape([1.0, 0.0], (2, 1, 1, 1)), np.reshape([1.0, np.nan], (2, 1, 1, 1))
     with pytest.warns(FepipeWarning, match="scores 1 samples as 0"):

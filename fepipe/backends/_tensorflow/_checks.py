@@ -1,23 +1,22 @@
 """What `check` asks of TensorFlow."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import keras
 
 from fepipe._core.files import is_library_file
-from fepipe.backends._built import attach
 from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._backend import BACKEND
-from fepipe.backends._tensorflow._internals import of_tensorflow, running_custom_gradient
 from fepipe.errors import ConfigError
 
 
 def custom_gradient_call() -> tuple[str, Callable[..., Any], list[Any]] | None:
     """Return the name, the function and the arguments of a user's custom gradient that is running now."""
-    function, arguments = running_custom_gradient() or (None, [])
+    function, arguments = internals.running_custom_gradient() or (None, [])
     if function is None or is_library_file(getattr(getattr(function, "__code__", None), "co_filename", None)):
         return None
     return function.__name__, keras.ops.custom_gradient(function), arguments
@@ -28,22 +27,15 @@ def held_by(optimizer: Any) -> list[Any] | None:
     return None
 
 
-def _rate(optimizer: Any) -> Any:
-    """Return the variable or the schedule. The public attribute gives only its present value."""
-    return of_tensorflow(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate")
-
-
 def is_scheduled(optimizer: Any) -> bool:
-    return callable(_rate(optimizer))
+    return callable(internals.rate_of(optimizer))
 
 
 def _twin(optimizer: Any) -> Any:
     if hasattr(optimizer, "inner_optimizer") or not is_scheduled(optimizer):
         return type(optimizer).from_config(optimizer.get_config())
-    schedule = _rate(optimizer)
-    with ExitStack() as stack:  # A user's own schedule need not have a config.
-        stack.callback(attach, optimizer, _learning_rate=schedule)
-        attach(optimizer, _learning_rate=None)
+    schedule = internals.rate_of(optimizer)
+    with internals.without_rate(optimizer):  # A user's own schedule need not have a config.
         config = optimizer.get_config()
     return type(optimizer).from_config(config | {"learning_rate": schedule})
 
@@ -114,7 +106,7 @@ def loss_terms(model: Model, loss: Any, truth: Any) -> dict[str, tuple[Any, Call
     if not keras.tree.is_nested(truth):
         return {"": (None, _as_function(keras.tree.flatten(loss)[0], 1.0))}
     names = list(getattr(model, "output_names", None) or ())
-    factors = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+    factors = internals.loss_weights(model)
 
     def part(whole: Any, own: Any) -> Any:
         """Outputs, truths and losses may each go by name or by place."""

@@ -143,6 +143,27 @@ def declared_inputs(model: Any) -> list[Any]:
     return list(getattr(getattr(model, "_functional", None) or model, "_inputs", None) or ())
 
 
+def rate_of(optimizer: Any) -> Any:
+    """Return the variable or the schedule. The public attribute gives only its present value."""
+    return _of_keras(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate")
+
+
+@contextmanager
+def without_rate(optimizer: Any) -> Iterator[None]:
+    rate = _of_keras(optimizer, "_learning_rate")
+    object.__setattr__(optimizer, "_learning_rate", None)
+    try:
+        yield
+    finally:
+        object.__setattr__(optimizer, "_learning_rate", rate)
+
+
+def loss_weights(model: Any) -> Any:
+    """Return what `compile` was given as `loss_weights`, or None."""
+    compiled = getattr(model, "_compile_loss", None)
+    return None if compiled is None else _of_keras(compiled, "_user_loss_weights")
+
+
 @contextmanager
 def computing_in(dtype: str, layers: Iterable[Any], variables: Iterable[Any]) -> Iterator[None]:
     """Lend layers and variables another float type. Keras fixes theirs when it makes them."""

@@ -4,10 +4,10 @@ import inspect
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import keras
@@ -20,6 +20,8 @@ from fepipe.backends._shared import require_same_entries
 from fepipe.backends._tensorflow._backend import BACKEND
 from fepipe.backends._tensorflow._internals import layers_by_place
 from fepipe.errors import CheckpointError
+
+T = TypeVar("T")
 
 ENDING = ".weights.h5"
 ARCHITECTURE_ENDING = ".keras"
@@ -42,22 +44,29 @@ def _bare(model: Model) -> Iterator[None]:
         yield
 
 
-def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+def read_entries(path: Path, read: Callable[[h5py.Dataset], T]) -> dict[str, T]:
+    """Apply `read` to each weight of an HDF5 file, or of the one inside a .keras archive."""
+    found = {}
 
-    def note(name: str, entry: Any) -> None:
+    def visit(name: str, entry: Any) -> None:
         if isinstance(entry, h5py.Dataset) and not _NOT_WEIGHTS.search(name):
-            shapes[name] = entry.shape
+            if entry.external or entry.is_virtual:
+                raise ValueError(f"{name} points to another file")
+            found[name] = read(entry)
 
     try:
         with ExitStack() as stack:
             source: Any = path
-            if path.suffix == ARCHITECTURE_ENDING:
+            if not h5py.is_hdf5(path):
                 source = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5"))
-            stack.enter_context(h5py.File(source, "r")).visititems(note)
+            stack.enter_context(h5py.File(source, "r")).visititems(visit)
     except Exception as error:
         raise CheckpointError(f"{path.name} is damaged, or is not a file of weights ({error!r}).") from error
-    return shapes
+    return found
+
+
+def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    return read_entries(path, lambda entry: entry.shape)
 
 
 def write_weights(model: Model, path: Path) -> None:

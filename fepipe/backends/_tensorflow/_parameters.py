@@ -6,9 +6,8 @@ A variable has no gradient hook. Its whole gradient, with every use and penalty 
 
 import functools
 import threading
-import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,7 @@ from fepipe.backends._parameters import Listener
 from fepipe.backends._protocol import Model
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._backend import BACKEND
-from fepipe.backends._tensorflow._models import _NOT_WEIGHTS
-from fepipe.errors import CheckpointError
+from fepipe.backends._tensorflow._models import read_entries
 
 _listeners: dict[object, tuple[Model, Listener]] = {}
 _plain_gradient = tf.GradientTape.gradient
@@ -67,24 +65,15 @@ def listening(model: Model, listener: Listener) -> Iterator[None]:
             tf.GradientTape.gradient = _plain_gradient
 
 
+def _array(entry: h5py.Dataset) -> np.ndarray:
+    array = np.asarray(entry)
+    return (
+        array.view(tf.bfloat16.as_numpy_dtype).astype(np.float32) if entry.attrs.get("dtype") == "bfloat16" else array
+    )
+
+
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    arrays = {}
-
-    def read(name: str, entry: Any) -> None:
-        if isinstance(entry, h5py.Dataset) and not _NOT_WEIGHTS.search(name):
-            if entry.external or entry.is_virtual:
-                raise ValueError(f"{name} points to another file")
-            array = np.asarray(entry)
-            if entry.attrs.get("dtype") == "bfloat16":
-                array = array.view(tf.bfloat16.as_numpy_dtype).astype(np.float32)
-            arrays[".".join(word for word in name.split("/") if word not in ("layers", "vars"))] = array
-
-    try:
-        with ExitStack() as stack:
-            source: Any = path
-            if not h5py.is_hdf5(path):
-                source = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5"))
-            stack.enter_context(h5py.File(source, "r")).visititems(read)
-    except Exception as error:
-        raise CheckpointError(f"{path} is damaged, or is not a file of Keras weights: {error}.") from error
-    return arrays
+    return {
+        ".".join(word for word in name.split("/") if word not in ("layers", "vars")): array
+        for name, array in read_entries(path, _array).items()
+    }

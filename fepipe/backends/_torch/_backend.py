@@ -16,6 +16,7 @@ from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._exchange import note_torch_model
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._torch._groups import leading_value, set_in_proportion
 from fepipe.backends._torch._recompute import call_recomputing
 from fepipe.backends._torch._shortcuts import backward, joint_norm, step_plain_sgd
 from fepipe.backends._torch._tensors import TorchTensors
@@ -137,11 +138,10 @@ class TorchBackend:
         return optimizer
 
     def get_lr(self, optimizer: Any) -> float:
-        return float(optimizer.param_groups[0]["lr"])
+        return leading_value(optimizer.param_groups, "lr")
 
     def set_lr(self, optimizer: Any, rate: float) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        set_in_proportion(optimizer.param_groups, "lr", rate)
 
     def entry_point(self, model: Model) -> Callable[..., Any]:
         return model.forward

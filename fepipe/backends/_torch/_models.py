@@ -12,6 +12,7 @@ import torch
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
+from fepipe.backends._torch._groups import set_in_proportion
 from fepipe.errors import CheckpointError
 
 ENDING = OPTIMIZER_ENDING = ".pt"
@@ -94,8 +95,7 @@ def equip(optimizer: Any) -> None:
 
 def set_weight_decay(optimizer: Any, value: float) -> bool:
     groups = [group for group in optimizer.param_groups if "weight_decay" in group]
-    for group in groups:
-        group["weight_decay"] = value
+    set_in_proportion(groups, "weight_decay", value)
     return bool(groups)
 
 

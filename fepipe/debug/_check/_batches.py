@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fepipe._core.values import batch_length, leaves
+from fepipe._core.values import batch_length, leaves, take_rows
 from fepipe._pipeline._passes import SamplePass
 from fepipe.debug._check._failures import crashed_on, non_finite
 from fepipe.debug._check._findings import Finding
-from fepipe.debug._check._probe import Batch, Probe, rows_of
+from fepipe.debug._check._probe import Batch, Probe
 from fepipe.debug._check._recording import Run, is_floats, is_numbers
 from fepipe.debug._check._registry import NotRunError, register_check
 
@@ -45,7 +45,7 @@ def _odd_batches(probe: Probe, mode: str) -> Iterator[tuple[str, Batch]]:
     if batches := probe.batches(mode):
         yield from ((f"in {mode} batch {number + 1}", batches[number]) for number in sorted(_extremes(batches)))
         if probe._given is None and 0 < (size := _size_of_last_batch(probe, mode)) < batch_length(batches[0]):
-            yield f"in a batch as short as the last {mode} batch", rows_of(batches[0], range(size))
+            yield f"in a batch as short as the last {mode} batch", take_rows(batches[0], np.arange(size))
 
 
 def _is_finite(probe: Probe, run: Run) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.values import batch_length, leaves
+from fepipe._core.values import batch_length, leaves, take_rows
 from fepipe.debug._check._data import model_inputs
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._heads import every_head, heads_of
-from fepipe.debug._check._probe import Probe, rows_of
+from fepipe.debug._check._probe import Probe
 from fepipe.debug._check._recording import RESHAPING, Event, Run, Visit, is_floats, is_numbers
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.debug._check._samples import same
@@ -29,7 +29,7 @@ def samples_are_independent(probe: Probe) -> Iterator[Finding]:
     if (size := batch_length(batch)) < 3:
         raise NotRunError("a batch holds fewer than 3 samples")
     row = size // 2
-    altered = rows_of(batch, [0 if each == row else each for each in range(size)])
+    altered = take_rows(batch, np.where(np.arange(size) == row, 0, np.arange(size)))
     with probe._awake():
         first, second = (probe._run(each, "eval", primitives=True) for each in (batch, altered))
     scored = {head.key for head in every_head(probe)}

@@ -5,7 +5,7 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe._estimator._estimator import Estimator
-from fepipe.backends._registry import loaded_backends
+from fepipe.backends._registry import is_model
 from fepipe.debug._check._findings import CheckResult
 from fepipe.debug._check._own_loop import as_estimator
 from fepipe.debug._check._probe import Probe
@@ -43,7 +43,7 @@ def check(
             raise ConfigError("An Estimator brings its own loss, optimizer and data. Call check(estimator).")
         result = LATEST[subject.system] = _check(subject, epoch, codes)
         return result
-    if not any(backend.is_model(subject) for backend in loaded_backends()):
+    if not is_model(subject):
         raise ConfigError(f"check takes an Estimator, or a torch or Keras model, but got {type(subject).__name__}.")
     with as_estimator(subject, loss, optimizer, batches, eval_batches) as estimator:
         return _check(estimator, epoch, codes)

@@ -1,15 +1,14 @@
 """What a check finds, and how findings are put in order."""
 
-import linecache
-import os
 import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from fepipe._core import checks
+from fepipe._core.blame import counted
 from fepipe.debug._check._codes import CODES
-from fepipe.debug._listing import counted
+from fepipe.debug._sites import source_lines
 from fepipe.ops._runner import Node
 
 _WIDTH = 110
@@ -55,10 +54,8 @@ class Finding:
         return f"{self.level} {self.code}" + f": {self.place}" * bool(self.place)
 
     def __str__(self) -> str:
-        file, _, line = (self.source or "").rpartition(":")
-        code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
         parts = {
-            "line": [text for text in ((self.source or "").removeprefix(os.getcwd() + os.sep), code[:_WIDTH]) if text],
+            "line": source_lines(self.source, _WIDTH),
             "found": _wrapped(self.evidence),
             "fix": _wrapped(self.fix),
             "causes": _wrapped(", ".join(dict.fromkeys(symptom.code for symptom in self.symptoms))),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._pipeline._sources import is_loader, members
+from fepipe._pipeline._sources import is_loader, is_sequential
 from fepipe.debug._check._data import source_keys
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._heads import Head, heads_of
@@ -44,7 +44,7 @@ def class_balance(probe: Probe) -> Iterator[Finding]:
         names, counts = np.unique(labels, return_counts=True)
         shares, place = counts / len(labels), head.truths_place
         source = probe.pipeline._source(probe._request("train"))  # type: ignore[arg-type]
-        keeps_order = is_loader(source) or any(getattr(member, "_sequential", False) for member in members(source))
+        keeps_order = is_loader(source) or is_sequential(source)
         sizes = np.cumsum([delivery.size for delivery in probe._deliveries("train")])
         pure = [len(set(batch)) == 1 for batch in np.split(labels, sizes[:-1])]
         by_chance = float((shares ** sizes[0]).sum())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.values import batch_length
+from fepipe._core.values import batch_length, take_rows
 from fepipe.backends import get_lr
 from fepipe.backends._registry import adapter
 from fepipe.debug._check._findings import Finding, found, may_cause
@@ -20,7 +20,7 @@ from fepipe.debug._check._fitting import (
     trained_losses,
 )
 from fepipe.debug._check._heads import Head, every_head, heads_of, is_fresh
-from fepipe.debug._check._probe import Probe, model_of, rows_of
+from fepipe.debug._check._probe import Probe, model_of
 from fepipe.debug._check._recording import Run
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.debug._check._weights import at, listed
@@ -185,7 +185,7 @@ def _few_samples(probe: Probe, head: Head) -> dict[str, Any]:
     if size <= _FEW_SAMPLES or len(head.truth) != size:
         return probe._batch
     firsts = np.unique(head.truth.reshape(size, -1), axis=0, return_index=True)[1]
-    few = rows_of(probe._batch, list(dict.fromkeys([*sorted(firsts), *range(size)]))[:_FEW_SAMPLES])
+    few = take_rows(probe._batch, np.array([*dict.fromkeys([*sorted(firsts), *range(size)])][:_FEW_SAMPLES]))
     try:
         probe._run(few)
     except Exception:

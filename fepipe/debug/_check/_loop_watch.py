@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fepipe._core import checks
+from fepipe._core.blame import counted
 from fepipe._core.keys import Names, to_list
 from fepipe._core.users_code import users_classes
 from fepipe._core.values import leaves
@@ -17,7 +18,6 @@ from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import adapter, backend_of_model
 from fepipe.debug._check._findings import CheckResult, Finding, folded, found
 from fepipe.debug._check._running import ignored_codes
-from fepipe.debug._listing import counted
 from fepipe.debug._sites import layer_names, users_line
 from fepipe.errors import ConfigError
 

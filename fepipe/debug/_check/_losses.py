@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.users_code import users_classes
-from fepipe._core.values import batch_length, leaves, map_leaves
+from fepipe._core.values import batch_length, leaves, map_leaves, take_rows
 from fepipe._estimator._wiring import active_traces
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._fitting import diverges, trained_losses
 from fepipe.debug._check._heads import Head, every_head, heads_of, require_known_kinds
-from fepipe.debug._check._probe import Probe, rows_of
+from fepipe.debug._check._probe import Probe
 from fepipe.debug._check._recording import Visit, is_floats, is_numbers
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.debug._check._samples import same
@@ -159,7 +159,7 @@ def loss_reduction(probe: Probe) -> Iterator[Finding]:
 
 def _is_linear_in_the_batch(probe: Probe, visit: Visit, growth: float, size: int) -> bool:
     """A contrastive loss grows with the batch too, but by its logarithm."""
-    tripled = rows_of(visit.inputs, np.tile(np.arange(size), 3))
+    tripled = take_rows(visit.inputs, np.tile(np.arange(size), 3))
     return bool(np.isclose(probe._call(visit, tripled) / probe._call(visit, {}), 2 * growth - 1, rtol=1e-3))
 
 

@@ -56,9 +56,7 @@ class _Layout:
     def named(self, batch: Any) -> dict[str, Any]:
         inputs, truth, weights = self.parts(batch)
         named = _keyed("x", inputs) | (_keyed("y", truth) if self.is_keras else {"y": truth})
-        named |= {} if weights is None else {_WEIGHT: weights}
-        # NumPy has no bfloat16, and a ModelOp casts to the model's type again.
-        return map_leaves(lambda x: to_numpy(x) if "bfloat16" in str(getattr(x, "dtype", "")) else x, named)
+        return named | ({} if weights is None else {_WEIGHT: weights})
 
     def is_arrays(self, given: Any) -> bool:
         if not isinstance(given, tuple) or len(given) < 2 or not all(hasattr(x, "shape") for x in leaves(given)):

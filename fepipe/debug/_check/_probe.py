@@ -1,7 +1,7 @@
 """What a check is given: the data, and ways to try the Network on it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -58,20 +58,6 @@ def model_of(update: Node) -> Model:
     return update.op.model  # type: ignore[attr-defined]
 
 
-def rows_of(batch: Mapping[str, Any], rows: Sequence[int] | np.ndarray) -> Batch:
-    """Take these rows of every value that has one for each sample."""
-    size = batch_length(batch)
-
-    def take(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value[np.asarray(rows)] if value.shape[:1] == (size,) else value
-        if isinstance(value, Mapping):
-            return {key: take(item) for key, item in value.items()}
-        return [value[row] for row in rows] if isinstance(value, list) and len(value) == size else value
-
-    return {key: take(value) for key, value in batch.items()}
-
-
 class Probe:
     """A definition under examination, as a check gets it. Nothing that is done through it lasts.
 
@@ -80,11 +66,11 @@ class Probe:
     """
 
     def __init__(
-        self, system: System, monitored: set[str], epoch: int, ds_id: str, given: list[Delivery] | None = None
+        self, _system: System, _monitored: set[str], _epoch: int, _ds_id: str, _given: list[Delivery] | None = None
     ) -> None:
-        self.pipeline, self.network, self.epoch, self.ds_id = system.pipeline, system.network, epoch, ds_id
-        self._system, self._monitored, self._given = system, monitored, given
-        self._nodes = NetworkPlan(self.network, "train", epoch, ds_id).nodes
+        self.pipeline, self.network, self.epoch, self.ds_id = _system.pipeline, _system.network, _epoch, _ds_id
+        self._system, self._monitored, self._given = _system, _monitored, _given
+        self._nodes = NetworkPlan(self.network, "train", self.epoch, self.ds_id).nodes
         self._remembered: dict[Any, Any] = {}
         self._findings: list[Finding] = []
         self._rng = np.random.default_rng(0)

@@ -36,7 +36,7 @@ def register_check(function: Any = None, /, *, cheap: bool = False) -> Any:
 
     def register(function: Any) -> Any:
         name = getattr(checks.function("A check", function), "__name__", type(function).__name__)
-        CHECKS[name.replace("_", "-")] = Check(function, cheap)
+        CHECKS[name.replace("_", "-")] = Check(function, checks.flag("cheap", cheap))
         return function
 
     return register if function is None else register(function)

@@ -11,7 +11,7 @@ from fepipe._core.draws import substreams
 from fepipe._core.values import map_leaves
 from fepipe._pipeline._passes import SamplePass
 from fepipe._pipeline._plan import Plan, is_hidden
-from fepipe._pipeline._sources import members
+from fepipe._pipeline._sources import is_sequential
 from fepipe._pipeline._work import Work, merged
 from fepipe.debug._check._data import source_keys
 from fepipe.debug._check._probe import Probe
@@ -46,9 +46,7 @@ def sample_pass(probe: Probe, mode: str) -> SamplePass:
         raise NotRunError("there is no evaluation data")
     opened = probe.pipeline._open(replace(request, plain=True, peek=True, keep=None, shuffle=False))
     first: Any = getattr(opened, "passes", [opened])[0]
-    if not isinstance(first, SamplePass) or any(
-        getattr(d, "_sequential", False) for d in members(first.reader.dataset)
-    ):
+    if not isinstance(first, SamplePass) or is_sequential(first.reader.dataset):
         raise NotRunError("the samples come from a loader or a generator, and cannot be read again")
     return first
 

@@ -41,6 +41,7 @@ class LayerFinding:
 
     @property
     def advice(self) -> str:
+        """What to try."""
         return _ADVICE[self.problem]
 
 

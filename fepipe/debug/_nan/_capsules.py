@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fepipe._core import store
+from fepipe._core import checks, store
 from fepipe._core.digest import digest
 from fepipe._core.files import PathLike
 from fepipe._core.seeds import SampleRef
@@ -54,6 +54,7 @@ class Replay:
 
     @property
     def clean(self) -> bool:
+        """Whether the step's losses, gradients and buffers are now finite."""
         return self.report is None
 
     def __str__(self) -> str:
@@ -69,6 +70,7 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
     Args:
         debugger: if the step still fails, run it once more and open pdb in the guilty layer or op.
     """
+    checks.flag("debugger", debugger)
     stored = store.load(capsule, "capsule")
     if not stored["weights_clean"]:
         raise CheckpointError(

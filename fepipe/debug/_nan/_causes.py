@@ -140,7 +140,7 @@ def diagnose(
             + " A `where` or pooling hides it from the loss, but not from the gradient."
             * report.reached.startswith("the gradient"),
             "Repair or fill the value in the loader's dataset or transforms."
-            if report.from_loader
+            if report._from_loader
             else "Repair or fill the value, or drop such samples with RemoveIf. pipeline.scan() lists them all.",
         )
     own = _by_primitive(report, report.reached.startswith("the gradient")) if report.stage != "update" else None

@@ -55,7 +55,7 @@ class NaNDetector:
         self._backend, self._models = backend_of_models(model)
         chosen_layers(self._backend, self._models, layers)
         self._action = checks.one_of("action", action, ("stop", "record"))
-        self._layers, self._allow_inf = layers, allow_inf
+        self._layers, self._allow_inf = layers, checks.flag("allow_inf", allow_inf)
         self._blocks = ExitStack()
         self._inputs: dict[int, list[tuple[Tap, Facts]]] = {}
         self._last_finite: Tap | None = None
@@ -90,6 +90,7 @@ class NaNDetector:
         """
         if len(self._models) > 1:
             raise ConfigError("diagnose runs one model. For several, run your own step within `with detector:`.")
+        checks.flag("training", training)
         if loss_fn is not None:
             checks.function("loss_fn", loss_fn)
         if parameters := self.check_parameters():

@@ -1,13 +1,12 @@
 """The answer to a NaN."""
 
-import linecache
-import os
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from fepipe._core.seeds import SampleRef
 from fepipe._core.values import Facts
+from fepipe.debug._sites import source_lines
 
 _MOST_SAMPLES, _MOST_NUMBERS, _MOST_INPUTS, _WIDTH = 4, 12, 3, 110
 _PLACES = {
@@ -37,9 +36,6 @@ class NaNReport:
         source: "file:line" of the user's code, or of the op's declaration where only library code ran.
         samples: the guilty samples alone. `others` are those of the batch that fail for another reason.
         rows: where the guilty samples are in the batch.
-        from_loader: a loader made the batch, with no op of the Pipeline.
-        numbering: what tells the samples apart: their "index", their "position" in the epoch for a loader or a
-            generator, or their "row" where an item of the dataset is a whole batch.
         weight: the layer's weight or buffer that held the value before the step, if that is the fault.
         inputs: the shape, dtype, finite range and counts of NaN and infinity of each input, and `output` the same.
         reached: what the check found to be non-finite.
@@ -70,10 +66,11 @@ class NaNReport:
     capsule: str | None = None
     others: list[SampleRef] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
-    from_loader: bool = False
-    numbering: str = "index"
     weight: str | None = None
     rank: int | None = None
+    _from_loader: bool = field(default=False, repr=False, kw_only=True)
+    # What tells samples apart: "index"; "position" for a loader or generator; "row" where an item is a whole batch.
+    _numbering: str = field(default="index", repr=False, kw_only=True)
 
     @property
     def headline(self) -> str:
@@ -109,10 +106,10 @@ class NaNReport:
 
     def _indices(self, samples: list[SampleRef]) -> str:
         dataset = f" of {samples[0].ds_id!r}" if samples[0].ds_id else ""
-        if self.numbering == "row":
+        if self._numbering == "row":
             within = f"{_counted('row', 'rows', self.rows)} of " if self.rows and samples is self.samples else ""
             return f"{within}the batch at index {samples[0].index}{dataset}"
-        if self.numbering == "position":
+        if self._numbering == "position":
             return f"{_counted('position', 'positions', [sample.position for sample in samples])} in the epoch{dataset}"
         return _counted("index", "indices", [sample.index for sample in samples]) + dataset
 
@@ -130,12 +127,6 @@ class NaNReport:
         ]
         return [count, *lines, *([f"and {found - _MOST_SAMPLES} more"] if found > _MOST_SAMPLES else [])]
 
-    def _source_lines(self) -> list[str]:
-        file, _, line = (self.source or "").rpartition(":")
-        code = linecache.getline(file, int(line)).strip() if file else ""
-        short = file.removeprefix(os.getcwd() + os.sep)
-        return [text for text in (file and f"{short}:{line}", code[:_WIDTH]) if text]
-
     def __str__(self) -> str:
         weights = (
             "as they were before this step" if self.weights_clean else "already changed, and that cannot be undone"
@@ -143,7 +134,7 @@ class NaNReport:
         in_key = self.stage in ("dataset", "pipeline") or self.reached.startswith("the loss")
         through_key = in_key and self.key is not None and repr(self.key) not in self.reached
         fields = {
-            "line": self._source_lines(),
+            "line": source_lines(self.source, _WIDTH),
             "samples": self._sample_lines(),
             "also": [f"another fault in this batch, at {self._indices(self.others)}"] if self.others else [],
             "input": [str(facts) for facts in self.inputs[:_MOST_INPUTS]],

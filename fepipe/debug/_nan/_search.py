@@ -22,7 +22,8 @@ from fepipe.ops.tensorop import UpdateOp
 def _blank_report(rerun: Rerun, stage: str, reached: str) -> NaNReport:
     incident, request = rerun.incident, rerun.incident.request
     report = NaNReport(stage, request.mode, request.epoch, incident.step, incident.size, incident.samples, reached)
-    report.from_loader, report.numbering = is_from_loader(rerun.pipeline, request), numbering(rerun.pipeline, incident)
+    report._from_loader = is_from_loader(rerun.pipeline, request)
+    report._numbering = numbering(rerun.pipeline, incident)
     return report
 
 

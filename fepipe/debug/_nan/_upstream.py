@@ -13,7 +13,7 @@ from fepipe._core.values import Facts, facts_of, leaves
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
-from fepipe._pipeline._sources import is_loader, members
+from fepipe._pipeline._sources import is_loader, is_sequential
 from fepipe._pipeline._visits import Delivery
 from fepipe._pipeline._work import Work, merged
 from fepipe.debug._nan._births import Birth, non_finite_rows
@@ -108,7 +108,7 @@ def _source(pipeline: Pipeline, request: Request) -> Any:
 
 def _can_replay(pipeline: Pipeline, request: Request) -> bool:
     source = _source(pipeline, request)
-    return not is_loader(source) and not any(getattr(member, "_sequential", False) for member in members(source))
+    return not is_loader(source) and not is_sequential(source)
 
 
 def remake_batch(pipeline: Pipeline, incident: Incident, observer: Stopwatch | None = None) -> Delivery | None:

@@ -61,9 +61,3 @@ class Folded:
 
 # A Listing's cell is a Picture, a Bar or text.
 Block = Paragraph | Code | Gallery | Listing | Folded
-
-
-def printable(text: str, longest: int) -> str:
-    """Spell out the characters that cannot be shown, and shorten the rest."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: longest + 1])
-    return text if len(text) <= longest else f"{text[: longest - 3]}..."

@@ -6,8 +6,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from fepipe._core.blame import counted
 from fepipe._estimator._estimator import Estimator
-from fepipe.debug._listing import counted
 from fepipe.debug._report._blocks import Block, Folded, Gallery, Paragraph, Picture
 from fepipe.debug._report._run import Run, dataset_name
 from fepipe.debug._structure._drawing import Graph
@@ -27,12 +27,12 @@ def _without_data(estimator: Estimator) -> Estimator:
 
 
 def _drawn(graph: Graph, caption: str) -> Block:
-    if len(graph.boxes) > _MOST_BOXES:
-        return Paragraph(f"{caption} has {len(graph.boxes):,} boxes. Draw it with graph(..., depth=2).", "muted")
+    if len(graph._boxes) > _MOST_BOXES:
+        return Paragraph(f"{caption} has {len(graph._boxes):,} boxes. Draw it with graph(..., depth=2).", "muted")
     return Gallery([Picture(graph.svg.encode(), "svg+xml", caption)], columns=False)
 
 
-def _models(run: Run, summary: FlowSummary) -> Iterator[Block]:
+def _models(summary: FlowSummary) -> Iterator[Block]:
     for name, model in summary.models.items():
         blocks: list[Block] = [*model._listings()]
         if model._flow is not None:
@@ -59,4 +59,4 @@ def graphs(run: Run) -> Iterator[Block]:
         if len(summaries) == before:
             yield from run.attempt(part, _flow, _without_data(run.estimator), mode, ds_id, summaries)
     if summaries:
-        yield from _models(run, summaries[0])
+        yield from _models(summaries[0])

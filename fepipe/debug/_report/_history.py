@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fepipe.debug._listing import Listing
-from fepipe.debug._report._blocks import Block, Code, Folded, Gallery, Paragraph, Picture, printable
+from fepipe.debug._listing import Listing, printable
+from fepipe.debug._report._blocks import Block, Code, Folded, Gallery, Paragraph, Picture
 from fepipe.debug._report._run import NotCollectedError, Run
 from fepipe.display._logs import BOOKKEEPING, curves_of, plot_curve
 from fepipe.display._output import render

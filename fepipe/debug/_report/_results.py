@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from fepipe._core.blame import counted
 from fepipe.debug._check._findings import Finding
 from fepipe.debug._check._running import LATEST
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
-from fepipe.debug._listing import Listing, counted
+from fepipe.debug._listing import Listing
 from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._report._blocks import Bar, Block, Code, Folded, Gallery, Paragraph
 from fepipe.debug._report._history import chart

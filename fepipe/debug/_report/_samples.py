@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.values import batch_length, facts_of, map_leaves
+from fepipe._estimator._state import ops_in
 from fepipe._pipeline._plan import is_hidden
 from fepipe._pipeline._sources import is_loader
 from fepipe.backends._conversion import to_numpy
-from fepipe.debug._listing import Listing
+from fepipe.debug._listing import Listing, printable
 from fepipe.debug._nan._report import NaNReport
-from fepipe.debug._report._blocks import Block, Paragraph, Picture, printable
+from fepipe.debug._report._blocks import Block, Paragraph, Picture
 from fepipe.debug._report._run import NotCollectedError, Run, dataset_name
 from fepipe.debug._walkthrough import Walkthrough
 from fepipe.display._contents import read_image, read_text, to_unit_range
 from fepipe.errors import DataError
-from fepipe.ops._runner import lone_node, walk
 from fepipe.ops.tensorop._step import looking
-from fepipe.schedule import _items_ever
 
 _MOST_SAMPLES, _MOST_DATASETS, _LONGEST_TEXT = 8, 12, 120
 # In pixels. A narrower table of numbers is more likely boxes or keypoints than an image.
@@ -79,7 +78,7 @@ def guilty_samples(run: Run, report: NaNReport) -> Iterator[Block]:
     pipeline, refs = run.estimator.pipeline, report.samples[:_MOST_SAMPLES]
     if not refs or not run.may_run_again or any(map(is_loader, pipeline._every_source())):
         return
-    with looking(None, [], [node.op for node in walk(map(lone_node, _items_ever(pipeline.ops)))], weights=False):
+    with looking(None, [], ops_in(pipeline.ops), weights=False):
         stages = [pipeline.inspect(ref, verbose=False).stages for ref in refs]
     samples = [[stage for stage in each if not stage.batched][-1].values for each in stages]
     rows = [[key, *(_cell(key, sample.get(key, "")) for sample in samples)] for key in samples[0]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fepipe._core import checks
-from fepipe._core.blame import warn
+from fepipe._core.blame import counted, warn
 from fepipe.backends._protocol import Model
 from fepipe.debug._listing import Form, Listed, Listing, in_units, listed
 from fepipe.debug._memory._out_of_memory import explain_in_layers
@@ -38,6 +38,7 @@ class LayerProfile:
 
     @property
     def seconds(self) -> float:
+        """Forward and backward together."""
         return self.forward_seconds + self.backward_seconds
 
 
@@ -131,7 +132,7 @@ class ModelProfiler(Listed):
             for layer in (*layers, total)
         ]
         header = ["layer", "type", "output", "parameters", "forward ms", "backward ms", "share", "activations"]
-        title = f"{layers[0].name}, mean of {self.passes} pass{'es' * (self.passes != 1)}"
+        title = f"{layers[0].name}, mean of {counted(self.passes, 'pass')}"
         notes = []
         if total.seconds:
             largest = max(layers, key=lambda layer: layer.activation_bytes)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fepipe._core.blame import counted
 from fepipe._core.files import PathLike, replacing
 from fepipe._core.table import format_table
 from fepipe._estimator._loop import WAITING
@@ -88,7 +89,7 @@ class Profile:
     overlapped: list[PartTime]
     notes: list[str]
     kernels: str | None = None
-    _spans: Sequence[Span] = field(default=(), repr=False)
+    _spans: Sequence[Span] = field(default=(), repr=False, kw_only=True)
     rank_seconds: list[float] = field(default_factory=list)
 
     @property
@@ -123,7 +124,7 @@ class Profile:
     def __str__(self) -> str:
         rate = f"{1000 * self.seconds / self.steps:.2f} ms a step, {self.samples / self.seconds:,.0f} samples/sec"
         sections = [
-            f"Profile of {self.steps} step{'s' * (self.steps > 1)}: {rate}",
+            f"Profile of {counted(self.steps, 'step')}: {rate}",
             format_table(["part", "ms/step", "share"], self._rows(self.parts), (1, 2)),
         ]
         if self.overlapped:
@@ -229,7 +230,7 @@ def make_profile(steps: Sequence[TimedStep], pipeline_spans: Sequence[Span], mai
     if GRAPH in seconds and any(part.kind == "forward" for part in seconds):
         notes.append("Another Trace had some of these steps run eagerly, which is slower. Choose a later start.")
     if left_out:
-        notes.append(f"Left out: {len(left_out)} step{'s' * (len(left_out) > 1)} spent compiling or starting workers.")
+        notes.append(f"Left out: {counted(len(left_out), 'step')} spent compiling or starting workers.")
     overlapped = _times(_overlapped(elsewhere, samples), wall)
     recent = [span for span in elsewhere if span.end >= steps[0].periods[0][0]]
-    return Profile(len(steps), samples, wall, _times(seconds, wall), overlapped, notes, None, [*spans, *recent])
+    return Profile(len(steps), samples, wall, _times(seconds, wall), overlapped, notes, _spans=[*spans, *recent])

@@ -3,6 +3,7 @@
 import time
 from typing import Self
 
+from fepipe._core.blame import counted
 from fepipe.backends._registry import loaded_backends
 
 
@@ -39,7 +40,7 @@ class Timer:
             print(f"{self.name}: {self.laps[-1] * 1e3:,.3f} ms")
 
     def __repr__(self) -> str:
-        return f"<Timer: {self.seconds * 1e3:,.3f} ms in {len(self.laps)} lap{'s' * (len(self.laps) != 1)}>"
+        return f"<Timer: {self.seconds * 1e3:,.3f} ms in {counted(len(self.laps), 'lap')}>"
 
 
 def _settled_time() -> float:

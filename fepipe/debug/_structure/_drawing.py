@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fepipe._core.files import PathLike, replacing
+from fepipe.debug._listing import printable
 from fepipe.errors import ConfigError
 
 _FILLS = {"data": "#eeeeee", "op": "#d9e8f7", "weights": "#fde3c0", "function": "#ffffff", "trace": "#dcf0d9"}
@@ -48,9 +49,7 @@ def _label(lines: Sequence[str], bold: bool = False) -> str:
     """Write an HTML-like label in which every character of the lines stays text."""
 
     def plain(line: str) -> str:
-        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-        line = line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 3]}..."
-        return html.escape(line).replace("\\", "\\\\") or " "
+        return html.escape(printable(line, _LONGEST_LINE)).replace("\\", "\\\\") or " "
 
     first, *others = map(plain, lines)
     return "<" + "<br/>".join([f"<b>{first}</b>" if bold else first, *others]) + ">"
@@ -58,13 +57,13 @@ def _label(lines: Sequence[str], bold: bool = False) -> str:
 
 @dataclass(repr=False)
 class Graph:
-    """A picture of `boxes` and `arrows`. `svg` is its text, `save` writes a file, and a notebook shows it."""
+    """A picture of boxes and arrows. `svg` is its text, `save` writes a file, and a notebook shows it."""
 
-    boxes: list[Box] = field(default_factory=list)
-    arrows: list[Arrow] = field(default_factory=list)
+    _boxes: list[Box] = field(default_factory=list)
+    _arrows: list[Arrow] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self.boxes)} boxes; .save('graph.svg') draws it>"
+        return f"<Graph of {len(self._boxes)} boxes; .save('graph.svg') draws it>"
 
     def _repr_svg_(self) -> str:
         return self.svg
@@ -97,7 +96,7 @@ class Graph:
         graph.node_attr.update(height=0.3, margin="0.18,0.06")
         graph.edge_attr.update(fontname=_FONT, fontsize=10, color="#666666", arrowsize=0.7)
         frames = {(): graph}
-        for place, box in enumerate(self.boxes):
+        for place, box in enumerate(self._boxes):
             path: tuple[Any, ...] = ()
             for group in box.groups:
                 outer, path = frames[path], (*path, group)
@@ -105,7 +104,7 @@ class Graph:
                     style = {"label": _label([group]), "labeljust": "l", "color": "#bbbbbb", "fontsize": 11}
                     frames[path] = outer.add_subgraph(name=f"cluster{len(frames)}", style="rounded", **style)
             frames[path].add_node(place, label=_label(box.lines, box.kind != "function"), fillcolor=_FILLS[box.kind])
-        for arrow in self.arrows:
+        for arrow in self._arrows:
             style = {"label": _label([f" {line} " for line in arrow.lines])} if arrow.lines else {}
             if arrow.shared:
                 style |= {"style": "dashed", "dir": "none", "color": "#c2610c", "fontcolor": "#c2610c"}

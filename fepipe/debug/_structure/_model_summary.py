@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.blame import counted
 from fepipe._core.generators import generators_kept
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import backend_of_model, framework_tensors
-from fepipe.debug._listing import Form, Listed, Listing, counted, form_of, in_units, listed, tensors_in
+from fepipe.debug._listing import Form, Listed, Listing, form_of, in_units, listed, tensors_in
 from fepipe.debug._structure._drawing import Arrow, Box, Graph
 from fepipe.debug._structure._layer_flow import LayerFlow, Turn
 from fepipe.errors import ConfigError
@@ -96,7 +97,7 @@ class ModelSummary(Listed):
             facts.calls += 1
             if facts.calls == 1:
                 facts.inputs, facts.outputs = inputs, outputs
-        self.layers = [
+        self.layers: list[LayerFacts] = [
             replace(facts, parameters=self._held_by(name)) if depth_of(name) == self._depth else facts
             for name, facts in self._facts.items()
             if depth_of(name) <= self._depth
@@ -138,14 +139,14 @@ class ModelSummary(Listed):
         turns = self._flow.turns()
         places = {turn: place for place, turn in enumerate(turns)}
         graph = Graph([self._box(turn) for turn in turns])
-        graph.arrows += [Arrow(places[source], places[turn]) for turn in turns for source in turn.sources]
+        graph._arrows += [Arrow(places[source], places[turn]) for turn in turns for source in turn.sources]
         latest: dict[str, int] = {}
         for turn in turns:
             if turn.kind == "layer":
                 inner = [facts for name, facts in self._facts.items() if is_within(name, turn.name)]
                 owners = {name for f in inner for name in [f.name] * bool(f.parameters) + f.shares_with}
                 for earlier in sorted({latest[owner] for owner in owners if owner in latest}):
-                    graph.arrows.append(Arrow(earlier, places[turn], ["shared weights"], shared=True))
+                    graph._arrows.append(Arrow(earlier, places[turn], ["shared weights"], shared=True))
                 latest |= dict.fromkeys(owners, places[turn])
         return graph
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fepipe._core import checks
+from fepipe._core.blame import counted
 from fepipe._core.keys import EVERY_KEY
 from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._trace import base_key, in_order
@@ -15,7 +16,7 @@ from fepipe._pipeline._pipeline import Pipeline
 from fepipe._pipeline._plan import is_hidden
 from fepipe.backends._built import built
 from fepipe.backends._registry import backend_of_model
-from fepipe.debug._listing import Form, Listed, Listing, counted, form_of
+from fepipe.debug._listing import Form, Listed, Listing, form_of
 from fepipe.debug._structure._drawing import Arrow, Box, Graph
 from fepipe.debug._structure._model_summary import ModelSummary, call_from, elements
 from fepipe.debug._walkthrough import Walkthrough
@@ -175,10 +176,10 @@ class FlowSummary(Listed):
             lines = [stage.name, *stage.models, *[counted(stage.parameters, "parameter")] * bool(stage.parameters)]
             lines += ["every key"] * (EVERY_KEY in stage.inputs)
             lines += _keys(stage.outputs)
-            graph.boxes.append(Box(lines, "weights" if stage.parameters else stage.kind, [stage.place]))
+            graph._boxes.append(Box(lines, "weights" if stage.parameters else stage.kind, [stage.place]))
             keys = [key for key in dict.fromkeys(map(base_key, stage.inputs)) if key in writers]
             for writer in dict.fromkeys(writers[key] for key in keys):
-                graph.arrows.append(Arrow(writer, place, [", ".join(key for key in keys if writers[key] == writer)]))
+                graph._arrows.append(Arrow(writer, place, [", ".join(key for key in keys if writers[key] == writer)]))
             writers |= dict.fromkeys(map(base_key, stage.outputs), place)
         return graph
 

@@ -26,7 +26,7 @@ MISSING = Missing.KEY
 def as_array(value: Any) -> np.ndarray | None:
     """Return a number, array, tensor, picture or even list of numbers as an array, and anything else as None."""
     if isinstance(value, np.ndarray):
-        return value if value.dtype.kind in NUMERIC_KINDS else None
+        return value if value.dtype.kind in NUMERIC_KINDS else _widened(value)
     if is_sparse(value):
         raise DataError(
             f"Sparse data ({type(value).__name__}) cannot be batched. Make each sample dense first, for example "
@@ -41,7 +41,12 @@ def as_array(value: Any) -> np.ndarray | None:
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
         return None
-    return array if array.dtype.kind in NUMERIC_KINDS else None
+    return array if array.dtype.kind in NUMERIC_KINDS else _widened(array)
+
+
+def _widened(array: np.ndarray) -> np.ndarray | None:
+    """TensorFlow brings a bfloat16 dtype of its own, which NumPy does not count as a number."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else None
 
 
 def is_sparse(value: Any) -> bool:

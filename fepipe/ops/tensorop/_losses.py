@@ -125,14 +125,23 @@ def _form_of(y_pred: Tensor, y_true: Tensor) -> str:
     return "binary"
 
 
-class MeanSquaredError(LossOp):
+class _PlainLoss(LossOp):
+    """A loss with no settings of its own."""
+
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = "!infer", ds_id: Names = None, average_loss: bool = True
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, average_loss)
+
+
+class MeanSquaredError(_PlainLoss):
     """The mean of the squared error over the last axis. Prediction and truth must have the same shape."""
 
     def forward(self, data: list[Any], state: State) -> Tensor:
         return self._averaged(backends.mean_squared_error(y_true=data[1], y_pred=data[0]))
 
 
-class Hinge(LossOp):
+class Hinge(_PlainLoss):
     """The mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1, in the prediction's shape."""
 
     def forward(self, data: list[Any], state: State) -> Tensor:
