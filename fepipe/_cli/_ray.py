@@ -14,6 +14,8 @@ from fepipe.errors import ConfigError, RankError
 
 # Without these, a new Ray asks a public address for this machine's own, reports its use, and looks for a cloud.
 _STAYING_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Ray would show each printed line twice, and with no dashboard complain once a second that it cannot ask that.
+_QUIETER = {"RAY_TRAIN_ENABLE_PRINT_PATCH": "0", "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily"}
 _NO_CLOUD = "provider: {type: local}\n"
 
 
@@ -58,7 +60,7 @@ def launch_on_ray(words: Sequence[str], ranks: int, address: str, backend: str, 
     """Run the command `fepipe WORDS` as each rank, in this folder, which every node must have."""
     environment = {JOB_SEED: str(fresh_seed())} | ({"HOME": str(Path.home())} if address == "local" else {})
     config = {"words": list(words), "folder": os.getcwd(), "environment": environment}
-    os.environ.update(_STAYING_LOCAL if address == "local" else {})
+    os.environ.update(_QUIETER | dict(os.environ) | (_STAYING_LOCAL if address == "local" else {}))
     try:
         ray, train = importlib.import_module("ray"), importlib.import_module("ray.train")
     except ModuleNotFoundError:

@@ -74,7 +74,9 @@ def test_two_hosts_with_tf_config_and_a_rank_that_raises(two_hosts):
 
 def test_a_local_ray_cluster(tmp_path, backend):
     with new_host(tmp_path) as host:
-        host.run(*FEPIPE, "run", JOBS, "--nproc", 2, "--ray", "local", "--backend", backend, "--names", "augmented")
+        command = "run", JOBS, "--nproc", 2, "--ray", "local", "--backend", backend, "--names", "augmented"
+        printed = "".join(host.run(*FEPIPE, *command))
+        assert printed.count("fepipe-Start") == 1 and "State API" not in printed
         wait_until(lambda: host.processes() == [])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["augmented.0.result", "augmented.1.result"]
     assert_like_one_process([tmp_path] * 2, backend)
