@@ -81,14 +81,16 @@ class MeanIoU(Trace):
         for label in range(self.classes):
             self.both[label] += np.sum((truth == label) & (predicted == label))
             self.either[label] += np.sum((truth == label) | (predicted == label))
-        if self.picture and self.system.batch_idx == 1 and self.system.epoch_idx == self.system.total_epochs:
+        system = self.system
+        if self.picture and system.rank == 0 and system.batch_idx == 1 and system.epoch_idx == system.total_epochs:
             columns = {"image": None, "truth": truth[:4], "prediction": predicted[:4]}
             displays = [BatchDisplay(data["image"][:4], masks=masks, title=name) for name, masks in columns.items()]
             GridDisplay(displays).show(self.picture)
 
     def on_epoch_end(self, data):
-        present = self.either > 0
-        data.write_with_log("mean_iou", np.mean(self.both[present] / self.either[present]))
+        # With --nproc, each rank has counted only its own samples.
+        both, either = np.sum(self.system.gather([self.both, self.either]), axis=0)
+        data.write_with_log("mean_iou", np.mean(both[either > 0] / either[either > 0]))
 
 
 def get_estimator(backend="torch", data_dir=None, classes=3, size=32, epochs=8, batch_size=8, shapes=400, picture=None):

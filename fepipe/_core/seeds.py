@@ -3,11 +3,9 @@
 import os
 import random
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from fepipe._core.cluster import job_name, this_rank
 from fepipe._core.draws import stream_of
 from fepipe._core.generators import is_within_visit
 
@@ -56,11 +54,6 @@ def seed_globally(seed: int) -> None:
 
 def deterministic_seed() -> int | None:
     return _deterministic_seed
-
-
-def shared_generator() -> Any:
-    """Return Python's global generator, or one that all ranks of a job have alike if nothing has seeded that."""
-    return random if _deterministic_seed is not None or this_rank().count == 1 else random.Random(job_name())
 
 
 def fresh_seed() -> int:

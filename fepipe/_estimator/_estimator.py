@@ -93,7 +93,7 @@ class Estimator:
         self._prepare()
         system._start(summary)
         system._fit_number = system._fits
-        if warmup:
+        if checks.flag("warmup", warmup):
             with system._explaining_failures():
                 warm_up(system, self._monitored(), modes, epochs)
         warn_of_unread_keys(system, self._monitored())

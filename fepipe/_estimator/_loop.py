@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+from fepipe._core import checks
 from fepipe._core.blame import add_context
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import runs_in, runs_on, title
@@ -46,7 +47,7 @@ class Loop:
     def __init__(
         self, system: System, monitored: Collection[str], modes: Sequence[str], epochs: range, eager: bool
     ) -> None:
-        self.system, self.modes, self._last_epoch, self._eager = system, modes, epochs[-1], eager
+        self.system, self.modes, self._last_epoch, self._eager = system, modes, epochs[-1], checks.flag("eager", eager)
         self.monitored = monitored
         self.monitor, self._logger = Monitor(monitored), Logger()
         self.place = Place(epochs[0])

@@ -175,7 +175,7 @@ def _difference(name: str, before: Sequence[str], now: Sequence[str]) -> str:
 
 def unreplayable(pipeline: Pipeline) -> Iterator[str]:
     for name, source in _every_source(pipeline):
-        if any(getattr(member, "_sequential", False) for member in sources.members(source)):
+        if sources.is_sequential(source):
             yield f"{name} is a generator, which starts again from its beginning"
         elif sources.is_loader(source) and (isinstance(source, Iterator) or not hasattr(source, "sampler")):
             yield f"{name} is a {type(source).__name__}, whose order and draws are its own"

@@ -6,6 +6,7 @@ from typing import Any
 
 from fepipe._core.blame import add_context, did_you_mean, quoted, warn
 from fepipe._core.keys import EVERY_KEY, title
+from fepipe._estimator._state import ops_in
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import base_key
 from fepipe._estimator._wiring import Wiring
@@ -30,8 +31,7 @@ def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterato
 
 
 def warm_up(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:
-    pipeline_ops = [node.op for node in walk(map(lone_node, _items_ever(system.pipeline.ops)))]
-    with looking(None, [], pipeline_ops, weights=False):
+    with looking(None, [], ops_in(system.pipeline.ops), weights=False):
         _try_each(system, monitored, modes, epochs)
 
 

@@ -181,7 +181,7 @@ class PassOpener:
             return True
         names = [request.ds_id, *sources.member_names(source)]
         is_unbatched = Plan(self.ops, self.batch_size, request.mode, request.epoch, names[:2]).batch_size is None
-        return is_unbatched or any(getattr(each, "_sequential", False) for each in inner)
+        return is_unbatched or sources.is_sequential(source)
 
     def _open(self, request: Request) -> Pass:
         source = self._source(request)

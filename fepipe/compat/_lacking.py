@@ -19,8 +19,9 @@ _DRAWN_BY_SHOW = {"prepare": "Call show, which draws with Matplotlib."}
 LACKING = {
     "": {
         "cli": "Use the fepipe command.",
-        "layers": "Use the framework's own: keras.layers.GroupNormalization(groups=-1) normalises by instance, "
-        "keras.ops.pad(mode='reflect') pads by reflection, and slicing crops.",
+        "layers": "Use the framework's own. torch.nn.InstanceNorm2d or keras.layers.GroupNormalization(groups=-1) "
+        "normalises by instance, either one's pad(mode='reflect') pads by reflection, and slicing crops.",
+        "test": "It holds the tools of FastEstimator's own tests. Use numpy.testing.",
         "search": "Call get_estimator in a loop, or from a tuner such as Optuna, and read the Summary of each fit.",
         "slicer": _NO_SLICERS,
         "xai": "Watch and GradientOp give the gradients of a saliency map.",
@@ -81,6 +82,7 @@ LACKING = {
         "AdjustBox Center ContainerList FEID FeSplitSummary HrefFEID PyContainer Verbatim latex_util trace_model": (
             "It serves the LaTeX reports. The nearest is fepipe.traces.ReportTrace."
         ),
+        "ImgData": "The nearest are BatchDisplay and GridDisplay.",
         "Timer": "The nearest is fepipe.debug.Timer.",
         "LogSplicer NonContext Suppressor": "Use contextlib's redirect_stdout or nullcontext.",
         "bar_custom callback_progress google_download_util wget_util": "Download with pooch.retrieve.",

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.seeds import shared_generator
 from fepipe.errors import ConfigError
 
 
@@ -45,7 +44,7 @@ def choose_parts(
             raise ConfigError("split cannot stratify when it is given the indices. Give fractions, or drop stratify.")
         return _given_parts(fractions, length)
     sizes = split_sizes(fractions, length)
-    generator = shared_generator() if seed is None else random.Random(checks.whole_number("seed", seed, -math.inf))
+    generator: Any = random if seed is None else random.Random(checks.whole_number("seed", seed, -math.inf))
     if classes is None:
         return np.split(np.array(generator.sample(range(length), sum(sizes))), np.cumsum(sizes)[:-1])
     return _stratified_parts(sizes, classes, np.array(generator.sample(range(length), length)))

@@ -78,7 +78,7 @@ class DiagnosticsTrace(_HookingTrace):
         self._models = None if model is None else backend_of_models(model)[1]
         self.steps, self.start = checks.whole_number("steps", steps), checks.whole_number("start", start, 0)
         self.output_file = output_file if output_file in (None, "-") else path_argument("output_file", output_file)
-        self.stop = stop
+        self.stop = checks.flag("stop", stop)
         self._options = TensorDiagnosticOptions(max_eig_dim)
         self.diagnostics: ModelDiagnostic | None = None
         self.summary: DiagnosticsSummary | None = None

@@ -3,11 +3,11 @@
 from typing import Any
 
 from fepipe._estimator._data import Data
+from fepipe._estimator._state import ops_in
 from fepipe._estimator._trace import Trace
 from fepipe._pipeline._caching import MemoryShelf
 from fepipe.debug._memory._leaks import Leak, LeakFinder
 from fepipe.debug._memory._usage import MemoryUsage, memory_usage
-from fepipe.ops._runner import lone_node, walk
 from fepipe.schedule import _items_ever
 
 
@@ -38,8 +38,8 @@ class MemoryTrace(Trace):
     def on_begin(self, data: Data) -> None:
         self._finder, self.history = LeakFinder(*self._settings), {}
         pipeline, network = self.system.pipeline, self.system.network
-        ops = walk(map(lone_node, _items_ever([*pipeline.ops, *network.ops, *network.postprocessing])))
-        parts = [*_items_ever(self.system.traces), *(node.op for node in ops), *pipeline._every_source()]
+        ops = ops_in([*pipeline.ops, *network.ops, *network.postprocessing])
+        parts = [*_items_ever(self.system.traces), *ops, *pipeline._every_source()]
         kinds = [type(part).__name__ for part in parts]
         self._roots: list[tuple[str, Any]] = [(model.model_name, model) for model in network.models]
         self._roots += [

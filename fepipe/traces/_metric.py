@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.keys import Names
 from fepipe._estimator._data import Data
 from fepipe._estimator._trace import Trace
@@ -33,7 +34,10 @@ class Metric(Trace):
 
     def __init__(self, true_key: str, pred_key: str, mode: Names, ds_id: Names, output_name: str, per_ds: bool) -> None:
         super().__init__((true_key, pred_key), output_name, mode, ds_id)
-        self.true_key, self.pred_key, self.output_name, self.per_ds = true_key, pred_key, output_name, per_ds
+        self.true_key = true_key
+        self.pred_key = pred_key
+        self.output_name = output_name
+        self.per_ds = checks.flag("per_ds", per_ds)
         self._tallies: dict[str, Tally] = {}
         # Where the framework of the present prediction keeps channels and classes.
         self._channel_axis = -1

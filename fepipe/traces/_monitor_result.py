@@ -82,7 +82,7 @@ class MonitorResult(Trace):
         self._may_stop = when is not None
         self.max_hits = checks.whole_number("max_hits", max_hits)
         self.save_dir = None if save_dir is None else Path(save_dir).expanduser()
-        self.debug = debug
+        self.debug = checks.flag("debug", debug)
         self.hits: list[Hit] = []
         self.hit_count = 0
 

@@ -88,7 +88,7 @@ class ImageViewer(_PictureReader):
 
     def __init__(self, inputs: Names, mode: Names = ("eval", "test"), interactive: bool = False) -> None:
         super().__init__(inputs, mode)
-        self.interactive = interactive
+        self.interactive = checks.flag("interactive", interactive)
 
     def _take(self, key: str, value: Any) -> None:
         _present(value, None, False, self.interactive)

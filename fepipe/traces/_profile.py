@@ -51,7 +51,10 @@ class ProfileTrace(Trace):
         super().__init__(mode=checks.one_of("mode", mode, (None, *MODES[:3])))
         self.start = checks.whole_number("start", start)
         self.steps = checks.whole_number("steps", steps)
-        self.look_inside, self.kernels, self.timeline, self.verbose = look_inside, kernels, timeline, verbose
+        self.look_inside = checks.flag("look_inside", look_inside)
+        self.kernels = checks.flag("kernels", kernels)
+        self.timeline = timeline
+        self.verbose = checks.flag("verbose", verbose)
         self.profile: Profile | None = None
 
     def _before_begin(self, cleanup: ExitStack) -> None:

@@ -53,7 +53,9 @@ class AUCScore(Metric):
         self.average = checks.one_of("average", average, ("macro", "micro", "weighted", "samples", None))
         self.max_fpr = None if max_fpr is None else checks.number("max_fpr", max_fpr, 1e-30, 1)
         self.multi_class = checks.one_of("multi_class", multi_class, ("raise", "ovr", "ovo"))
-        self.sample_weight, self.labels, self.from_logits = sample_weight, labels, from_logits
+        self.sample_weight = sample_weight
+        self.labels = labels
+        self.from_logits = checks.flag("from_logits", from_logits)
 
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
         if y_true.shape == y_pred.shape and y_true.ndim == 2 and y_true.shape[1] > 1 and self.multi_class == "raise":

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.files import PathLike
 from fepipe._estimator._estimator import Estimator
@@ -30,7 +31,7 @@ class ReportTrace(Trace):
 
     def __init__(self, path: PathLike = "report.html", *, show: bool = True) -> None:
         super().__init__()
-        self.path, self.show = page_path(path), show
+        self.path, self.show = page_path(path), checks.flag("show", show)
         self.report: Report | None = None
 
     def _before_begin(self, cleanup: ExitStack) -> None:

@@ -72,7 +72,7 @@ class RestoreWizard(Trace):
         self.directory = path_argument("directory", directory)
         self.frequency = checks.whole_number("frequency", frequency)
         self.every_steps = None if every_steps is None else checks.whole_number("every_steps", every_steps)
-        self.allow_changed_data = allow_changed_data
+        self.allow_changed_data = checks.flag("allow_changed_data", allow_changed_data)
 
     def _before_begin(self, cleanup: ExitStack) -> None:
         exchange = self.system._exchange

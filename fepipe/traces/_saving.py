@@ -56,7 +56,7 @@ class ModelSaver(Trace):
         self.save_dir = weights_file(model, save_dir, self.weights_name, save_architecture, "ModelSaver").parent
         self.frequency = checks.whole_number("frequency", frequency)
         self.max_to_keep = None if max_to_keep is None else checks.whole_number("max_to_keep", max_to_keep, 0)
-        self.save_architecture = save_architecture
+        self.save_architecture = checks.flag("save_architecture", save_architecture)
         self._epochs: list[int] = []
 
     def _name(self, epoch: int) -> str:
@@ -112,7 +112,8 @@ class BestModelSaver(BestWatcher):
         super().__init__(self.metric, save_best_mode, outputs, "eval")
         self.weights_name = weights_name or file_name(f"{model.model_name}_best_{self.metric}")
         self.save_dir = weights_file(model, save_dir, self.weights_name, save_architecture, "BestModelSaver").parent
-        self.load_best_final, self.save_architecture = load_best_final, save_architecture
+        self.load_best_final = checks.flag("load_best_final", load_best_final)
+        self.save_architecture = checks.flag("save_architecture", save_architecture)
 
     def _reset(self) -> None:
         super()._reset()

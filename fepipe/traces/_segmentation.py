@@ -49,7 +49,8 @@ class Dice(Metric):
     ) -> None:
         super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
         self.threshold = checks.number("threshold", threshold, 0, 1)
-        self.mask_overlap, self.include_std = mask_overlap, include_std
+        self.mask_overlap = checks.flag("mask_overlap", mask_overlap)
+        self.include_std = checks.flag("include_std", include_std)
         excluded = exclude_channels if isinstance(exclude_channels, Iterable) else [exclude_channels]
         self.exclude_channels = [checks.whole_number("exclude_channels", n, 0) for n in excluded if n is not None]
         self._keys = {

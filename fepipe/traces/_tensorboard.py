@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core import checks
 from fepipe._core.files import PathLike, flush_to_disk, path_argument
 from fepipe._core.keys import MODES, Names, parse_keys
 from fepipe._estimator._data import Data
@@ -96,7 +97,7 @@ class TensorBoard(Trace):
                 f"TensorBoard does not support {', '.join(given)}: it writes scalars, text, images, histograms and "
                 "the graph of ops. For weights, use weight_histogram_freq."
             )
-        self.log_dir, self.write_graph = path_argument("log_dir", log_dir), write_graph
+        self.log_dir, self.write_graph = path_argument("log_dir", log_dir), checks.flag("write_graph", write_graph)
         self.write_images = parse_keys(write_images)
         self._updates = Frequency.parse("update_freq", update_freq)
         self._histograms = Frequency.parse("weight_histogram_freq", weight_histogram_freq)

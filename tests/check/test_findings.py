@@ -105,7 +105,7 @@ def test_the_report_shows_the_finding_and_its_line_as_text(tmp_path):
     with browser(tmp_path / "profile") as tab:
         tab.open(tmp_path / "page.html")
         text = tab.value("document.body.innerText")
-    for expected in ("Findings", "error double-activation", "twice and 1 < 2", "Not run, because there is no evalu"):
+    for expected in ("Findings", "error double-activation", "twice and 1 < 2", ": there is no evalu"):
         assert expected in text
 
 

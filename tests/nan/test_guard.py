@@ -132,6 +132,7 @@ def test_replay_leaves_the_estimator_alone_and_sees_a_fix_to_the_data(backend, t
     fixed = fe.debug.replay(first.capsule, make(data_with("x", [], 0)))
     assert fixed.clean
     assert "other values than the capsule holds for 'x'" in str(fixed)
+    assert "On the capsule's own batch the step still fails" in str(fixed)
     with pytest.raises(CheckpointError, match="The model has changed"):
         fe.debug.replay(first.capsule, estimator(fe.build(lambda: mlp(backend, (4, 3)), "adam"), blobs()))
 

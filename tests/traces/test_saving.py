@@ -204,3 +204,9 @@ def test_savers_check_their_arguments_before_training(tmp_path):
     with pytest.raises(ConfigError, match="Cannot make the folder"):
         small_run(model, [ModelSaver(model, tmp_path / "file")]).fit()
     assert BestModelSaver(model, tmp_path).metric == "ce"
+
+
+def test_equal_torch_weights_give_equal_files(tmp_path):
+    model = trained("torch")
+    first, second = (Path(save_model(model, tmp_path / folder)).read_bytes() for folder in "ab")
+    assert first == second

@@ -13,6 +13,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("capsule", metavar="CAPSULE", help="a file that NaNTrace(save_dir=...) wrote")
     add_script(parser)
     parser.add_argument("--pdb", action="store_true", help="open the debugger in the guilty op")
+    parser.set_defaults(switches=("--pdb",))
 
 
 def execute(args: Namespace) -> int:

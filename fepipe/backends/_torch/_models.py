@@ -29,7 +29,8 @@ def _portable(value: Any) -> Any:
 
 
 def _write(state: Any, path: Path) -> None:
-    torch.save(state, path)
+    with path.open("wb") as file:  # Given a path, torch would write its temporary name into the file.
+        torch.save(state, file)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         raise CheckpointError(f"The state holds {', '.join(unsafe)}, which only a pickle can. Keep it in tensors.")
 

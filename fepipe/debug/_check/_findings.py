@@ -159,7 +159,7 @@ class CheckResult:
         names: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
             names.setdefault(reason, []).append(name)
-        return [f"Not run, because {reason}: {', '.join(each)}." for reason, each in names.items()]
+        return [f"Could not run {', '.join(each)}: {reason}." for reason, each in names.items()]
 
     def __repr__(self) -> str:
         not_run = [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in self._not_run()]

@@ -180,7 +180,7 @@ def metrics(probe: Probe) -> Iterator[Finding]:
         elif (head := heads.get((trace.pred_key, trace.true_key))) is not None:
             yield from _score_of_perfection(probe, head, copy.copy(trace), place)
     if own := [trace for trace in traces if users_classes(type(trace)) and learned.intersection(trace.inputs)]:
-        raise NotRunError(f"{type(own[0]).__name__} is a Trace of your own, and none is fired")
+        raise NotRunError(f"fepipe's were tried, but {type(own[0]).__name__} is yours, and is not fired")
 
 
 def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str, Any]) -> Iterator[Finding]:

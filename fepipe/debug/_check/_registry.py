@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class NotRunError(Exception):
-    """A check cannot run on this definition. The message completes "Not run, because ..."."""
+    """A check cannot run on this definition. The message completes "Could not run it: ..."."""
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,9 @@ def _other_configurations(probe: Probe, result: CheckResult, findings: Sequence[
     epochs = range(1, system.total_epochs + 1)
     for epoch in distinct_epochs(system, "train", [probe.epoch, *epochs]):
         if epoch != probe.epoch:
-            result.skipped[f"epoch {epoch}"] = "its ops or data differ, and `epoch` chooses another"
+            result.skipped[f"epoch {epoch}"] = (
+                f"its ops or data differ from those of epoch {probe.epoch}; check it with --epoch or epoch="
+            )
     modes = [mode for mode in ("train", "eval") if mode in system.pipeline.data]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FepipeWarning)

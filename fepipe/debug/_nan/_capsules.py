@@ -87,10 +87,16 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
         pipeline._seed = stored["seed"]
         network._select_optimizers(request.epoch)
         load_network_state(network, stored["network"], quiet=True)
+        as_stored = incident
         incident, note = _with_fresh_batch(estimator, incident)
         NetworkPlan(network, request.mode, request.epoch, request.ds_id).keys_after(incident.batch)
         rerun = Rerun(pipeline, network, incident)
         report, node = search(rerun) or (None, None)
+        if report is None and incident is not as_stored and note and _still_fails(estimator, as_stored):
+            note += (
+                " On the capsule's own batch the step still fails. If you have repaired neither the data nor the "
+                "Pipeline, this is other data: give the script the arguments that the run had."
+            )
         if debugger and report is not None:
             _debug(rerun, report, node)
         return Replay(incident.step, report, note)
@@ -98,6 +104,13 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
         pipeline._seed = seed
         network._select_optimizers(estimator.system.epoch_idx or 1)
         load_network_state(network, present, quiet=True)
+
+
+def _still_fails(estimator: Estimator, incident: Incident) -> bool:
+    try:
+        return Rerun(estimator.pipeline, estimator.network, incident).fails_on(incident.batch)
+    except Exception:  # The Network may no longer take the keys or shapes of that batch.
+        return False
 
 
 def _with_fresh_batch(estimator: Estimator, incident: Incident) -> tuple[Incident, str]:

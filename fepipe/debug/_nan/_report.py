@@ -143,7 +143,7 @@ class NaNReport:
             "cause": textwrap.wrap(self.cause, _WIDTH - 11),
             "remedy": textwrap.wrap(self.remedy, _WIDTH - 11),
             "weights": [weights],
-            "replay": [f"fepipe replay {self.capsule} YOUR_SCRIPT.py"] if self.capsule else [],
+            "replay": [f"fepipe replay {self.capsule} YOUR_SCRIPT.py [ITS ARGUMENTS]"] if self.capsule else [],
         }
         lines = [f"  {name * (not n):<9}{text}" for name, texts in fields.items() for n, text in enumerate(texts)]
         return "\n".join([self.headline, *lines])

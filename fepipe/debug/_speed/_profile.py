@@ -229,6 +229,8 @@ def make_profile(steps: Sequence[TimedStep], pipeline_spans: Sequence[Span], mai
     notes = [f"{note} look_inside=True splits it." for note, applies in hidden.items() if applies]
     if GRAPH in seconds and any(part.kind == "forward" for part in seconds):
         notes.append("Another Trace had some of these steps run eagerly, which is slower. Choose a later start.")
+    if {span.part for span in inline if span.part != JOINING} & {span.part for span in elsewhere}:
+        notes.append("Ops that moved to threads or workers within the window show twice. Choose a later start.")
     if left_out:
         notes.append(f"Left out: {counted(len(left_out), 'step')} spent compiling or starting workers.")
     overlapped = _times(_overlapped(elsewhere, samples), wall)
