@@ -18,11 +18,16 @@ from fepipe.errors import FepipeError
 from fepipe.ops import numpyop
 from fepipe.ops.tensorop import CrossEntropy, LambdaOp, ModelOp, TensorOp, UpdateOp
 from fepipe.traces import (
+    MCC,
     Accuracy,
+    AUCScore,
+    BatchDisplay,
     BestModelSaver,
     CheckTrace,
+    ConfusionMatrix,
     CSVLogger,
     DiagnosticsTrace,
+    Dice,
     F1Score,
     LRScheduler,
     ModelSaver,
@@ -95,12 +100,14 @@ def model_of(backend, name="net", sizes=(4, 8, 3), precision=False, **settings):
     return fe.build(made, momentum(backend), model_name=name, mixed_precision=precision)
 
 
-def define(backend, train=None, evaluation=None, batch_size=8, *, ops=(), traces=(), model=None, losses=None, **update):
+def define(
+    backend, train=None, evaluation=None, batch_size=8, test=None, ops=(), traces=(), model=None, losses=None, **update
+):
     """53 and 19 samples divide evenly by neither the batch nor the ranks."""
     train = NumpyDataset(columns(53, 0)) if train is None else train
     evaluation = NumpyDataset(columns(19, 1)) if evaluation is None else evaluation
     pipeline = fe.Pipeline(
-        train, evaluation, batch_size=batch_size, ops=list(ops), num_process=0 if batch_size else None, seed=3
+        train, evaluation, test, batch_size=batch_size, ops=list(ops), num_process=0 if batch_size else None, seed=3
     )
     model = model or model_of(backend)
     losses = losses or [CrossEntropy(("y_pred", "y"), "ce", from_logits=True), UpdateOp(model, "ce", **update)]
@@ -254,7 +261,26 @@ def generator_whose_first_batch_leaves_a_rank_out(backend):
     return estimator
 
 
+def tested_with_other_metrics_and_a_picture(backend):
+    traces = [
+        AUCScore("y", "shares", multi_class="ovr"),
+        MCC("y", "y_pred"),
+        ConfusionMatrix("y", "y_pred", 3),
+        Dice("truth", "mask", include_std=True),
+        BatchDisplay("mask", save_dir="pictures", mode="test"),
+    ]
+    estimator = define(backend, test=NumpyDataset(columns(17, 2)), traces=traces)
+    shape = (-1, 1, 1, 3) if backend == "torch" else (-1, 1, 3, 1)
+    estimator.network.ops += [
+        LambdaOp(lambda x: backends.exp(x) / backends.reduce_sum(backends.exp(x), 1, True), "y_pred", "shares"),
+        LambdaOp(lambda x: backends.reshape(x, shape), "shares", "mask"),
+        LambdaOp(lambda x: backends.reshape(backends.cast(x[:, :3] > 0, "float32"), shape), "x", "truth"),
+    ]
+    return estimator
+
+
 SAME_AS_ONE_PROCESS = [
+    tested_with_other_metrics_and_a_picture,
     with_no_trace_of_the_users,
     stopped_by_diagnostics,
     with_a_trace_on_rank_0_alone,
@@ -420,6 +446,8 @@ def outcome(name, backend):
         warnings.simplefilter("always", fe.errors.FepipeWarning)
         try:
             estimator.fit("run")
+            if "test" in estimator.pipeline.get_modes():
+                estimator.test()
         except FepipeError as failure:
             if name not in ("nan_stops", "drifting", *REFUSED):
                 raise

@@ -19,6 +19,7 @@ class Built:
     Attributes:
         precision: the dtype of mixed precision, or None.
         scaling: under float16, the loss scale, the count of good steps since it changed, and of steps skipped.
+        loaded: its weights have been read from a file.
         in_trial: updates are switched off, because the step is only being looked at.
         exchange: while the model is trained by several ranks, their Exchange.
     """
@@ -27,6 +28,7 @@ class Built:
     device: Any
     precision: str | None
     scaling: list[Any] = field(default_factory=list)
+    loaded: bool = False
     in_trial: bool = False
     exchange: Any = None
 

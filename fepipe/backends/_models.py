@@ -174,3 +174,4 @@ def load_model(model: Model, weights_path: PathLike, load_optimizer: bool = Fals
         if optimizer is not None:
             backend.load_optimizer_state(optimizer, model, state)
         undo.pop_all()
+    built(model).loaded = True

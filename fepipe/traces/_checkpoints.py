@@ -71,6 +71,11 @@ class CheckpointFolder:
             return path, state
         if damaged:
             raise CheckpointError(f"{damaged[0][1]} No checkpoint there is whole. To start again, empty the folder.")
+        if (self.path / "key.txt").is_file() and any((self.path / name).is_dir() for name in "AB"):
+            warn(
+                f"{self.path} holds FastEstimator's checkpoints, which cannot be resumed, so this run starts afresh "
+                "beside them. To start from their weights, give build a weights_path."
+            )
         return None
 
     def save(self, state: Any) -> Path:

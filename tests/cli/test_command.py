@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from kit import mlp
 
 import fepipe as fe
 from fepipe._cli import main
@@ -70,6 +71,15 @@ def command(tmp_path, monkeypatch, capfd):
 def test_each_command_runs_its_modes(command, words, expected):
     status, output = command(TRAINING, *words)
     assert (status, re.findall(r"(?:Finish|Test): step: \d+", output)) == (0, expected)
+
+
+def test_testing_weights_that_were_never_loaded_or_trained_says_so(command):
+    note = "fepipe loaded no weights into 'model"
+    assert note in command(TRAINING, "test", "job.py")[1]
+    assert note not in command(TRAINING, "run", "job.py")[1]
+    path = fe.backends.save_model(fe.build(lambda: mlp("torch"), None), ".")
+    status, output = command(TRAINING.replace('"sgd"', f'"sgd", {str(path)!r}'), "test", "job.py")
+    assert status == 0 and note not in output
 
 
 def test_options_reach_fit(command, monkeypatch):

@@ -90,6 +90,7 @@ def test_ranks_that_start_apart_share_weights_a_split_and_a_seed_but_no_dropout_
 def test_files_come_from_rank_0_and_hold_every_sample(job):
     ranks = job["with_files"]
     assert len(list((job.folder / "saved").iterdir())) == 4
+    assert len(list((job.folder / "pictures").iterdir())) == 1
     with (job.folder / "saved" / "log.csv").open() as file:
         ids = [int(row["instance_id"]) for row in csv.DictReader(file) if row["instance_id"]]
     assert ids == 2 * list(range(19))

@@ -258,6 +258,14 @@ class TestDamage:
         with pytest.raises(CheckpointError, match="No checkpoint there is whole"):
             make("torch", tmp_path).fit()
 
+    def test_fastestimators_checkpoints_are_named_and_left_alone(self, tmp_path):
+        (tmp_path / "A").mkdir()
+        (tmp_path / "key.txt").write_text("A")
+        with pytest.warns(FepipeWarning, match="FastEstimator's checkpoints.*starts afresh"):
+            crashed("torch", tmp_path, 9)
+        assert result(make("torch", tmp_path)) == unbroken("torch")
+        assert (tmp_path / "key.txt").read_text() == "A" and (tmp_path / "A").is_dir()
+
     def test_a_write_that_fails_halfway_leaves_the_last_one_whole(self, tmp_path):
         limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         estimator = make(

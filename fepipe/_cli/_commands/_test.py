@@ -1,9 +1,12 @@
 """Test the Estimator that a file's get_estimator returns."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 
 from fepipe._cli._options import add_run_options, run_options
 from fepipe._cli._script import Script, add_script
+from fepipe._core.blame import quoted
+from fepipe.backends._built import built
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -12,4 +15,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    Script.from_args(args).estimator().test(**run_options(args))
+    estimator = Script.from_args(args).estimator()
+    estimator.test(**run_options(args))
+    models = estimator.network.models
+    fresh = [model.model_name for model in models if model.optimizer is not None and not built(model).loaded]
+    if fresh and not estimator.system.global_step and estimator.system.rank == 0:
+        # It is no warning, since the script may have loaded weights by the framework's own means.
+        print(
+            f"Note: fepipe loaded no weights into {quoted(fresh)}. If the script did not either, these figures are of "
+            "untrained weights. Give build a weights_path, or train and test with `fepipe run`.",
+            file=sys.stderr,
+        )
