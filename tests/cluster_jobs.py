@@ -432,10 +432,6 @@ def leaving(backend):
     return define(backend, traces=[At(1, 1, lambda _: sys.exit())])
 
 
-def terminated_with_nothing_to_save(backend):
-    return define(backend, traces=[At(1, 0, lambda _: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(600)))])
-
-
 def waiting(backend):
     return define(backend, traces=[At(2, 1, lambda _: (Path("waiting").touch(), time.sleep(600)))])
 

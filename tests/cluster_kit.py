@@ -66,6 +66,7 @@ class Host:
     def processes(self):
         """List what runs in this namespace."""
         own, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
+        assert own != os.readlink("/proc/self/ns/net"), "Only in a namespace made here is every process a test's own."
         for process in psutil.process_iter():
             try:
                 if process.pid != self.pid and os.readlink(f"/proc/{process.pid}/ns/net") == own:

@@ -89,8 +89,7 @@ def _run_on_ray(words: list[str], args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if launched := ranks.is_launched():
-        ranks.follow_launcher()
+    launched = ranks.follow_launcher()
     try:
         return run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:

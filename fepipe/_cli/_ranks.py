@@ -122,18 +122,19 @@ def launch(words: Sequence[str], count: int) -> int:
         return _explain(ranks, failed, Path(folder), received) if failed else 0
 
 
-def is_launched() -> bool:
-    return _LIFELINE in os.environ and this_rank().count > 1
-
-
-def follow_launcher() -> None:
-    """End this rank when the launcher has gone, however that ended."""
+def follow_launcher() -> bool:
+    """End this rank when the launcher has gone, however that ended. Return whether there is a launcher."""
+    # The rank's own children do not have the descriptor, so they must not see its number.
+    lifeline = os.environ.pop(_LIFELINE, None)
+    if lifeline is None or this_rank().count == 1:
+        return False
 
     def wait() -> None:
-        os.read(int(os.environ[_LIFELINE]), 1)
-        os.killpg(0, signal.SIGKILL)
+        os.read(int(lifeline), 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True, name="fepipe lifeline").start()
+    return True
 
 
 def hand_in(error: BaseException, text: str) -> None:

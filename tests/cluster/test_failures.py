@@ -65,7 +65,10 @@ def test_a_rank_that_exits_early_is_named_though_its_status_is_0(host):
 
 
 def test_sigterm_to_the_launcher_ends_a_tensorflow_job(host):
-    host.run(*job("tensorflow", "terminated_with_nothing_to_save"), status=143)
+    launcher = host.start(*job("tensorflow", "waiting"))
+    wait_until((host.folder / "waiting").exists)
+    launcher.terminate()
+    finish(launcher, 143)
     assert host.processes() == []
 
 
