@@ -14,9 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from fepipe._core.cluster import JOB_FOLDER, JOB_SEED, this_rank
+from fepipe._core.cluster import JOB_FOLDER, new_job, this_rank
 from fepipe._core.machine import usable_cores
-from fepipe._core.seeds import fresh_seed
 from fepipe.errors import ConfigError, RankError
 
 _LIFELINE = "FEPIPE_JOB_LIFELINE"
@@ -36,7 +35,7 @@ def _environments(count: int, folder: str) -> Iterator[dict[str, str]]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
     defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
-    shared = {JOB_FOLDER: folder, JOB_SEED: str(fresh_seed()), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared = new_job() | {JOB_FOLDER: folder, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(count)]}
     for rank in range(count):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})

@@ -8,8 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fepipe._core.cluster import JOB_SEED
-from fepipe._core.seeds import fresh_seed
+from fepipe._core.cluster import new_job
 from fepipe.errors import ConfigError, RankError
 
 # Without these, a new Ray asks a public address for this machine's own, reports its use, and looks for a cloud.
@@ -58,7 +57,7 @@ def _connected(ray: Any, address: str, ranks: int) -> Iterator[None]:
 
 def launch_on_ray(words: Sequence[str], ranks: int, address: str, backend: str, on_cpu: bool) -> None:
     """Run the command `fepipe WORDS` as each rank, in this folder, which every node must have."""
-    environment = {JOB_SEED: str(fresh_seed())} | ({"HOME": str(Path.home())} if address == "local" else {})
+    environment = new_job() | ({"HOME": str(Path.home())} if address == "local" else {})
     config = {"words": list(words), "folder": os.getcwd(), "environment": environment}
     os.environ.update(_QUIETER | dict(os.environ) | (_STAYING_LOCAL if address == "local" else {}))
     try:

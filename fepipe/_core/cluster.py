@@ -5,10 +5,11 @@ import os
 import sys
 from dataclasses import dataclass
 
+from fepipe._core.seeds import fresh_seed
 from fepipe.errors import ConfigError
 
 # Set by `fepipe train --nproc`: the job's folder, and a seed for what the script draws before it trains.
-JOB_FOLDER, JOB_SEED = "FEPIPE_JOB_FOLDER", "FEPIPE_JOB_SEED"
+JOB_FOLDER, _JOB_SEED = "FEPIPE_JOB_FOLDER", "FEPIPE_JOB_SEED"
 # A rank's own children, such as data workers, inherit its environment and are no ranks.
 _OWNER = "FEPIPE_RANK_PROCESS"
 
@@ -62,12 +63,21 @@ def this_rank() -> Rank:
     rank = _from_torch()
     if rank.count == 1 and (text := os.environ.get("TF_CONFIG")):
         rank = _from_tf_config(text)
-    if rank.count > 1 and os.environ.setdefault(_OWNER, str(os.getpid())) != str(os.getpid()):
-        return Rank()
-    return rank
+    if rank.count > 1 and not os.environ.get(_OWNER):
+        os.environ[_OWNER] = str(os.getpid())
+    return rank if rank.count > 1 and os.environ[_OWNER] == str(os.getpid()) else Rank()
+
+
+def new_job() -> dict[str, str]:
+    """Return the environment that all ranks of a new job share.
+
+    It frees them from the rank of another job that may have started this one. They would otherwise take themselves
+    for its children, and each launch the job again.
+    """
+    return {_JOB_SEED: str(fresh_seed()), _OWNER: ""}
 
 
 def job_name() -> str:
     """Return text that is the same on every rank of this job."""
     cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster")
-    return os.environ.get(JOB_SEED) or os.environ.get("TORCHELASTIC_RUN_ID") or repr(cluster)
+    return os.environ.get(_JOB_SEED) or os.environ.get("TORCHELASTIC_RUN_ID") or repr(cluster)

@@ -1,5 +1,6 @@
 """The parts of a job that can be tried in one process."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fepipe._core.cluster import JOB_FOLDER, Rank
+from fepipe._cli._ranks import _environments
+from fepipe._core.cluster import JOB_FOLDER, Rank, this_rank
 from fepipe._pipeline._sharing import Spread
 from fepipe.errors import ConfigError
 
@@ -58,3 +60,15 @@ def test_ranks_may_each_see_one_gpu_but_may_not_share_one(monkeypatch):
     monkeypatch.setenv(JOB_FOLDER, "job")
     with pytest.raises(ConfigError, match="has only 1"):
         second.own_gpu(1)
+
+
+def test_the_ranks_of_a_job_that_another_rank_starts_know_themselves(monkeypatch):
+    """No job is started here, since ranks that failed at this would launch others without end."""
+    monkeypatch.setattr("fepipe._cli._ranks._free_ports", lambda count: range(count))
+    monkeypatch.setattr(os, "environ", {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "host"})
+    assert this_rank() == Rank(3, 4, 3)
+    monkeypatch.setattr(os, "getpid", lambda: -2)
+    assert this_rank() == Rank()
+    for number, environment in enumerate(list(_environments(2, "folder"))):
+        monkeypatch.setattr(os, "environ", environment)
+        assert this_rank() == Rank(number, 2, number)
