@@ -20,7 +20,9 @@ def _all_truths(probe: Probe, head: Head) -> np.ndarray:
 @register_check
 def softmax_axis(probe: Probe) -> Iterator[Finding]:
     for event in probe._first_run.events:
-        if "softmax" in event.name and "entropy" not in event.name and event.visit.is_learned and event.rms in (0, 1):
+        is_softmax = "softmax" in event.name and "entropy" not in event.name
+        # On some CPUs, TensorFlow's softmax of one value is 0.99999994.
+        if is_softmax and event.visit.is_learned and round(event.rms, 5) in (0, 1):
             evidence = f"A softmax over an axis of length 1 gives the same value for every input, in {event.shape}."
             yield found("softmax-axis", evidence, **event.place)
     for head in heads_of(probe):
