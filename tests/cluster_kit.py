@@ -56,6 +56,7 @@ class Host:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # An engine that signals its process group must not reach the tests.
         )
         self._started.append(process)
         return process
