@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import itertools
 import os
 import shutil
@@ -219,6 +220,7 @@ def test_workers_resize_with_few_threads_after_the_parent_has_used_many(make):
 def test_a_kept_batch_never_changes_and_holds_no_file_open(make, count):
     pipeline = make(ops.Sometimes(ops.InvertImg("x", "x")), images(40, (128, 128, 3)), num_process=count, batch_size=4)
     kept, descriptors = [], []
+    gc.collect()  # Or files that earlier tests have dropped are counted at first.
     for number in range(1, 9):
         with pipeline("train", number) as loader:
             for step, batch in enumerate(itertools.islice(loader, 3 if number % 2 else None)):
