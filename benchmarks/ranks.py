@@ -9,6 +9,7 @@ fepipe also shuffles and augments. Within one job the two take turns, and each f
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -84,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args().runs
+    os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
     for backend, ranks in itertools.product(("torch", "tensorflow"), (RANKS, 1)):
         command = ["run", __file__, "--nproc", str(ranks), "--backend", backend, "--runs", str(runs)]
         output = subprocess.run([sys.executable, "-m", "fepipe", *command], stdout=subprocess.PIPE, check=True).stdout
