@@ -101,7 +101,17 @@ def model_of(backend, name="net", sizes=(4, 8, 3), precision=False, **settings):
 
 
 def define(
-    backend, train=None, evaluation=None, batch_size=8, test=None, ops=(), traces=(), model=None, losses=None, **update
+    backend,
+    train=None,
+    evaluation=None,
+    batch_size=8,
+    *,
+    test=None,
+    ops=(),
+    traces=(),
+    model=None,
+    losses=None,
+    **update,
 ):
     """53 and 19 samples divide evenly by neither the batch nor the ranks."""
     train = NumpyDataset(columns(53, 0)) if train is None else train

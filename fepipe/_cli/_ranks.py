@@ -125,7 +125,7 @@ def follow_launcher() -> bool:
     """End this rank when the launcher has gone, however that ended. Return whether there is a launcher."""
     # The rank's own children do not have the descriptor, so they must not see its number.
     lifeline = os.environ.pop(_LIFELINE, None)
-    if lifeline is None or this_rank().count == 1:
+    if lifeline is None:
         return False
 
     def wait() -> None:

@@ -63,9 +63,11 @@ def this_rank() -> Rank:
     rank = _from_torch()
     if rank.count == 1 and (text := os.environ.get("TF_CONFIG")):
         rank = _from_tf_config(text)
-    if rank.count > 1 and not os.environ.get(_OWNER):
+    if rank.count == 1:
+        return rank
+    if not os.environ.get(_OWNER):
         os.environ[_OWNER] = str(os.getpid())
-    return rank if rank.count > 1 and os.environ[_OWNER] == str(os.getpid()) else Rank()
+    return rank if os.environ[_OWNER] == str(os.getpid()) else Rank()
 
 
 def new_job() -> dict[str, str]:
