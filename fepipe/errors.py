@@ -1,5 +1,7 @@
 """The errors and the warning that fepipe raises. Each error is also the built-in type that one would expect."""
 
+import re
+
 __all__ = [
     "CheckpointError",
     "ConfigError",
@@ -18,13 +20,26 @@ __all__ = [
     "WorkerError",
 ]
 
+# Control codes, line separators, marks that reorder text, and the stand-ins for bytes that are not text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(name: object) -> str:
+    """Write a name as one line of text, with whatever a terminal would obey spelled out as `repr` does."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], str(name))
+
+
+def printable_lines(message: object) -> str:
+    """Do the same for a whole message, which keeps its breaks and tabs. Give names in it `!r` or `printable`."""
+    return re.sub(r"[^\n\t]+", lambda found: printable(found[0]), str(message))
+
 
 class FepipeError(Exception):
     """The base of every error that fepipe raises itself."""
 
     def __str__(self) -> str:
         # KeyError would quote the message and escape its line breaks.
-        return str(self.args[0]) if self.args else ""
+        return printable_lines(self.args[0]) if self.args else ""
 
 
 class ConfigError(FepipeError, ValueError):

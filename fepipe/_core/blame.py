@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 from fepipe._core.files import PACKAGE_FOLDER
-from fepipe.errors import FepipeError, FepipeWarning
+from fepipe.errors import FepipeError, FepipeWarning, printable_lines
 
 
 def _user_frame() -> tuple[FrameType, int]:
@@ -25,7 +25,7 @@ def user_line() -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, FepipeWarning, stacklevel=_user_frame()[1])
+    warnings.warn(printable_lines(message), FepipeWarning, stacklevel=_user_frame()[1])
 
 
 def add_context(error: BaseException, context: str) -> None:
@@ -33,7 +33,7 @@ def add_context(error: BaseException, context: str) -> None:
     if isinstance(error, FepipeError):
         error.args = (f"{error}\n{context}",)
     else:
-        error.add_note(context)
+        error.add_note(printable_lines(context))
 
 
 def quoted(names: Iterable[object]) -> str:

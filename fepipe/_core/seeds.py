@@ -8,6 +8,7 @@ import numpy as np
 
 from fepipe._core.draws import stream_of
 from fepipe._core.generators import is_within_visit
+from fepipe.errors import printable
 
 _deterministic_seed: int | None = None
 _loose_streams = random.Random()
@@ -37,7 +38,7 @@ class SampleRef:
     def __str__(self) -> str:
         dataset = f"{self.mode} data" + (f" {self.ds_id!r}" if self.ds_id else "")
         file = f", file{'s' * bool(self.other_paths)} {', '.join([self.path, *self.other_paths])}" if self.path else ""
-        return f"sample {self.index} of the {dataset} (epoch {self.epoch}, position {self.position}{file})"
+        return f"sample {self.index} of the {dataset} (epoch {self.epoch}, position {self.position}{printable(file)})"
 
 
 def set_deterministic_seed(seed: int) -> None:

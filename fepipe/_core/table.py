@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
+from fepipe.errors import printable
+
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Collection[int] = ()) -> str:
     """Lay rows out under a header, with the columns numbered in `right` aligned to the right."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    cells = [list(map(printable, row)) for row in (header, *rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
     aligns = [str.rjust if column in right else str.ljust for column in range(len(header))]

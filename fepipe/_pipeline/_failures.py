@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fepipe._core.blame import add_context, counted, warn
 from fepipe._core.seeds import SampleRef
-from fepipe.errors import DataError
+from fepipe.errors import DataError, printable
 
 _MOST_LISTED = 20
 
@@ -19,7 +19,7 @@ class Failure:
     error: str
 
     def __str__(self) -> str:
-        return f"{self.sample}: {self.op}: {self.error}"
+        return f"{self.sample}: {self.op}: {printable(self.error)}"
 
 
 def failure_of(sample: SampleRef, error: Exception) -> Failure:
