@@ -18,17 +18,16 @@ from fepipe._estimator._system import System
 from fepipe._estimator._wiring import on_this_rank
 from fepipe._network._network import Network
 from fepipe.backends._built import built
-from fepipe.backends._conversion import cast, to_numpy, to_tensor
+from fepipe.backends._conversion import to_numpy
 from fepipe.backends._models import adapter_of
 from fepipe.backends._protocol import Backend, Model
-from fepipe.backends._registry import framework_tensors
+from fepipe.backends._stored import Devices, packed, unpacked
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import lone_node, walk
 from fepipe.ops.tensorop._step import own_generators
 from fepipe.schedule import _items_ever
 
 _COUNTERS = ("epoch_idx", "global_step", "batch_idx", "experiment_time", "exp_id")
-_TENSOR = "fepipe tensor"
 
 
 def _optimizers(model: Model) -> list[Any]:
@@ -40,6 +39,7 @@ def model_state(model: Model) -> dict[str, Any]:
     return {
         "name": model.model_name,
         "backend": backend.name,
+        "device": str(built(model).device),
         "weights": backend.model_state(model),
         "optimizers": [
             {"class": type(optimizer).__name__, "state": backend.optimizer_state(optimizer, model)}
@@ -107,29 +107,20 @@ def named(owners: Iterable[Declaration]) -> dict[str, Declaration]:
     return found
 
 
-def _packed(value: Any) -> Any:
-    if (tensors := framework_tensors(value)) is None:
-        return value
-    return {_TENSOR: tensors.name, "dtype": tensors.dtype(value), "values": tensors.to_numpy(value)}
-
-
-def _unpacked(value: Any) -> Any:
-    """Give each load its own containers and arrays, since an owner may keep what it is given and change it."""
-    if isinstance(value, Mapping) and _TENSOR in value:
-        return cast(to_tensor(np.array(value["values"]), value[_TENSOR]), value["dtype"])
-    if isinstance(value, Mapping):
-        return {key: _unpacked(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(map(_unpacked, value))
-    return value.copy() if isinstance(value, np.ndarray | set) else value
+def devices_for(network: Network, saved: Mapping[str, Any]) -> Devices:
+    now = [built(model).device for model in network.models]
+    moved = {entry.get("device"): device for entry, device in zip(saved["models"], now, strict=False)}
+    return Devices(moved, next(iter(now), None))
 
 
 def states_of(owners: Iterable[Declaration]) -> dict[str, Any]:
-    states = {name: map_leaves(_packed, owner.state_dict()) for name, owner in named(owners).items()}
+    states = {name: map_leaves(packed, owner.state_dict()) for name, owner in named(owners).items()}
     return {name: state for name, state in states.items() if state}
 
 
-def load_states(owners: Iterable[Declaration], states: Mapping[str, Any], quiet: bool = False) -> None:
+def load_states(
+    owners: Iterable[Declaration], states: Mapping[str, Any], quiet: bool = False, devices: Devices | None = None
+) -> None:
     present = named(owners)
     for name, state in states.items():
         if name not in present:
@@ -137,7 +128,7 @@ def load_states(owners: Iterable[Declaration], states: Mapping[str, Any], quiet:
                 warn(f"The checkpoint holds the state of {name}, which this run no longer has.")
             continue
         try:
-            present[name].load_state_dict(_unpacked(state))
+            present[name].load_state_dict(unpacked(state, devices or Devices()))
         except Exception as error:
             add_context(error, f"Raised in load_state_dict of {title(present[name])}.")
             raise
@@ -157,7 +148,7 @@ def load_network_state(network: Network, state: Mapping[str, Any], quiet: bool =
         raise CheckpointError(f"The Network has changed: its models were {before} and are {now}.")
     for model, entry in zip(network.models, state["models"], strict=True):
         load_model_state(model, entry)
-    load_states(ops_in([*network.ops, *network.postprocessing]), state["ops"], quiet)
+    load_states(ops_in([*network.ops, *network.postprocessing]), state["ops"], quiet, devices_for(network, state))
     load_random_state(network._backend, own_generators(ops_in(network.ops)), state["random"])
 
 
@@ -207,9 +198,10 @@ def load_history(system: System, state: Mapping[str, Any]) -> None:
 
 def load_parts(system: System, state: Mapping[str, Any], quiet: bool) -> None:
     """Restore the models, the random state, and the state of ops and Traces."""
-    load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], quiet)
+    devices = devices_for(system.network, state["network"])
+    load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], quiet, devices)
     traces = [system._loop.monitor, *on_this_rank(system, _items_ever(system.traces))]
-    load_states(traces, state["traces"], quiet or system.rank > 0)
+    load_states(traces, state["traces"], quiet or system.rank > 0, devices)
     load_network_state(system.network, state["network"], quiet)
 
 
