@@ -195,3 +195,19 @@ def test_a_sample_alone_equals_the_same_sample_in_a_batch(name, form, fuse, fold
     for first, second in zip(alone, together, strict=True):
         assert_same(first, second)
     np.testing.assert_equal(columns, columns_for(name, form, folder))
+
+
+@pytest.mark.parametrize("form", ["one channel", "float"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*MARKERS, *OTHER_INPUTS)])
+def test_byte_order_never_changes_a_result(name, form, folder):
+    form = "float" if form in REFUSED.get(name, ()) else form
+    columns = columns_for(name, form, folder)
+    swapped = {key: values.astype(values.dtype.newbyteorder()) for key, values in columns.items()}
+    results = [
+        [
+            build(name).transform({key: values[3] for key, values in each.items()}, seed=1),
+            *through_pipeline(each, [build(name), ops.Batch(collate_fn=as_lists)], 5),
+        ]
+        for each in (columns, swapped)
+    ]
+    np.testing.assert_equal(*results)

@@ -2,6 +2,8 @@
 
 import io
 import struct
+import subprocess
+import sys
 import tracemalloc
 import unicodedata
 import zlib
@@ -140,8 +142,9 @@ def test_class_ids_survive(read, content, ids):
 def test_masks_that_cannot_hold_ids_are_reported(read):
     with pytest.raises(DataError, match="holds colours"):
         read(encoded(NOISE, "PNG"), color_flag="mask")
-    with pytest.warns(FepipeWarning, match="is a JPEG"):
-        read(encoded(IDS, "JPEG"), color_flag="mask")
+    for content in (encoded(IDS, "JPEG"), encoded(IDS, "TIFF", compression="jpeg")):
+        with pytest.raises(DataError, match="lossy.*Binarize"):
+            read(content, color_flag="mask")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tiff", ".pnm"])
@@ -152,8 +155,8 @@ def test_16_bits_are_kept_or_scaled_and_never_clipped(read, suffix, pixels):
         np.testing.assert_array_equal(read(content, depth=depth), rgb, strict=True)
     np.testing.assert_array_equal(read(content, color_flag=-1), np.atleast_3d(pixels), strict=True)
     assert np.array_equal(read(content, depth=8), rgb // 256)
-    with pytest.warns(FepipeWarning, match="picture.jpg' is a 16-bit image"):
-        assert np.array_equal(read(content), rgb // 256)
+    with pytest.raises(DataError, match="picture.jpg': it has 16 bits.*depth=16.*depth=8"):
+        read(content)
 
 
 @pytest.mark.parametrize("white", [1, 15, 100, 255, 1023])
@@ -382,10 +385,47 @@ def test_a_mask_painted_on_a_transparent_layer_is_not_read_as_empty(tmp_path, ch
     assert op.transform({"x": "grey"})["x"].ravel().tolist() == [7, 0, 0, 0]
 
 
-def test_only_a_lossy_webp_mask_brings_a_warning(tmp_path):
+def test_only_a_lossy_webp_mask_is_refused(tmp_path):
     op = ReadImage("x", "x", parent_path=tmp_path, color_flag="mask")
     (tmp_path / "exact").write_bytes(encoded(IDS, "WEBP", lossless=True))
     np.testing.assert_array_equal(op.transform({"x": "exact"})["x"][..., 0], IDS)
     (tmp_path / "lossy").write_bytes(encoded(IDS // 64, "WEBP", xmp=b"odd"))
-    with pytest.warns(FepipeWarning, match="lossy WebP"):
+    with pytest.raises(DataError, match="lossy WebP"):
         op.transform({"x": "lossy"})
+
+
+@pytest.mark.parametrize("chunk", [b"tEXt", b"IDAT"])
+def test_a_png_chunk_longer_than_the_file_never_reaches_a_decoder(read, chunk):
+    content = encoded(NOISE, "PNG")
+    with pytest.raises(DataError, match="runs past the end"):
+        read(content[:33] + struct.pack(">I", 2**29) + chunk + content[33:])
+
+
+@pytest.mark.slow
+def test_jpeg_is_read_where_simplejpeg_is_not_installed(read, tmp_path):
+    content = encoded(NOISE, "JPEG", exif=exif(6))
+    np.save(tmp_path / "expected.npy", read(content))
+    (tmp_path / "half.jpg").write_bytes(content[: len(content) // 2])
+    program = """
+import sys
+sys.modules["simplejpeg"] = None
+import numpy as np, pytest
+from fepipe.ops.numpyop import ReadImage
+op = ReadImage("x", "x")
+assert np.array_equal(op.transform({"x": "picture.jpg"})["x"], np.load("expected.npy"))
+pytest.raises(ValueError, op.transform, {"x": "half.jpg"}).match("cut short")
+assert "tifffile" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("padding", [0, 2**19], ids=["short", "long"])
+def test_a_jpeg_whose_size_is_damaged_is_refused_in_little_memory(read, padding):
+    content = encoded(NOISE, "JPEG").replace(struct.pack(">HH", 64, 96), struct.pack(">HH", 9000, 9000), 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="damaged"):
+            read(content + bytes(padding))
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()

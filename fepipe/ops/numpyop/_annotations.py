@@ -9,6 +9,7 @@ import numpy as np
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops.numpyop._collate import as_array
+from fepipe.ops.numpyop._levels import in_native_order
 
 Settings = TypeVar("Settings")
 
@@ -52,7 +53,7 @@ class Annotations:
                 f"but is {facts_of(value)}. Put a single object in a list."
             )
         try:
-            return cls(rows, rows[:, : len(names)].astype(np.float64))
+            return cls(in_native_order(rows), rows[:, : len(names)].astype(np.float64))
         except (TypeError, ValueError) as error:
             raise DataError(
                 f"Each row of {key!r} must start with the numbers {', '.join(names)}, and labels come last: {error}."

@@ -17,6 +17,7 @@ from fepipe.ops._op import State
 from fepipe.ops._runner import Node
 from fepipe.ops.numpyop._base import NumpyOp, is_overridden, samples_of, snapshot
 from fepipe.ops.numpyop._collate import as_array, collate
+from fepipe.ops.numpyop._levels import in_native_order
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter, take
 from fepipe.ops.numpyop._stack import Fuser, Stack
 from fepipe.ops.numpyop._steps import Shape
@@ -100,7 +101,9 @@ def _arrays(key: str, column: Column) -> Column:
             if array is None:
                 advice = " Read a file with ReadImage, or map text to numbers, first." if isinstance(item, str) else ""
                 raise DataError(f"{key!r} must be an array of numbers, but is {facts_of(item)}.{advice}")
-        column = [np.asarray(array) for array in arrays]
+        column = [in_native_order(np.asarray(array)) for array in arrays]
+    elif not column.dtype.isnative:
+        column = in_native_order(column.array() if isinstance(column, Stack) else column)
     stack = as_stack(column)
     return column if stack is None else stack
 

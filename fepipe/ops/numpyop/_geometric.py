@@ -18,7 +18,7 @@ from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._boxes import FORMATS, BboxParams, Boxes
 from fepipe.ops.numpyop._collate import as_array
 from fepipe.ops.numpyop._keypoints import KeypointParams, Keypoints
-from fepipe.ops.numpyop._levels import FillValue
+from fepipe.ops.numpyop._levels import FillValue, in_native_order
 from fepipe.ops.numpyop._maps import CoordinateMap, Size, described, image_size
 from fepipe.ops.numpyop._parameters import with_parameters
 from fepipe.ops.numpyop._rows import Column
@@ -236,11 +236,11 @@ def _given_keys(owner: str, pairs: dict[str, tuple[str | None, str | None]]) -> 
 
 def _read_masks(key: str, value: Any) -> np.ndarray | list[np.ndarray]:
     if isinstance(value, list | tuple):
-        masks = [mask for entry in value if (mask := as_array(entry)) is not None]
+        masks = [in_native_order(mask) for entry in value if (mask := as_array(entry)) is not None]
         if len(masks) == len(value):
             return masks
     elif (stacked := as_array(value)) is not None and (stacked.ndim in (3, 4) or stacked.shape == (0,)):
-        return stacked if stacked.ndim > 1 else []
+        return in_native_order(stacked) if stacked.ndim > 1 else []
     raise ShapeError(
         f"{key!r} must be a list of masks, or an array of shape (masks, height, width), but is {facts_of(value)}. "
         "A single mask goes in mask_in."

@@ -24,6 +24,11 @@ def to_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
+def in_native_order(values: np.ndarray) -> np.ndarray:
+    """OpenCV and Numba read an array's bytes in the machine's order, whatever its dtype says."""
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
 def checked_fill(name: str, value: FillValue) -> FillValue:
     for entry in np.ravel(0 if value is None else value).tolist():
         if entry == entry:  # NaN is a fair fill for floats.

@@ -18,7 +18,8 @@ from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops._common import pair_keys
 from fepipe.ops._op import State
 from fepipe.ops.numpyop._base import NumpyOp
-from fepipe.ops.numpyop._decoding import decode, lossy_format, require_size, upright
+from fepipe.ops.numpyop._decoded import Decoded, upright
+from fepipe.ops.numpyop._decoding import decode, decode_large
 from fepipe.ops.numpyop._imaging import luminance
 from fepipe.ops.numpyop._levels import full_scale, to_dtype
 
@@ -55,11 +56,11 @@ class ReadImage(NumpyOp):
     """Read the file `parent_path/value` as an upright (H, W, C) array, by default RGB and uint8.
 
     Args:
-        color_flag: "color", "gray", "mask" (class ids, exactly as stored), "unchanged" (the file's own channels and
+        color_flag: "color", "gray", "mask" (class ids, exactly as stored), "unchanged" (the file's own bands and
             depth) or the like OpenCV code. Give one for each input, as in ("color", "mask"), to read an image with
             its mask and have their sizes checked.
-        depth: 8 or 16 scales every file's full range to that many bits, and "stored" keeps each file's dtype. By
-            default, 16-bit files are scaled to 8 bits with one warning.
+        depth: 8 or 16 scales every file's full range to that many bits, and "stored" keeps each file's dtype. One
+            of them is needed for files of more than 8 bits, except as "mask" or "unchanged".
         background: the grey level or RGB colour, from 0 to 255, that shows through transparent pixels.
         keep_alpha: add the alpha channel instead, which is opaque for files that have none.
         apply_orientation: turn the pixels as the file's EXIF orientation says. False keeps the stored layout.
@@ -133,34 +134,18 @@ class ReadImage(NumpyOp):
 
     def _read(self, key: str, path: str, reading: _Reading) -> np.ndarray:
         try:
-            content = _content(path, self.max_pixels)
-            pixels, format_name, orientation, extra_band = decode(content, self.max_pixels, reading.as_ids)
-            if extra_band and not reading.any_alpha:
-                pixels = pixels[..., :3]
+            decoded = _decode_file(path, self.max_pixels, reading.as_ids)
             if reading.as_ids:
-                pixels = self._class_ids(pixels, path, lossy_format(format_name, content))
+                pixels = _class_ids(decoded)
+            elif decoded.picture is not None and reading.channels is None:
+                pixels = self._at_depth(decoded.pixels, key, path, reading)
             else:
-                pixels = self._at_depth(self._with_channels(pixels, reading), key, path, reading)
+                pixels = self._at_depth(self._with_channels(_picture(decoded), reading), key, path, reading)
         except DataError as error:
             raise DataError(f"Cannot read {path!r}: {error}") from error.__cause__
-        if orientation != 1 and self.apply_orientation:
-            pixels = upright(pixels, orientation)
+        if decoded.orientation != 1 and self.apply_orientation:
+            pixels = upright(pixels, decoded.orientation)
         return np.ascontiguousarray(pixels)
-
-    def _class_ids(self, pixels: np.ndarray, path: str, lossy: str | None) -> np.ndarray:
-        if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
-            raise DataError(
-                "it holds colours, and a mask must hold class ids: palette indices or grey levels. "
-                "Read it with color_flag='color', and map its colours to ids in an op of your own."
-            )
-        if pixels.shape[2] % 2 == 0 and np.ptp(pixels[..., -1]) and not np.ptp(pixels[..., 0]):
-            raise DataError(
-                "its regions differ in transparency alone, and a mask must hold class ids: palette indices or grey "
-                "levels. Read it with keep_alpha=True and color_flag='gray', and take the last channel."
-            )
-        if lossy and self._is_first("lossy mask", path):
-            warn(f"The mask {path!r} is a {lossy}, and its compression alters class ids. Store masks as PNG.")
-        return pixels[..., :1]
 
     def _with_channels(self, pixels: np.ndarray, reading: _Reading) -> np.ndarray:
         if pixels.shape[2] == reading.channels and not self.keep_alpha:
@@ -192,10 +177,10 @@ class ReadImage(NumpyOp):
             return pixels
         if pixels.dtype not in _DEPTHS.values():
             raise DataError(f"it holds {pixels.dtype} values, whose range is not known. Pass depth='stored'.")
-        if self.depth is None and self._is_first("scaled", path):
-            warn(
-                f"{path!r} is a 16-bit image, and ReadImage scales such files to 8 bits (value // 256). Pass depth=16 "
-                "to keep their precision and scale any 8-bit files up, or depth=8 to accept this."
+        if self.depth is None:
+            raise DataError(
+                "it has 16 bits a value. Pass depth=16 to keep them, and to scale any 8-bit files up. Or pass depth=8 "
+                "for value // 256, which leaves a 12-bit scan only 16 levels."
             )
         return pixels * np.uint16(257) if self.depth == 16 else (pixels >> 8).astype(wanted)
 
@@ -204,7 +189,36 @@ class ReadImage(NumpyOp):
         return kind not in seen and seen.setdefault(kind, path) is path
 
 
-def _content(path: str, max_pixels: int) -> bytes:
+def _picture(decoded: Decoded) -> np.ndarray:
+    if decoded.picture == []:
+        raise DataError(
+            f"it has {decoded.pixels.shape[2]} bands, and does not say which of them make a picture or a mask. "
+            "Read them all with color_flag='unchanged'."
+        )
+    return decoded.pixels if decoded.picture is None else decoded.pixels[..., decoded.picture]
+
+
+def _class_ids(decoded: Decoded) -> np.ndarray:
+    if decoded.lossy:
+        raise DataError(
+            f"it is a lossy {decoded.format} file, whose compression makes up class ids along every edge. Store masks "
+            "as PNG. If this one is black and white, read it with color_flag='gray' and follow it with Binarize(128)."
+        )
+    pixels = _picture(decoded)
+    if pixels.shape[2] > 2 and (pixels[..., 1:3] != pixels[..., :1]).any():
+        raise DataError(
+            "it holds colours, and a mask must hold class ids: palette indices or grey levels. "
+            "Read it with color_flag='color', and map its colours to ids in an op of your own."
+        )
+    if pixels.shape[2] % 2 == 0 and np.ptp(pixels[..., -1]) and not np.ptp(pixels[..., 0]):
+        raise DataError(
+            "its regions differ in transparency alone, and a mask must hold class ids: palette indices or grey "
+            "levels. Read it with keep_alpha=True and color_flag='gray', and take the last channel."
+        )
+    return pixels[..., :1]
+
+
+def _decode_file(path: str, max_pixels: int, as_ids: bool) -> Decoded:
     """Read a file in few system calls, since each one hands the interpreter lock to another thread."""
     try:
         descriptor = os.open(path, _OPEN_FLAGS)
@@ -214,13 +228,11 @@ def _content(path: str, max_pixels: int) -> bytes:
                 raise DataError("it is a folder or a device, not a file.")
             size = status.st_size
             if size <= _LARGEST_UNCHECKED_BYTES and len(data := os.read(descriptor, size)) == size:
-                return data
+                return decode(data, max_pixels, as_ids)
         finally:
             os.close(descriptor)
         with open(path, "rb") as file:
-            require_size(file, max_pixels)
-            file.seek(0)
-            return file.read()
+            return decode_large(file, max_pixels, as_ids)
     except FileNotFoundError:
         raise DataError(f"there is no such file.{_advice_on_missing(path)}") from None
     except OSError as error:
