@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-quick lint docs api setup
+.PHONY: demo test test-quick test-gpu bench-gpu lint docs api setup
 
 # make demo BACKEND=tensorflow
 demo: $(READY)
@@ -14,6 +14,15 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+# These two install nothing, so that they run offline on a stock PyTorch image. Without a GPU they fail.
+ON_GPU := FEPIPE_DEVICE=gpu PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+test-gpu:
+	$(ON_GPU) -m pytest tests/device
+
+bench-gpu:
+	$(ON_GPU) benchmarks/gpu.py
 
 # The manual, in build/site. It may load nothing from another host.
 docs: $(READY)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -7,6 +8,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 for _name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
     os.environ.setdefault(_name, "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# `make test-gpu` chooses another, for tests/device.
+os.environ.setdefault("FEPIPE_DEVICE", "cpu")
 
 
 @pytest.fixture(params=["torch", "tensorflow"])
@@ -16,5 +19,8 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def seed_is_put_back(monkeypatch):
-    """Keep one test's `enable_deterministic` from seeding the Pipelines of the next."""
+    """Keep one test's `enable_deterministic` from seeding the Pipelines of the next, or choosing its kernels."""
     monkeypatch.setattr("fepipe._core.seeds._deterministic_seed", None)
+    yield
+    if (torch := sys.modules.get("torch")) and torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)

@@ -39,7 +39,7 @@ def mlp(backend, sizes=(4, 8, 3), norm=False, dropout=0.0, seed=0):
 def state_of(model):
     """Every weight and buffer, and on Keras every seed, read through the framework itself."""
     if hasattr(model, "state_dict"):
-        return [value.detach().numpy().copy() for value in model.state_dict().values()]
+        return [value.numpy(force=True).copy() for value in model.state_dict().values()]
     return [variable.numpy().copy() for variable in model.variables]
 
 

@@ -29,12 +29,16 @@ def _free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
+def loopback() -> str:
+    """Name the interface that only this machine reaches: "lo" on Linux, and "lo0" on macOS."""
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
 def _environments(count: int, folder: str) -> Iterator[dict[str, str]]:
     """The framework is not known yet, so each rank is told of both engines."""
     threads = str(max(1, usable_cores() // count))
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
-    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback())
     shared = new_job() | {JOB_FOLDER: folder, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(count)]}
     for rank in range(count):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fepipe._cli._ranks import loopback
 from fepipe._core.cluster import new_job
 from fepipe.errors import ConfigError, RankError
 
@@ -49,7 +50,7 @@ def _connected(ray: Any, address: str, ranks: int) -> Iterator[None]:
         else:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fepipe-ray-"))
             Path(home, "ray_bootstrap_config.yaml").write_text(_NO_CLOUD)
-            stack.enter_context(with_environment(HOME=home, GLOO_SOCKET_IFNAME="lo"))
+            stack.enter_context(with_environment(HOME=home, GLOO_SOCKET_IFNAME=loopback()))
             cores = max(ranks, os.cpu_count() or 1)
             ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", num_cpus=cores)
         yield

@@ -65,7 +65,11 @@ class Team:
             for model in self._models:
                 built(model).exchange = exchange
                 stack.callback(setattr, built(model), "exchange", None)
-            yield
+            try:
+                yield
+            except BaseException:
+                exchange.abandon()
+                raise
 
     def draw_apart(self) -> None:
         system = self._system

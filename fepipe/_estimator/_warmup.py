@@ -16,6 +16,11 @@ from fepipe.ops._runner import lone_node, walk
 from fepipe.ops.tensorop._step import StepOptions, looking
 from fepipe.schedule import Scheduler, _at_epoch, _items_ever
 
+_LATE_ERROR = (
+    "A GPU reports a bad index or probability late, so the fault may lie in an earlier op or batch. To find the line "
+    "and the samples, run again within fepipe.debug.synchronous_kernels(), or on the CPU."
+)
+
 
 def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterator[int]:
     """Yield the first epoch of each combination of scheduled values."""
@@ -65,7 +70,9 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
 def name_samples(error: Exception, delivery: Delivery, when: str) -> None:
     refs = delivery.refs()
     rows = [row for row in getattr(error, "rows", ()) if row < len(refs)]
-    if rows:
+    if "device-side assert" in str(error):
+        add_context(error, f"It was noticed {when}. {_LATE_ERROR}")
+    elif rows:
         add_context(error, f"It happened {when}, on {refs[rows[0]]}{f' and {len(rows) - 1} more' * (len(rows) > 1)}.")
     else:
         indices = ", ".join(str(ref.index) for ref in refs[:8]) + ", ..." * (len(refs) > 8)

@@ -48,6 +48,10 @@ def attach(model: Model, **attributes: Any) -> None:
         object.__setattr__(model, name, value)
 
 
+def is_built(model: Model) -> bool:
+    return isinstance(getattr(model, "_fepipe", None), Built)
+
+
 def built(model: Model, user: str = "This") -> Built:
     if not isinstance(found := getattr(model, "_fepipe", None), Built):
         raise ConfigError(

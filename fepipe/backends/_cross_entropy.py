@@ -70,7 +70,7 @@ def class_numbers(labels: Tensor, like: Tensor) -> Tensor:
     if not tensors.is_tensor(labels):
         if (labels := np.asarray(labels)).dtype.kind not in NUMERIC_KINDS:
             raise LabelError(_TEXT_LABELS)
-        labels = tensors.from_numpy(labels)
+        labels = tensors.beside(labels, like)
     if (dtype := tensors.dtype(labels)) == "string":
         raise LabelError(_TEXT_LABELS)
     if "float" in dtype:
@@ -158,6 +158,9 @@ def sparse_categorical_crossentropy(
         layout = tensors.shape(rows)
         rows, labels = tensors.reshape(rows, [-1, layout[-1]]), tensors.reshape(labels, [-1])
     at_once = from_logits and average_loss and not class_weights
+    if tensors.fails_late(rows):
+        classes = rows.shape[-1]
+        labels = tensors.checked(labels, (labels < 0) | (labels >= classes), lambda: _blame_labels(y_true, classes))
     try:
         if from_logits:
             losses = tensors.label_cross_entropy(rows, labels, at_once)

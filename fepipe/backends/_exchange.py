@@ -17,7 +17,7 @@ from fepipe.backends._registry import adapter, get_backend
 from fepipe.errors import RankError
 
 _POSTED_NUMBERS = 4
-_torch_models: list[bool] = []
+TORCH_DEVICES: list[Any] = []
 
 
 def join_with_tensorflow() -> None:
@@ -28,13 +28,14 @@ def join_with_tensorflow() -> None:
         when_imported("tensorflow", lambda: get_backend("tensorflow"))
 
 
-def note_torch_model() -> None:
-    _torch_models[:] = [True]
+def note_torch_model(device: Any) -> None:
+    if device not in TORCH_DEVICES:
+        TORCH_DEVICES.append(device)
 
 
 def is_torch_job() -> bool:
     """One rank of a torch job may import TensorFlow alone, as TensorBoard does, and must not wait for the others."""
-    return bool(_torch_models)
+    return bool(TORCH_DEVICES)
 
 
 class Exchange:
@@ -53,6 +54,10 @@ class Exchange:
         self._posted: np.ndarray | None = None
         self._arrived: np.ndarray | None = None
         self.watch: Callable[[], Any] = nullcontext
+
+    def abandon(self) -> None:
+        """Call this on a rank that has failed, so that it waits for no other as it exits."""
+        self._engine.abandon()
 
     @property
     def share(self) -> float:

@@ -107,7 +107,7 @@ def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
     """Take `yes` where the condition holds, and `no` elsewhere. Either may be a plain number."""
     tensors = tensors_of(condition, yes, no)
     if not tensors.is_tensor(condition):
-        condition = tensors.from_numpy(np.asarray(condition))
+        condition = tensors.beside(np.asarray(condition), yes if tensors.is_tensor(yes) else no)
     condition = tensors.cast(condition, "bool")
     if not (tensors.is_tensor(yes) or tensors.is_tensor(no)):
         yes = tensors.constant(

@@ -107,6 +107,9 @@ class Backend(Protocol):
     def variable(self, value: np.ndarray, device: Any) -> Any:
         """Make a tensor that keeps its value from step to step."""
 
+    def tally(self, value: np.ndarray, device: Any) -> Any:
+        """Make a variable that the step branches on. Where Python branches, it stays on the host."""
+
     def assign(self, variable: Any, value: Any) -> None: ...
     def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
         """Return `step(inputs, counters)` as a graph, or None where steps run as they are."""

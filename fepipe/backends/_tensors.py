@@ -1,6 +1,7 @@
 """The half of the seam that needs no model: what fepipe asks of one kind of array."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +26,12 @@ class Tensors(Protocol):
     def to_numpy(self, tensor: Tensor) -> np.ndarray: ...
     def constant(self, value: Any, like: Tensor) -> Tensor:
         """Make a tensor with the dtype and device of another."""
+
+    def beside(self, array: np.ndarray, like: Tensor) -> Tensor:
+        """Make a tensor with the array's own dtype, on the device of another."""
+
+    def fails_late(self, tensor: Tensor) -> bool:
+        """Tell whether a kernel that is given a bad index would spoil the device, rather than raise."""
 
     def has_value(self, tensor: Tensor) -> bool:
         """Tell whether it can be read, which it cannot while a graph is being traced."""
@@ -70,6 +77,12 @@ class Tensors(Protocol):
     def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
         """Return the tensor, unless any of `wrong` is true: then call `fail`, or in a graph raise as it runs."""
 
+    def postponing_checks(self) -> AbstractContextManager[None]:
+        """Within the block, `checked` waits for no device. It gives zeros where `wrong`, and fails when settled."""
+
+    def settle_checks(self) -> None:
+        """Wait for the postponed checks, and raise if one has failed."""
+
     def random(self, kind: str, shape: Sequence[Any], like: Tensor | None = None) -> Tensor:
         """Draw "uniform" or "normal" float32, from the state that a checkpoint keeps and a trial puts back."""
 
@@ -96,6 +109,20 @@ class Tensors(Protocol):
 
 class Eager:
     """Control flow where every value can be read at once."""
+
+    from_numpy: Callable[..., Tensor]
+
+    def beside(self, array: np.ndarray, like: Tensor) -> Tensor:
+        return self.from_numpy(array)
+
+    def fails_late(self, tensor: Tensor) -> bool:
+        return False
+
+    def postponing_checks(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def settle_checks(self) -> None:
+        pass
 
     def has_value(self, tensor: Tensor) -> bool:
         return True

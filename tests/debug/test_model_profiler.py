@@ -134,11 +134,14 @@ def test_a_model_that_never_ran_is_warned_of():
         pass
 
 
-def test_the_timer_waits_for_the_device_at_both_ends(clock, monkeypatch, capsys):
+def test_the_timer_waits_for_each_device_in_use_at_both_ends(clock, monkeypatch, capsys):
     import torch
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: clock(2))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda number: number == 2)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda number: clock({0: 0, 2: 2}[number]))
     with Timer("step") as timer:
         clock(1)
     assert (timer.laps, capsys.readouterr().out) == ([3], "step: 3,000.000 ms\n")

@@ -245,6 +245,9 @@ class TensorflowBackend:
         with tf.init_scope():
             return tf.Variable(value, trainable=False)
 
+    def tally(self, value: np.ndarray, device: Any) -> Any:
+        return self.variable(value, device)
+
     def assign(self, variable: Any, value: Any) -> None:
         variable.assign(tf.cast(value, variable.dtype))
 

@@ -49,6 +49,10 @@ def join(rank: Rank) -> None:
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
+def abandon() -> None:
+    """TensorFlow waits for no one at exit."""
+
+
 def reason_for(error: Exception) -> str:
     """The engine's own words come after a stack of Python frames."""
     lines = [line for line in str(error).splitlines() if line[:1].strip()]

@@ -4,7 +4,7 @@ import re
 import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -91,6 +91,11 @@ class _Callback:
         name = local.get("op_name", op_type)
         keys = ((name, side, id(tensor)) for side in ("outputs", "inputs") for tensor in local.get(side) or ())
         return name, next((self._sites[key][0] for key in keys if key in self._sites), None)
+
+
+def refusing_as_on_cpu() -> AbstractContextManager[Any]:
+    """No error of a TensorFlow kernel spoils the device."""
+    return nullcontext()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -12,10 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from fepipe._core.cluster import this_rank
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._exchange import note_torch_model
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._torch import _cuda_kernels as cuda_kernels
+from fepipe.backends._torch import _devices as devices
 from fepipe.backends._torch._groups import leading_value, set_in_proportion
 from fepipe.backends._torch._recompute import call_recomputing
 from fepipe.backends._torch._shortcuts import backward, joint_norm, step_plain_sgd
@@ -33,7 +37,6 @@ _OPTIMIZERS = {
 }
 _NO_CONTEXT = nullcontext()
 _ARRAYS = (np.ndarray, np.generic)
-_CPU = torch.device("cpu")
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -51,6 +54,7 @@ class TorchBackend:
     def __init__(self) -> None:
         self._callers: dict[Model, Any] = {}
         self._trials: list[ExitStack] = []
+        self._recurrent: weakref.WeakKeyDictionary[Model, bool] = weakref.WeakKeyDictionary()
 
     def describe(self) -> list[str]:
         lines = [f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads"]
@@ -60,6 +64,8 @@ class TorchBackend:
 
     @staticmethod
     def _why_no_gpu() -> str:
+        if torch.backends.mps.is_available():
+            return "ranks cannot exchange gradients on Apple's GPU"
         if not torch.backends.cuda.is_built():
             return "this build of PyTorch is for the CPU alone; a CUDA build is needed for an NVIDIA GPU"
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -67,11 +73,13 @@ class TorchBackend:
         return f"PyTorch is built for CUDA {torch.version.cuda}, but finds no GPU with a driver for it; see nvidia-smi"
 
     def gpu_count(self) -> int:
-        return torch.cuda.device_count() if torch.cuda.is_available() else int(torch.backends.mps.is_available())
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+        return int(torch.backends.mps.is_available() and this_rank().count == 1)
 
     def device(self, name: str | None) -> Any:
         number = parse_device(name, self.gpu_count(), self._why_no_gpu)
-        return _CPU if number is None else torch.device("cuda" if torch.cuda.is_available() else "mps", number)
+        return devices.CPU if number is None else torch.device("cuda" if torch.cuda.is_available() else "mps", number)
 
     def device_of(self, model: Model) -> Any:
         return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
@@ -80,29 +88,21 @@ class TorchBackend:
         return device.type != "cpu"
 
     def on_device(self, device: Any) -> AbstractContextManager[Any]:
-        return _NO_CONTEXT
+        return devices.current(device)
 
     def to_device(self, value: Any, device: Any) -> Any:
         if isinstance(value, _ARRAYS) and value.dtype.kind in NUMERIC_KINDS:
             value = self.tensors.from_numpy(np.asarray(value))
-            if device == _CPU:
-                return value
         elif not isinstance(value, torch.Tensor):
             nested = isinstance(value, Mapping | list | tuple)
             return map_leaves(lambda leaf: self.to_device(leaf, device), value) if nested else value
-        if device is None or value.device == device:
-            return value
-        if device.type == "cuda" and value.device == _CPU and not value.requires_grad:
-            # Pinning copies, so the batch's buffer may be reused while the transfer is still under way.
-            return value.pin_memory().to(device, non_blocking=True)
-        return (value.float() if device.type == "mps" and value.dtype is torch.float64 else value).to(device)
+        return value if device is None else devices.moved(value, device)
 
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
     def synchronize(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        devices.synchronize()
 
     def is_model(self, value: Any) -> bool:
         return isinstance(value, nn.Module)
@@ -113,10 +113,10 @@ class TorchBackend:
         return _NO_CONTEXT
 
     def place(self, model: Model, device: Any) -> None:
-        note_torch_model()
+        note_torch_model(device)
         model.to(device)
         if not all(map(_is_real, itertools.chain(model.parameters(), model.buffers()))):
-            setattr(model, LAZY_SEED, int(torch.randint(2**31, ())))
+            setattr(model, LAZY_SEED, int(torch.randint(2**31, (), device=devices.CPU)))
 
     def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
         weights = list(model.parameters())
@@ -166,6 +166,7 @@ class TorchBackend:
     def begin(self, model: Model) -> None:
         # A pretrained part often comes in eval mode inside a model that is not, so the root's flag cannot be trusted.
         model.train(model.training)
+        self._recurrent.pop(model, None)
 
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
@@ -175,10 +176,19 @@ class TorchBackend:
         if model.training != training:
             model.train(training)
         caller: Any = self._callers.get(model, model)
+        with self._recurrence(model), self._autocast(model, precision):
+            return caller(*args, **kwargs)
+
+    def _autocast(self, model: Model, precision: str | None) -> AbstractContextManager[Any]:
         if precision is None:
-            return caller(*args, **kwargs)
-        with torch.autocast((self.device_of(model) or _CPU).type, getattr(torch, precision)):
-            return caller(*args, **kwargs)
+            return _NO_CONTEXT
+        return torch.autocast((self.device_of(model) or devices.CPU).type, getattr(torch, precision))
+
+    def _recurrence(self, model: Model) -> AbstractContextManager[Any]:
+        if not (torch.cuda.is_initialized() and self._recurrent.get(model, True)):
+            return _NO_CONTEXT
+        self._recurrent[model] = bool(layers := cuda_kernels.recurrent_layers(model))
+        return cuda_kernels.recurrence_as_on_cpu(layers)
 
     def _make_lazy_weights(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Draw them from the model's own seed, so that it makes no difference whether a trial comes first."""
@@ -233,7 +243,8 @@ class TorchBackend:
         for weight in weights:
             weight.grad = None
         # Unlike autograd.grad, this lays each gradient out like its weight, which fused optimizers rely on.
-        backward(loss, weights, retain)
+        with cuda_kernels.deterministic_attention(loss) if loss.is_cuda else _NO_CONTEXT:
+            backward(loss, weights, retain)
         gradients = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None
@@ -261,6 +272,7 @@ class TorchBackend:
         pass
 
     def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+        self.tensors.settle_checks()
         if step_plain_sgd(optimizer, weights, gradients):
             return
         for weight, gradient in zip(weights, gradients, strict=True):
@@ -279,8 +291,11 @@ class TorchBackend:
     def variable(self, value: np.ndarray, device: Any) -> Any:
         return torch.tensor(value, device=device)
 
+    def tally(self, value: np.ndarray, device: Any) -> Any:
+        return torch.tensor(value, device=devices.CPU)
+
     def assign(self, variable: Any, value: Any) -> None:
-        variable.data.copy_(value.detach() if isinstance(value, torch.Tensor) else torch.as_tensor(value))
+        variable.data.copy_(value.detach() if torch.is_tensor(value) else self.tensors.constant(value, variable))
 
     def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
         if not optimise:
@@ -375,17 +390,14 @@ class TorchBackend:
         optimizer.load_state_dict(self._from_numpy(state))
 
     def random_state(self) -> Any:
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
+        return devices.random_state()
 
     def set_random_state(self, state: Any) -> None:
-        torch.set_rng_state(torch.tensor(state[0]))
-        for number, on_gpu in enumerate(state[1 : 1 + torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.tensor(on_gpu), number)
+        devices.set_random_state(state)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        cuda_kernels.choose_deterministic()
 
 
 BACKEND: Backend = TorchBackend()

@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -15,7 +16,9 @@ import torch
 from torch import distributed
 
 from fepipe._core.cluster import JOB_FOLDER, Rank
+from fepipe.backends._exchange import TORCH_DEVICES
 from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._torch._devices import CPU, is_cuda, moved
 from fepipe.errors import ConfigError, RankError
 
 FAILURES = RuntimeError
@@ -43,14 +46,30 @@ def _name_of_this_attempt(store: Any, rank: Rank) -> str:
     return own
 
 
+def _own_gpu() -> Any:
+    return next(filter(is_cuda, TORCH_DEVICES), None)
+
+
+def _leave() -> None:
+    # NCCL closes a group together with the other ranks, which after a failure are waiting for this one elsewhere.
+    if distributed.is_initialized() and not hasattr(sys, "last_value"):
+        distributed.destroy_process_group()
+
+
+def abandon() -> None:
+    if _own_gpu() is not None:
+        atexit.unregister(_leave)
+
+
 def join(rank: Rank) -> None:
+    if on_gpus := _own_gpu() is not None:
+        torch.cuda.set_device(_own_gpu())
     if distributed.is_initialized():
         return
     if JOB_FOLDER not in os.environ and "MASTER_ADDR" not in os.environ:
         raise ConfigError("TF_CONFIG describes a cluster, but the model is a torch one. Start it with torchrun.")
-    on_gpus = torch.cuda.is_available() and os.environ.get("FEPIPE_DEVICE") != "cpu"
     if on_gpus:
-        torch.cuda.set_device(rank.own_gpu(torch.cuda.device_count()))
+        rank.own_gpu(torch.cuda.device_count())  # It refuses ranks that would share one.
     if JOB_FOLDER in os.environ:  # Meeting in a file opens no port beside Gloo's own.
         store = distributed.FileStore(str(Path(os.environ[JOB_FOLDER], "rendezvous")), rank.count)
     else:
@@ -58,7 +77,7 @@ def join(rank: Rank) -> None:
         store = distributed.PrefixStore(_name_of_this_attempt(store, rank), store)
     engine = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(engine, store=store, rank=rank.number, world_size=rank.count)
-    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    atexit.register(_leave)
 
 
 def reason_for(error: Exception) -> str:
@@ -67,14 +86,15 @@ def reason_for(error: Exception) -> str:
 
 
 def sum_on_device(flat: Tensor) -> Tensor:
+    if flat.is_cpu and "cpu:" not in distributed.get_backend_config():
+        # A group that the user or Ray has made may have NCCL alone.
+        return sum_on_device(flat.to(_own_gpu() or "cuda")).to(CPU)
     distributed.all_reduce(flat)
     return flat
 
 
 def sum_on_host(array: np.ndarray) -> np.ndarray:
-    # A group that the user or Ray has made may have NCCL alone.
-    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    return sum_on_device(torch.from_numpy(array).to(device)).cpu().numpy()
+    return sum_on_device(torch.from_numpy(array)).numpy()
 
 
 def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
@@ -84,17 +104,15 @@ def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:
 def flattened(weights: Sequence[Any], gradients: Sequence[Tensor | None], notes: list[int], samples: Any) -> Tensor:
     dtype = torch.float64 if any(weight.dtype is torch.float64 for weight in weights) else torch.float32
     dense = (torch.zeros_like(w) if g is None else g.to_dense() for w, g in zip(weights, gradients, strict=True))
-    ending = torch.tensor(
-        [*notes, *([] if samples is None else [float(samples)])], dtype=dtype, device=weights[0].device
-    )
-    return torch.cat([*(gradient.reshape(-1) for gradient in dense), ending])
+    ending = torch.tensor([*notes, *([] if samples is None else [float(samples)])], dtype=dtype, device=CPU)
+    return torch.cat([*(gradient.reshape(-1) for gradient in dense), moved(ending, weights[0].device)])
 
 
 def prepared(flat: Tensor, share: float, riders: np.ndarray | None, first_rider: int) -> Tensor:
     """Weigh this rank's values, and put the riders in. A share of 0 also clears what is not finite."""
     flat = flat.mul_(share) if share else flat.zero_()
     if riders is not None:
-        flat[first_rider:][: riders.size] = torch.from_numpy(riders.ravel())
+        flat[first_rider:][: riders.size] = moved(torch.from_numpy(riders.ravel()), flat.device)
     return flat
 
 

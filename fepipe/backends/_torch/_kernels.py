@@ -11,5 +11,9 @@ def kernel_times(rows: list[tuple[str, int, float]]) -> Iterator[None]:
     """Fill `rows` with each kernel's name, calls and own seconds, when the block ends."""
     with torch.profiler.profile(acc_events=True) as profiler:
         yield
-    for entry in profiler.key_averages():
-        rows.append((entry.key, entry.count, (entry.self_device_time_total or entry.self_cpu_time_total) / 1e6))
+    entries = [entry for entry in profiler.key_averages() if not entry.is_user_annotation]
+    # An op's row repeats the time of the kernels that it launched, and its time on the CPU overlaps with them.
+    if on_device := [entry for entry in entries if entry.device_type != torch.autograd.DeviceType.CPU]:
+        rows += [(entry.key, entry.count, entry.self_device_time_total / 1e6) for entry in on_device]
+    else:
+        rows += [(entry.key, entry.count, entry.self_cpu_time_total / 1e6) for entry in entries]

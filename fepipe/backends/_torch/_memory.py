@@ -7,6 +7,7 @@ import torch
 
 from fepipe.backends._memory import Block, DeviceMemory
 from fepipe.backends._protocol import Tensor
+from fepipe.backends._torch._devices import gpus_in_use
 from fepipe.backends._torch._internals import saved_by
 
 
@@ -15,7 +16,7 @@ def devices() -> list[DeviceMemory]:
     if cuda.is_initialized():
         return [
             DeviceMemory(f"cuda:{n}", cuda.memory_allocated(n), cuda.memory_reserved(n), cuda.max_memory_allocated(n))
-            for n in range(cuda.device_count())
+            for n in gpus_in_use()
         ]
     if torch.backends.mps.is_available():
         return [DeviceMemory("mps", torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory(), None)]

@@ -4,13 +4,13 @@ import math
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
 import torch
 
-from fepipe._core.values import leaves
+from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._primitives import Call, Watch
 from fepipe.backends._protocol import Tensor
 from fepipe.backends._torch._internals import of_torch
@@ -23,13 +23,14 @@ _NAMES = {
     "reciprocal": "div",
     "to_copy": "cast",
     "convolution": "conv",
-    "native_batch_norm": "batch_norm",
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), "batch_norm"),
     "native_layer_norm": "layer_norm",
     "linalg_vector_norm": "norm",
     "safe_softmax": "softmax",
     "rsub": "sub",
     "mkldnn_rnn_layer": "lstm",
     "cudnn_rnn": "rnn",
+    "thnn_fused_lstm_cell": "lstm",
     "nll_loss_forward": "nll_loss",
     "nll_loss2d_forward": "nll_loss",
     "max_pool2d_with_indices": "max_pool",
@@ -38,6 +39,11 @@ _NAMES = {
 _MOST_SITES = 2**16
 # These never read their first argument, which may be uninitialised memory.
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
+_ASSERTING_ON_VALUES = frozenset({"binary_cross_entropy", "multinomial", "bernoulli"})
+_ASSERTING_ON_INDICES = frozenset(
+    {"nll_loss_forward", "nll_loss2d_forward", "embedding", "embedding_bag", "multi_margin_loss"}
+    | {"index", "index_put", "index_add", "index_select", "gather", "scatter", "scatter_add"}
+)
 
 
 def identity(tensor: Tensor) -> Hashable:
@@ -48,6 +54,12 @@ def identity(tensor: Tensor) -> Hashable:
 def _floats(value: Any) -> list[Tensor]:
     found = (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
     return [tensor for tensor in found if tensor.is_floating_point() and tensor.layout is torch.strided]
+
+
+def _values_of(function: Any, result: Any) -> Any:
+    """Leave out the notes that attention keeps for its backward pass, which some kernels pad with infinities."""
+    name = function.overloadpacket.__name__
+    return result[0] if "attention" in name and "backward" not in name and isinstance(result, tuple) else result
 
 
 def _is_recomputing() -> bool:
@@ -84,9 +96,30 @@ class _Mode(_DispatchMode):
             else:
                 name, site = self._forward.get(of_torch(node, "_sequence_nr")(), (_NAMES.get(name, name), None))
             constant = any(isinstance(leaf, float) and not math.isfinite(leaf) for leaf in leaves(read))
-            outputs = [(identity(tensor), tensor) for tensor in _floats(result)]
+            outputs = [(identity(tensor), tensor) for tensor in _floats(_values_of(function, result))]
             self._watch.on_call(Call(name, inputs, outputs, node is not None, site, constant))
         return result
+
+
+class _CpuFirst(_DispatchMode):
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function.overloadpacket.__name__.strip("_")
+
+        def on_cpu(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            if name in _ASSERTING_ON_INDICES and value.is_floating_point() and value.layout is torch.strided:
+                return torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            return value.to("cpu", copy=True)
+
+        if name in _ASSERTING_ON_VALUES | _ASSERTING_ON_INDICES and not args[0].is_cpu:
+            function(*map_leaves(on_cpu, args), **map_leaves(on_cpu, kwargs))
+        return function(*args, **kwargs)
+
+
+def refusing_as_on_cpu() -> AbstractContextManager[Any]:
+    """Where a GPU's kernel asserts, which ends all use of the GPU in the process, let the CPU's raise first."""
+    return _CpuFirst() if torch.cuda.is_initialized() else nullcontext()
 
 
 @contextmanager

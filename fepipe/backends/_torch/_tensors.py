@@ -1,6 +1,7 @@
 """Tensor functions on PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch.nn import functional
 
 from fepipe.backends._tensors import Axes, Eager, Tensor
+from fepipe.backends._torch._cuda_kernels import deterministic_attention
+from fepipe.backends._torch._devices import CPU, PostponedChecks, moved
 
 _FUNCTIONS = {"softplus": functional.softplus, "power": torch.pow}
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -21,6 +24,7 @@ _NO_IGNORED_LABEL = 1 - 2**63
 class TorchTensors(Eager):
     name = "torch"
     channel_axis = 1
+    _postponed: PostponedChecks | None = None
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -36,8 +40,37 @@ class TorchTensors(Eager):
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
     def constant(self, value: Any, like: Tensor) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            return moved(value, like.device).to(like.dtype)
+        if isinstance(value, int | float) and not like.is_cpu:  # To fill in a number takes no copy from the host.
+            return torch.full((), value, dtype=like.dtype, device=like.device)
         value = self.from_numpy(value) if isinstance(value, np.ndarray) else value
-        return torch.as_tensor(value, dtype=like.dtype, device=like.device)
+        return moved(torch.as_tensor(value, dtype=like.dtype, device=CPU), like.device)
+
+    def beside(self, array: np.ndarray, like: Tensor) -> Tensor:
+        return moved(self.from_numpy(array), like.device)
+
+    def fails_late(self, tensor: Tensor) -> bool:
+        return not tensor.is_cpu
+
+    def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
+        if self._postponed is None or wrong.is_cpu:
+            return super().checked(tensor, wrong, fail)
+        self._postponed.add(wrong, fail)
+        return tensor.masked_fill(wrong, 0)
+
+    @contextmanager
+    def postponing_checks(self) -> Iterator[None]:
+        outer, self._postponed = self._postponed, PostponedChecks()
+        try:
+            yield
+            self.settle_checks()
+        finally:
+            self._postponed = outer
+
+    def settle_checks(self) -> None:
+        if self._postponed is not None:
+            self._postponed.settle()
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
@@ -119,8 +152,9 @@ class TorchTensors(Eager):
         watched = [source for source in sources if source.requires_grad]
         if not (watched and target.requires_grad):
             return [None] * len(sources)
-        found = torch.autograd.grad(
-            target, watched, torch.ones_like(target), retain or higher_order, higher_order, allow_unused=True
-        )
+        with deterministic_attention(target) if target.is_cuda else nullcontext():
+            found = torch.autograd.grad(
+                target, watched, torch.ones_like(target), retain or higher_order, higher_order, allow_unused=True
+            )
         dense = iter(gradient if gradient is None else gradient.to_dense() for gradient in found)
         return [next(dense) if source.requires_grad else None for source in sources]

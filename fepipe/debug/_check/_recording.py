@@ -18,7 +18,7 @@ from fepipe.ops._runner import Node
 from fepipe.ops.tensorop import UpdateOp
 
 RECTIFIERS = frozenset({"relu", "relu6", "clamp_min", "maximum", "threshold", "clamp"})
-WEIGHTED = frozenset({"matmul", "conv", "conv3_d", "depthwise_conv2d_native", "lstm"})
+WEIGHTED = frozenset({"matmul", "conv", "conv3_d", "depthwise_conv2d_native", "lstm", "rnn"})
 RESHAPING = frozenset({"reshape", "identity", "squeeze", "cast", "clone"})
 _MASKING = frozenset({"mul", "where", "native_dropout", "masked_fill"})
 _SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {

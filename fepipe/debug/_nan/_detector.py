@@ -129,7 +129,9 @@ class NaNDetector:
         tensors, floats = self._backend.tensors, list(filter(self._is_float, leaves(result)))
         if not floats:
             raise ConfigError(f"diagnose needs a loss that is a float tensor, but got {type(result).__name__}.")
-        return sum(tensors.reduce("sum", tensors.cast(tensor, "float64"), None, False) for tensor in floats)
+        # Not every device has float64.
+        on_host = (tensors.cast(self._backend.to_host(tensor), "float64") for tensor in floats)
+        return sum(tensors.reduce("sum", tensor, None, False) for tensor in on_host)
 
     def _about_parameter(self, stage: str, what: str, name: str, parameter: Any, tensor: Tensor) -> NaNFinding:
         def owns(layer: Any) -> bool:

@@ -16,7 +16,7 @@ from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import framework_tensors, get_backend, title_of
 from fepipe.backends._shared import LAZY_SEED
-from fepipe.errors import ConfigError, FepipeError
+from fepipe.errors import ConfigError, DataError, FepipeError
 from fepipe.ops._observing import Observer, Part
 from fepipe.ops._runner import Node, keys_after, keys_needed, lone_node, run_ops, walk
 from fepipe.ops.numpyop._base import require_sample
@@ -132,6 +132,7 @@ class Step:
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._changing += [model for op in self.every_op for model in op._models_changed_within()]
         self._device: Any = None
+        self._postpones = False
         self._exchange: Any = None
         self._watched: list[tuple[Model, set[str]]] = []
         self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
@@ -165,6 +166,7 @@ class Step:
                 built(model).device = device
         if self.models:
             self._device, self._exchange = built(self.models[0]).device, built(self.models[0]).exchange
+            self._postpones = backend.is_gpu(self._device) and not self.options.trial
         for op in self.every_op:
             if isinstance(op, UpdateOp):
                 op._begin()
@@ -188,26 +190,29 @@ class Step:
                 counters = backend.counters(
                     epoch, step, rows, size, self._exchange.sizes[1] if self._exchange else rows
                 )
-            if self._graph is None:
-                return self._run(inputs, counters, observer)
             try:
-                with _UNOBSERVED if observer is None else observer.watch(GRAPH):
-                    return self._graph(inputs, counters)
-            except FepipeError:
-                raise
+                with backend.tensors.postponing_checks() if self._postpones else _UNOBSERVED:
+                    if self._graph is None:
+                        return self._run(inputs, counters, observer)
+                    with _UNOBSERVED if observer is None else observer.watch(GRAPH):
+                        return self._graph(inputs, counters)
             except Exception as error:
+                was_postponed = self._postpones and isinstance(error, DataError)
+                if not was_postponed and (self._graph is None or isinstance(error, FepipeError)):
+                    raise
                 failure = error
             raise self._explained(failure, batch, epoch, step, size)
 
     def _explained(self, failure: Exception, batch: Mapping[str, Any], epoch: int, step: int, size: int) -> Exception:
-        """A graph's error hardly says where it came from, so get the same one eagerly, where it names the op."""
+        """A graph or a postponed check hardly says where its error came from. An eager trial names the op."""
         trial = self.as_trial()
         try:
             with looking(self.backend, self.models, self.every_op, weights=True):
                 trial(batch, epoch, step, size)
         except Exception as error:
             return error
-        add_context(failure, "The step fails when it is compiled, and works eagerly. fit(eager=True) runs it so.")
+        if not isinstance(failure, FepipeError):
+            add_context(failure, "The step fails when it is compiled, and works eagerly. fit(eager=True) runs it so.")
         return failure
 
     def as_trial(self) -> "Step":

@@ -17,6 +17,7 @@ from fepipe.ops.tensorop._base import StepState, TensorOp
 
 _GOOD_STEPS_BEFORE_DOUBLING = 2000
 _LARGEST_LOSS_SCALE = 2.0**24
+_COUNTS = ("batches", "samples")
 
 
 @dataclass(slots=True)
@@ -170,7 +171,11 @@ class UpdateOp(TensorOp):
             shapes = {"batches": (), "samples": (), **{name: tuple(named[name].shape) for name in self._names.values()}}
             dtype = "float64" if backend.float_dtype(self.model) == "float64" else "float32"
             for name in shapes.keys() - self._totals.keys():
-                self._totals[name] = backend.variable(np.zeros(shapes[name], dtype), self._built.device)
+                self._add_total(name, np.zeros(shapes[name], dtype))
+
+    def _add_total(self, name: str, start: np.ndarray) -> None:
+        backend = self._built.backend
+        self._totals[name] = (backend.tally if name in _COUNTS else backend.variable)(start, self._built.device)
 
     def _shared(self, weights: Sequence[Any], gradients: Sequence[Tensor], samples: Any = None) -> tuple[Any, Any]:
         """Return the weights that got a gradient on any rank, and the means of those gradients."""
@@ -209,10 +214,13 @@ class UpdateOp(TensorOp):
             return
         backend, totals = self._built.backend, self._totals
         samples = backend.tensors.constant(update.samples, totals["samples"])
-        for weight, gradient in zip(update.weights, update.gradients, strict=True):
-            total = totals[self._names[id(weight)]]
-            more = backend.tensors.constant(backend.dense(gradient), total) * samples
-            backend.assign(total, backend.tensors.where(samples > 0, total + more, total))
+
+        def add() -> None:
+            for weight, gradient in zip(update.weights, update.gradients, strict=True):
+                total = totals[self._names[id(weight)]]
+                backend.assign(total, total + backend.tensors.constant(backend.dense(gradient), total) * samples)
+
+        backend.branch(samples > 0, add, lambda: None)
         backend.assign(totals["samples"], totals["samples"] + samples)
         backend.assign(totals["batches"], totals["batches"] + 1)
 
@@ -255,7 +263,7 @@ class UpdateOp(TensorOp):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         backend = self._built.backend
         for name in state.keys() - self._totals.keys():
-            self._totals[name] = backend.variable(state[name], self._built.device)
+            self._add_total(name, state[name])
         for name, total in self._totals.items():
             backend.assign(total, state[name] if name in state else backend.tensors.call("zeros_like", total))
         self._names |= {id(weight): name for name, weight in backend.weights(self.model).items() if name in state}

@@ -35,6 +35,7 @@ class Updates:
     def _due(self, last: bool) -> list[Update]:
         due = self.waiting if last else [update for update in self.waiting if not update.op.defer]
         self.waiting = [] if last else [update for update in self.waiting if update.op.defer]
+        self.backend.tensors.settle_checks()
         for update in due:
             update.op._prepare(update)
         return due
