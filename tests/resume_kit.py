@@ -50,11 +50,15 @@ class At(Trace):
             self.function(self)
 
 
+def _torchs_own_rmsprop(weights):
+    """The checkpoint of the first format has these settings."""
+    return sys.modules["torch"].optim.RMSprop(weights)
+
+
 def make(backend, folder, traces=(), epochs=3, data=None, sizes=(4, 8, 3), wizard=None, **pipeline):
     fe.enable_deterministic(1)
-    model = fe.build(
-        lambda: mlp(backend, sizes, norm=True, dropout=0.3), EpochScheduler({1: "adam", 3: "rmsprop"}), model_name="m"
-    )
+    optimizers = EpochScheduler({1: "adam", 3: _torchs_own_rmsprop if backend == "torch" else "rmsprop"})
+    model = fe.build(lambda: mlp(backend, sizes, norm=True, dropout=0.3), optimizers, model_name="m")
     ops = [
         LambdaOp(lambda x: x + np.random.normal(size=4).astype("float32"), "x", "x", mode="train"),
         RemoveIf(lambda id: id == 5, inputs="id", mode="train"),

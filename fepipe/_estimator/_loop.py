@@ -98,6 +98,8 @@ class Loop:
                     self._epochs()
                 if system.stop_training and "train" in self.modes:
                     self._after_training()
+                if "train" in self.modes:
+                    system.network._end_training()
             except BaseException as error:
                 system._failure = error
                 raise

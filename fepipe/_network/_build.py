@@ -10,9 +10,9 @@ from fepipe._core.keys import to_list
 from fepipe.backends._built import Built, attach
 from fepipe.backends._models import adapter_of, load_model
 from fepipe.backends._on_import import within_each_framework
+from fepipe.backends._optimizer_names import NAMED_OPTIMIZERS
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._registry import backend_of_model, get_backend, is_model, missing_framework
-from fepipe.backends._shared import OPTIMIZER_NAMES
 from fepipe.errors import ConfigError
 from fepipe.schedule import Scheduler, _at_epoch, _items_ever
 
@@ -95,7 +95,7 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
 def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, name: str | None) -> None:
     def make(spec: Any) -> Any:
         if isinstance(spec, str):
-            spec = checks.one_of("optimizer_fn", spec.lower(), OPTIMIZER_NAMES)
+            spec = checks.one_of("optimizer_fn", spec.lower(), NAMED_OPTIMIZERS)
         elif spec is not None and not callable(spec):
             raise ConfigError(
                 f"optimizer_fn must be a name or a function that makes the optimizer, but is a {type(spec).__name__}. "
@@ -103,7 +103,11 @@ def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, nam
             )
         if spec is None:
             return None
-        adapter_of(built.backend).equip(optimizer := built.backend.optimizer(model, spec))
+        adapter = adapter_of(built.backend)
+        with built.backend.on_device(built.device):
+            adapter.equip(optimizer := built.backend.optimizer(model, spec))
+        if scaling := adapter.loss_scaling(model, optimizer):
+            built.scale_loss(*scaling)
         return optimizer
 
     if name is not None and (not isinstance(name, str) or not name or set(name) & set(":;|/\\")):

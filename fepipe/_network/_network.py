@@ -10,6 +10,8 @@ from fepipe._core.keys import MODES, title
 from fepipe._core.values import map_leaves
 from fepipe.backends._built import attach, built
 from fepipe.backends._conversion import to_numpy
+from fepipe.backends._models import adapter_of
+from fepipe.backends._protocol import Model
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer
 from fepipe.ops._runner import absent_writers, declared_ops, keys_after, keys_needed, lone_node, resolve, walk
@@ -26,6 +28,7 @@ from fepipe.ops.tensorop._step import (
     looking,
     models_of,
 )
+from fepipe.ops.tensorop._update import UpdateOp
 from fepipe.schedule import _at_epoch, _items_ever
 
 
@@ -137,6 +140,18 @@ class Network:
             if hasattr(model.optimizer, "get_current_value"):
                 attach(model, current_optimizer=_at_epoch(model.optimizer, epoch))
 
+    def _update_ops(self) -> list[UpdateOp]:
+        return [node.op for node in walk(map(lone_node, _items_ever(self.ops))) if isinstance(node.op, UpdateOp)]
+
+    def _trained(self) -> list[tuple[str, Model]]:
+        """Pair each loss with the models that train on it, and so on their own penalties too."""
+        return list(dict.fromkeys((op.loss_name, op.model) for op in self._update_ops() if op.gradients is None))
+
+    def _end_training(self) -> None:
+        for model in models_of(self._update_ops()):
+            if model.current_optimizer is not None:
+                adapter_of(built(model).backend).end_training(model.current_optimizer)
+
     def _xla_cannot_exchange(self) -> bool:
         if cannot := any(built(model).exchange and built(model).backend_name == "tf" for model in self.models):
             warn("compile=True is left off: XLA cannot compile a step that exchanges gradients with other ranks.")
@@ -152,7 +167,7 @@ class Network:
         if name not in self._steps:
             options = replace(options, optimise=self._compile and not self._xla_cannot_exchange())
             self._steps[name] = Step(
-                plan.nodes, self._backend, plan.mode, wanted, options, sorted(self.get_loss_keys())
+                plan.nodes, self._backend, plan.mode, wanted, options, sorted(self.get_loss_keys()), self._trained()
             )
         self._steps[name].begin()
         return self._steps[name]

@@ -18,7 +18,8 @@ class Built:
 
     Attributes:
         precision: the dtype of mixed precision, or None.
-        scaling: under float16, the loss scale, the count of good steps since it changed, and of steps skipped.
+        scaling: if the loss is scaled, the scale, the count of good steps since it changed, and of steps skipped.
+        steps_to_double: how many good steps double the scale.
         loaded: its weights have been read from a file.
         in_trial: updates are switched off, because the step is only being looked at.
         exchange: while the model is trained by several ranks, their Exchange.
@@ -28,14 +29,18 @@ class Built:
     device: Any
     precision: str | None
     scaling: list[Any] = field(default_factory=list)
+    steps_to_double: float = 2000
     loaded: bool = False
     in_trial: bool = False
     exchange: Any = None
 
     def __post_init__(self) -> None:
         if self.precision == "float16":
-            starts = (_FIRST_LOSS_SCALE, 0, 0)
-            self.scaling = [self.backend.variable(np.array(start, np.float32), self.device) for start in starts]
+            self.scale_loss(_FIRST_LOSS_SCALE, self.steps_to_double)
+
+    def scale_loss(self, first_scale: float, steps_to_double: float) -> None:
+        self.steps_to_double = steps_to_double
+        self.scaling = [self.backend.variable(np.array(n, np.float32), self.device) for n in (first_scale, 0, 0)]
 
     @property
     def backend(self) -> Backend:

@@ -8,6 +8,7 @@ import numpy as np
 from fepipe._core.blame import warn
 from fepipe._core.labels import require_labels
 from fepipe._core.values import NUMERIC_KINDS
+from fepipe.backends._padding import blanked, masked_mean, padding_mask
 from fepipe.backends._pairing import as_float, checked_shares, fits, shape_text
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor, Tensors
@@ -33,9 +34,9 @@ def _weights(
     return tensors.gather(tensors.constant([class_weights.get(label, 1.0) for label in range(classes)], like), labels)
 
 
-def _reduced(tensors: Tensors, losses: Tensor, average_loss: bool) -> Tensor:
+def _reduced(losses: Tensor, mask: Tensor | None, average_loss: bool) -> Tensor:
     """Average over everything, or over all but the batch axis."""
-    return tensors.reduce("mean", losses, None if average_loss else tuple(range(1, len(losses.shape))), False)
+    return masked_mean(losses, mask, None if average_loss else tuple(range(1, len(losses.shape))))
 
 
 def _classes_last(tensors: Tensors, tensor: Tensor, axis: int) -> Tensor:
@@ -92,15 +93,15 @@ def binary_crossentropy(
             f"Binary cross-entropy needs one truth for each prediction, but the prediction has shape "
             f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
         )
-    y_pred = as_float(y_pred)
-    y_true = tensors.reshape(tensors.constant(y_true, y_pred), tensors.shape(y_pred))
+    y_pred, mask = as_float(y_pred), padding_mask(y_pred)
+    y_true = blanked(tensors.reshape(tensors.constant(y_true, y_pred), tensors.shape(y_pred)), mask)
     y_true = checked_shares(
         y_true, "binary cross-entropy", "For more than two classes, give the model one output each."
     )
     losses = binary_losses(y_pred, y_true, from_logits)
     if class_weights:
         losses = losses * _weights(tensors, class_weights, 2, tensors.cast(y_true > 0.5, "int64"), losses)
-    return _reduced(tensors, losses, average_loss)
+    return _reduced(losses, mask, average_loss)
 
 
 def categorical_crossentropy(
@@ -117,10 +118,10 @@ def categorical_crossentropy(
             f"Categorical cross-entropy needs a truth of the prediction's shape, (batch, classes), but the prediction "
             f"has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. Are the classes the same?"
         )
+    mask = padding_mask(y_pred)
     y_pred = _classes_last(tensors, as_float(y_pred), tensors.channel_axis)
-    y_true = checked_shares(
-        tensors.constant(y_true, y_pred), "categorical cross-entropy", "For class numbers, use the sparse form."
-    )
+    y_true = blanked(tensors.constant(y_true, y_pred), mask)
+    y_true = checked_shares(y_true, "categorical cross-entropy", "For class numbers, use the sparse form.")
     y_true = _classes_last(tensors, y_true, tensors.channel_axis)
     logs = tensors.log_softmax(y_pred) if from_logits else tensors.call("log", _clipped(tensors, y_pred))
     # A class that is masked out with a logit of -inf must not turn 0 * -inf into NaN.
@@ -128,7 +129,7 @@ def categorical_crossentropy(
     losses = -tensors.reduce("sum", y_true * logs, -1, False)
     if class_weights:
         losses = losses * _weights(tensors, class_weights, y_pred.shape[-1], tensors.argmax(y_true, -1), losses)
-    return _reduced(tensors, losses, average_loss)
+    return _reduced(losses, mask, average_loss)
 
 
 def sparse_categorical_crossentropy(
@@ -141,6 +142,7 @@ def sparse_categorical_crossentropy(
     """Compare with class numbers: one for each sample, pixel or token."""
     tensors = tensors_of(y_pred, y_true)
     rows, labels, shape, other = as_float(y_pred), class_numbers(y_true, y_pred), y_pred.shape, y_true.shape
+    mask = padding_mask(y_pred)
     is_plain = len(shape) == 2 and len(other) == 1 and (shape[0] == other[0] or fits(shape[:1], other))
     if not is_plain:
         if (axis := label_axis(y_pred, y_true)) is None:
@@ -156,8 +158,8 @@ def sparse_categorical_crossentropy(
             )
         rows = _classes_last(tensors, rows, axis)
         layout = tensors.shape(rows)
-        rows, labels = tensors.reshape(rows, [-1, layout[-1]]), tensors.reshape(labels, [-1])
-    at_once = from_logits and average_loss and not class_weights
+        rows, labels = tensors.reshape(rows, [-1, layout[-1]]), tensors.reshape(blanked(labels, mask), [-1])
+    at_once = from_logits and average_loss and not class_weights and mask is None
     if tensors.fails_late(rows):
         classes = rows.shape[-1]
         labels = tensors.checked(labels, (labels < 0) | (labels >= classes), lambda: _blame_labels(y_true, classes))
@@ -168,13 +170,13 @@ def sparse_categorical_crossentropy(
             losses = -tensors.call("log", _clipped(tensors, tensors.pick(rows, labels)))
     except Exception:
         if tensors.has_value(y_true):
-            _blame_labels(y_true, rows.shape[-1])
+            _blame_labels(blanked(y_true, mask), rows.shape[-1])
         raise
     if at_once:
         return losses
     if class_weights:
         losses = losses * _weights(tensors, class_weights, rows.shape[-1], labels, losses)
-    return _reduced(tensors, losses if is_plain else tensors.reshape(losses, layout[:-1]), average_loss)
+    return _reduced(losses if is_plain else tensors.reshape(losses, layout[:-1]), mask, average_loss)
 
 
 def _blame_labels(labels: Tensor, classes: int) -> None:

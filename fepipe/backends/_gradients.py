@@ -92,7 +92,7 @@ def update_model(
     def step() -> None:
         backend.prepare_update(optimizer, model)
         shared = detached if settings.exchange is None else settings.exchange.mean(weights, detached)
-        backend.update(optimizer, weights, shared)
+        backend.update(optimizer, weights, shared, scaled=True)
 
     if defer and deferred is not None:
         deferred.setdefault(model.model_name, []).append(step)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fepipe._core import checks
 from fepipe.backends._cross_entropy import binary_losses
 from fepipe.backends._math import abs, clip_by_value, where
+from fepipe.backends._padding import blanked, masked_mean, padding_mask
 from fepipe.backends._pairing import checked_labels, checked_shares, paired, shape_text
 from fepipe.backends._reductions import reduce_max, reduce_mean, reduce_sum
 from fepipe.backends._registry import tensors_of
@@ -17,31 +18,31 @@ MASK_ADVICE = "Divide a mask of 0 and 255 by 255, and give class numbers a chann
 _TINY = 1e-30
 
 
-def _mean_of_last_axis(errors: Tensor) -> Tensor:
-    """Average over the last axis, unless that is the batch axis."""
-    return tensors_of(errors).reduce("mean", errors, -1, False) if len(errors.shape) > 1 else errors
+def _mean_of_last_axis(errors: Tensor, y_pred: Tensor) -> Tensor:
+    """Average over the last axis, unless that is the batch axis. The prediction's padded places get 0."""
+    return masked_mean(errors, padding_mask(y_pred), -1) if len(errors.shape) > 1 else errors
 
 
 def _errors(y_true: Tensor, y_pred: Tensor) -> Tensor:
     y_pred, y_true = paired(y_pred, y_true)
-    return y_pred - y_true
+    return blanked(y_pred - y_true, padding_mask(y_pred))
 
 
 def mean_squared_error(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Return the mean of the squared error over the last axis."""
-    return _mean_of_last_axis(_errors(y_true, y_pred) ** 2)
+    return _mean_of_last_axis(_errors(y_true, y_pred) ** 2, y_pred)
 
 
 def l1_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Return the mean of the absolute error over the last axis."""
-    return _mean_of_last_axis(abs(_errors(y_true, y_pred)))
+    return _mean_of_last_axis(abs(_errors(y_true, y_pred)), y_pred)
 
 
 def huber(y_true: Tensor, y_pred: Tensor, beta: float = 1.0) -> Tensor:
     """Return the mean over the last axis of d ** 2 / 2 for an error d below beta, else beta * (d - beta / 2)."""
     distance = abs(_errors(y_true, y_pred))
     near = clip_by_value(distance, None, checks.number("beta", beta, _TINY))
-    return _mean_of_last_axis(near * (distance - near / 2))
+    return _mean_of_last_axis(near * (distance - near / 2), y_pred)
 
 
 def smooth_l1_loss(y_true: Tensor, y_pred: Tensor, beta: float = 1.0) -> Tensor:
@@ -52,14 +53,16 @@ def smooth_l1_loss(y_true: Tensor, y_pred: Tensor, beta: float = 1.0) -> Tensor:
 def hinge(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Return the mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1."""
     y_pred, y_true = paired(y_pred, y_true)
+    y_true = blanked(y_true, padding_mask(y_pred), 1)
     wrong = (abs(y_true) > 1) | (abs(y_true) < 1)
     y_true = checked_labels(y_true, wrong, "the hinge loss needs truths of -1 or 1. Turn 0 and 1 into 2 * y - 1.")
-    return _mean_of_last_axis(clip_by_value(1 - y_true * y_pred, 0))
+    return _mean_of_last_axis(clip_by_value(1 - y_true * y_pred, 0), y_pred)
 
 
-def _reduced(name: str, how: str | None, losses: Tensor, axis: Axes) -> Tensor:
-    checks.one_of(name, how, REDUCTIONS)
-    return losses if how is None or how == "none" else tensors_of(losses).reduce(how, losses, axis, False)
+def _reduced(name: str, how: str | None, losses: Tensor, axis: Axes, mask: Tensor | None = None) -> Tensor:
+    if checks.one_of(name, how, REDUCTIONS) == "mean":
+        return masked_mean(losses, mask, axis)
+    return tensors_of(losses).reduce("sum", losses, axis, False) if how == "sum" else losses
 
 
 def focal_alpha(alpha: float | None) -> float | None:
@@ -87,7 +90,8 @@ def focal_loss(
         label_smoothing: how far the cross-entropy's truths move towards 0.5, from 0 to 1.
     """
     y_pred, y_true = paired(y_pred, y_true)
-    y_true, within = checked_shares(y_true, "the focal loss", MASK_ADVICE), tuple(range(1, len(y_pred.shape)))
+    mask, within = padding_mask(y_pred), tuple(range(1, len(y_pred.shape)))
+    y_true = checked_shares(blanked(y_true, mask), "the focal loss", MASK_ADVICE)
     smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
     losses = binary_losses(y_pred, y_true * (1 - smoothing) + smoothing / 2, from_logits)
     if checks.number("gamma", gamma, 0):
@@ -98,7 +102,7 @@ def focal_loss(
         losses = losses * (alpha * y_true + (1 - alpha) * (1 - y_true))
     if normalize:
         losses = losses / clip_by_value(reduce_sum(y_true, within, True), 1)
-    losses = _reduced("shape_reduction", shape_reduction, losses, within)
+    losses = _reduced("shape_reduction", shape_reduction, blanked(losses, mask), within, mask)
     return _reduced("sample_reduction", sample_reduction, losses, 0)
 
 
@@ -131,10 +135,12 @@ def dice_score(
         raise ShapeError(
             f"Dice needs masks with a batch axis, a channel axis and at least one more, but has {shape_text(y_pred)}."
         )
+    mask = padding_mask(y_pred)
     if not mask_overlap:
         y_pred = where(y_pred < reduce_max(y_pred, tensors.channel_axis, True), 0.0, y_pred)
     if threshold is not None:
         y_pred = where(y_pred >= threshold, 1.0, where(y_pred < threshold, 0.0, y_pred))
+    y_pred, y_true = blanked(y_pred, mask), blanked(y_true, mask)
     within = tuple(axis for axis in range(1, rank) if axis != tensors.channel_axis % rank)
     total = reduce_sum(y_pred**2 + y_true**2 if soft_dice else y_pred + y_true, within)
     scores = 2 * reduce_sum(y_pred * y_true, within) / (total + epsilon)

@@ -44,6 +44,15 @@ class ModelAdapter(Protocol):
     def set_weight_decay(self, optimizer: Any, value: float) -> bool:
         """Return whether the optimizer has one."""
 
+    def loss_scaling(self, model: Model, optimizer: Any) -> tuple[float, float] | None:
+        """Return the first scale and the good steps that double it, if the framework's loop would scale the loss."""
+
+    def end_training(self, optimizer: Any) -> None:
+        """Do what the framework's own loop does to the weights after its last step."""
+
+    def end_names(self, model: Model) -> tuple[list[str], list[str]]:
+        """Return the names that the model has for the items of its one input, and of the list that it returns."""
+
     def describe_layers(self, model: Model) -> list[str]:
         """Give each layer's place and class, and the settings of the framework's own, alike in every process."""
 

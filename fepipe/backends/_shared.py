@@ -16,7 +16,6 @@ from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Backend, LayerWrapper, Restore
 from fepipe.errors import CheckpointError, ConfigError
 
-OPTIMIZER_NAMES = ("adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd")
 # A model that makes weights on its first call has this attribute until then: the seed that they are drawn from.
 LAZY_SEED = "_fepipe_lazy_seed"
 

@@ -36,6 +36,9 @@ class Tensors(Protocol):
     def has_value(self, tensor: Tensor) -> bool:
         """Tell whether it can be read, which it cannot while a graph is being traced."""
 
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        """Return the padding mask that Keras hangs on a layer's output. `detach` and `cast` hand it on."""
+
     def detach(self, tensor: Tensor) -> Tensor: ...
     def dtype(self, tensor: Tensor) -> str: ...
     def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
@@ -126,6 +129,9 @@ class Eager:
 
     def has_value(self, tensor: Tensor) -> bool:
         return True
+
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        return None
 
     def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
         if wrong.any():

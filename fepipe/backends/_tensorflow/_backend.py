@@ -15,11 +15,11 @@ import tensorflow as tf
 from fepipe._core.blame import warn
 from fepipe._core.cluster import this_rank
 from fepipe._core.generators import generators_kept
-from fepipe.backends._built import built
+from fepipe.backends._built import attach, built
 from fepipe.backends._exchange import is_torch_job
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries, saved_variables
-from fepipe.backends._tensorflow import _cluster
+from fepipe.backends._tensorflow import _cluster, _optimizers
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._graph import Graph
 from fepipe.backends._tensorflow._recompute import call_recomputing
@@ -62,8 +62,8 @@ class TensorflowBackend:
         return len(tf.config.list_logical_devices("GPU"))
 
     @functools.cached_property
-    def _has_gpus(self) -> bool:
-        return self.gpu_count() > 0
+    def _has_several_devices(self) -> bool:
+        return len(tf.config.list_logical_devices()) > 1
 
     def device(self, name: str | None) -> Any:
         number = parse_device(name, self.gpu_count(), self._why_no_gpu)
@@ -76,7 +76,7 @@ class TensorflowBackend:
         return "GPU" in device
 
     def on_device(self, device: Any) -> AbstractContextManager[Any]:
-        return tf.device(device) if device and self._has_gpus else nullcontext()
+        return tf.device(device) if device and self._has_several_devices else nullcontext()
 
     def to_device(self, value: Any, device: Any) -> Any:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -109,7 +109,7 @@ class TensorflowBackend:
             if precision is not None:
                 stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
                 keras.config.set_dtype_policy(f"mixed_{precision}")
-            if self.gpu_count():
+            if self._has_several_devices:
                 stack.enter_context(tf.device(self.device(device)))
             yield
 
@@ -119,16 +119,16 @@ class TensorflowBackend:
             object.__setattr__(model, LAZY_SEED, random.getrandbits(32))
 
     def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
-        optimizer = keras.optimizers.get(optimizer_fn) if isinstance(optimizer_fn, str) else optimizer_fn()
-        if not isinstance(optimizer, keras.optimizers.Optimizer):
-            raise ConfigError(f"optimizer_fn must return a Keras optimizer, but returned {type(optimizer).__name__}.")
+        optimizer = _optimizers.made(optimizer_fn)
+        if not _optimizers.parts(optimizer) and LAZY_SEED not in model.__dict__:
+            optimizer.build(list(self.weights(model).values()))
         return optimizer
 
     def get_lr(self, optimizer: Any) -> float:
-        return float(str(np.asarray(optimizer.learning_rate)))  # Through text, float32's 0.001 stays 0.001.
+        return _optimizers.leading_rate(optimizer)
 
     def set_lr(self, optimizer: Any, rate: float) -> None:
-        optimizer.learning_rate = rate
+        _optimizers.set_rate(optimizer, rate)
 
     def entry_point(self, model: Model) -> Callable[..., Any]:
         return model.call
@@ -179,7 +179,7 @@ class TensorflowBackend:
             trial.callback(saved_variables(self, [internals.stored(v) for v in model.variables if id(v) not in known]))
 
     def penalties(self, model: Model) -> list[Tensor]:
-        return model.losses
+        return [tf.reduce_sum(loss) for loss in model.losses]
 
     def layers(self, model: Model) -> dict[str, Any]:
         return internals.named_layers(model, lambda layer, _: layer.name)
@@ -223,14 +223,18 @@ class TensorflowBackend:
     def prepare_update(self, optimizer: Any, model: Model) -> None:
         if not optimizer.built:
             # Layers that are frozen now may thaw later, and an optimizer takes no variable that it was not built with.
-            with tf.init_scope():
+            with tf.init_scope(), self.on_device(built(model).device):
                 optimizer.build(list(self.weights(model).values()))
+        if hasattr(optimizer, "dynamic_scale"):  # So that it tells the scale which the UpdateOp uses.
+            attach(optimizer, dynamic_scale=built(model).scaling[0])
 
-    def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+    def update(
+        self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None], scaled: bool = False
+    ) -> None:
         pairs = [
             (gradient, weight) for gradient, weight in zip(gradients, weights, strict=True) if gradient is not None
         ]
-        optimizer.apply(*map(list, zip(*pairs, strict=True)))
+        _optimizers.step(optimizer, pairs, scaled)
 
     def branch(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
         def without_result(function: Callable[[], Any]) -> Callable[[], tuple[()]]:
@@ -242,7 +246,7 @@ class TensorflowBackend:
             tf.cond(condition, without_result(if_true), without_result(if_false))
 
     def variable(self, value: np.ndarray, device: Any) -> Any:
-        with tf.init_scope():
+        with tf.init_scope(), self.on_device(device):
             return tf.Variable(value, trainable=False)
 
     def tally(self, value: np.ndarray, device: Any) -> Any:
@@ -252,6 +256,8 @@ class TensorflowBackend:
         variable.assign(tf.cast(value, variable.dtype))
 
     def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+        if optimise and models:
+            internals.move_global_seed_state(built(models[0]).device)
         return Graph(step, optimise)
 
     def counters(self, *numbers: int) -> Any:

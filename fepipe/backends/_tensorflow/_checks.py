@@ -11,6 +11,7 @@ from fepipe._core.files import is_library_file
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._backend import BACKEND
+from fepipe.backends._tensorflow._optimizers import parts, unwrapped
 from fepipe.errors import ConfigError
 
 
@@ -28,11 +29,11 @@ def held_by(optimizer: Any) -> list[Any] | None:
 
 
 def is_scheduled(optimizer: Any) -> bool:
-    return callable(internals.rate_of(optimizer))
+    return any(callable(internals.rate_of(part)) for part in parts(optimizer))
 
 
 def _twin(optimizer: Any) -> Any:
-    if hasattr(optimizer, "inner_optimizer") or not is_scheduled(optimizer):
+    if parts(optimizer) != [optimizer] or not is_scheduled(optimizer):
         return type(optimizer).from_config(optimizer.get_config())
     schedule = internals.rate_of(optimizer)
     with internals.without_rate(optimizer):  # A user's own schedule need not have a config.
@@ -76,7 +77,7 @@ def as_optimizer(optimizer: Any) -> Any:
     """A loss scaler is left out, since it expects the gradients of a loss that it has scaled."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ConfigError(f"optimizer must be the Keras optimizer that the loop steps, but is {optimizer!r:.60}.")
-    return getattr(optimizer, "inner_optimizer", optimizer)
+    return unwrapped(optimizer)
 
 
 def _as_function(loss: Any, factor: float) -> Callable[..., Tensor]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
-from fepipe.backends._tensorflow._internals import flat_caller
+from fepipe.backends._tensorflow._internals import flat_caller, mask_of, with_mask
 from fepipe.errors import ConfigError
 
 _TRACES_BEFORE_WARNING = 5
@@ -113,8 +113,23 @@ class Graph:
         return flat_step
 
     def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
-        function = tf.function(self._flat_step(specs), autograph=self._autograph, jit_compile=self._xla)
-        return flat_caller(function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters)))
+        step = self._flat_step(specs)
+
+        def with_masks_beside(*tensors: Any) -> Any:
+            """A mask hangs on its tensor in Python alone, so it leaves the graph as an output of its own."""
+            outputs = step(*tensors)
+            return outputs, {key: mask_of(value) for key, value in outputs.items() if mask_of(value) is not None}
+
+        function = tf.function(with_masks_beside, autograph=self._autograph, jit_compile=self._xla)
+        call = flat_caller(function.get_concrete_function(*leaves(specs), tf.TensorSpec.from_tensor(counters)))
+
+        def run(*tensors: Any) -> Any:
+            outputs, masks = call(*tensors)
+            for key, mask in masks.items():
+                with_mask(outputs[key], mask)
+            return outputs
+
+        return run
 
 
 def _fits(exact: Any, specs: Any) -> bool:

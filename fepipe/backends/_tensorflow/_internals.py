@@ -47,11 +47,19 @@ def stored(variable: Any) -> Any:
     return _of_keras(variable, "_value") if isinstance(variable, keras.Variable) else variable
 
 
+def mask_of(tensor: Any) -> Any:
+    """Return the padding mask that Keras hangs on a tensor, or None."""
+    return _of_keras(keras, "src.backend.common.masking.get_keras_mask")(tensor)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    if mask is not None:
+        _of_keras(keras, "src.backend.common.masking.set_keras_mask")(tensor, mask)
+    return tensor
+
+
 def with_mask_of(old: Any, new: Any) -> Any:
-    """Hand on the padding mask that Keras hangs on a tensor."""
-    if (mask := _of_keras(keras, "src.backend.common.masking.get_keras_mask")(old)) is not None:
-        _of_keras(keras, "src.backend.common.masking.set_keras_mask")(new, mask)
-    return new
+    return with_mask(new, mask_of(old))
 
 
 def with_logits_of(old: Any, new: Any) -> Any:
@@ -143,9 +151,23 @@ def declared_inputs(model: Any) -> list[Any]:
     return list(getattr(getattr(model, "_functional", None) or model, "_inputs", None) or ())
 
 
+def input_names(model: Any) -> list[str]:
+    """Return the keys under which a functional model takes its inputs as one dict."""
+    inputs = getattr(model, "_inputs_struct", None)
+    if isinstance(inputs, dict):
+        return list(inputs)
+    is_flat = isinstance(inputs, list | tuple) and all(isinstance(each, keras.KerasTensor) for each in inputs)
+    return [each.name for each in inputs or ()] if is_flat else []
+
+
 def rate_of(optimizer: Any) -> Any:
     """Return the variable or the schedule. The public attribute gives only its present value."""
-    return _of_keras(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate")
+    return _of_keras(optimizer, "_learning_rate")
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    """List the weights that the optimizer was built with."""
+    return list(_of_keras(optimizer, "_trainable_variables"))
 
 
 @contextmanager
@@ -192,6 +214,14 @@ def flat_caller(concrete: Any) -> Callable[..., Any]:
     if not hasattr(concrete, "_call_flat"):
         return concrete
     return lambda *tensors: concrete._call_flat(list(tensors), concrete.captured_inputs)
+
+
+def move_global_seed_state(device: str) -> None:
+    """XLA cannot reach a variable on another device. Graphs that were traced before keep the old one."""
+    state = global_seed_state()
+    if not stored(state).device.endswith(device.removeprefix("/")):
+        with tf.device(device):
+            state._value = tf.Variable(stored(state).numpy(), trainable=False)
 
 
 def global_seed_state() -> Any:

@@ -17,8 +17,9 @@ from fepipe._core import store
 from fepipe.backends._built import attach
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
+from fepipe.backends._tensorflow import _optimizers
 from fepipe.backends._tensorflow._backend import BACKEND
-from fepipe.backends._tensorflow._internals import layers_by_place
+from fepipe.backends._tensorflow._internals import input_names, layers_by_place
 from fepipe.errors import CheckpointError
 
 T = TypeVar("T")
@@ -107,6 +108,15 @@ def set_weight_decay(optimizer: Any, value: float) -> bool:
     if found := isinstance(optimizer.weight_decay, keras.Variable):
         optimizer.weight_decay.assign(value)
     return found
+
+
+loss_scaling = _optimizers.loss_scaling
+end_training = _optimizers.finalize
+
+
+def end_names(model: Model) -> tuple[list[str], list[str]]:
+    outputs = list(getattr(model, "output_names", None) or ())
+    return input_names(model), outputs if len(set(outputs)) == len(outputs) else []
 
 
 def describe_layers(model: Model) -> list[str]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fepipe.backends._tensorflow._internals import global_seed_state, is_recording
+from fepipe.backends._tensorflow._internals import global_seed_state, is_recording, mask_of, with_mask_of
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.errors import ConfigError
 
@@ -24,10 +24,9 @@ _FUNCTIONS = {
 
 
 def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
-    """On a GPU, TensorFlow gives 0 or NaN for a label that is out of range, where on a CPU it raises."""
-    if tf.config.list_logical_devices("GPU"):
-        fits = (labels >= 0) & (labels < tf.shape(rows, labels.dtype)[1])
-        tf.debugging.Assert(tf.reduce_all(fits), ["A label is out of range:", labels])
+    """On a GPU, and with deterministic ops, TensorFlow gives 0 or NaN for a label that is out of range."""
+    fits = (labels >= 0) & (labels < tf.shape(rows, labels.dtype)[1])
+    tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=["A label is out of range."])
     return labels
 
 
@@ -65,14 +64,17 @@ class TensorflowTensors(Eager):
     def has_value(self, tensor: Tensor) -> bool:
         return tf.executing_eagerly()
 
+    def mask_of(self, tensor: Tensor) -> Tensor | None:
+        return mask_of(tensor)
+
     def detach(self, tensor: Tensor) -> Tensor:
-        return tf.stop_gradient(tensor)
+        return with_mask_of(tensor, tf.stop_gradient(tensor))
 
     def dtype(self, tensor: Tensor) -> str:
         return getattr(tensor.dtype, "name", tensor.dtype)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tf.cast(tensor, dtype)
+        return with_mask_of(tensor, tf.cast(tensor, dtype))
 
     def shape(self, tensor: Tensor) -> list[Any]:
         return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
@@ -126,7 +128,7 @@ class TensorflowTensors(Eager):
         return tf.nn.log_softmax(tensor)
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
-        losses, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=_in_range(labels, logits))
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(_in_range(labels, logits), logits)
         return tf.reduce_mean(losses) if average else losses
 
     def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:

@@ -16,6 +16,7 @@ from torch import nn
 from fepipe._core.cluster import this_rank
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._exchange import note_torch_model
+from fepipe.backends._optimizer_names import torch_settings
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
 from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
@@ -126,7 +127,7 @@ class TorchBackend:
                 "layers in a plain list, use nn.ModuleList."
             )
         if isinstance(optimizer_fn, str):
-            settings: dict[str, Any] = {"lr": 0.01} if optimizer_fn == "sgd" else {}
+            settings = torch_settings(optimizer_fn)
             fusable = all(_is_real(w) and w.is_floating_point() and w.is_contiguous() for w in weights)
             sparse = any(getattr(layer, "sparse", False) is True for layer in model.modules())
             if optimizer_fn in ("adam", "adamw") and fusable and not sparse:
@@ -271,7 +272,9 @@ class TorchBackend:
     def prepare_update(self, optimizer: Any, model: Model) -> None:
         pass
 
-    def update(self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+    def update(
+        self, optimizer: Any, weights: Sequence[Any], gradients: Sequence[Tensor | None], scaled: bool = False
+    ) -> None:
         self.tensors.settle_checks()
         if step_plain_sgd(optimizer, weights, gradients):
             return

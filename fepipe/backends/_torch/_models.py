@@ -100,6 +100,18 @@ def set_weight_decay(optimizer: Any, value: float) -> bool:
     return bool(groups)
 
 
+def loss_scaling(model: Model, optimizer: Any) -> tuple[float, float] | None:
+    return None
+
+
+def end_training(optimizer: Any) -> None:
+    pass
+
+
+def end_names(model: Model) -> tuple[list[str], list[str]]:
+    return [], []
+
+
 def describe_layers(model: Model) -> list[str]:
     return [
         f"{path} {type(layer).__name__}({layer.extra_repr() if layer.__module__.startswith('torch.') else ''})".strip()

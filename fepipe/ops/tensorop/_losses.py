@@ -12,6 +12,7 @@ from fepipe._core.blame import warn
 from fepipe._core.keys import Names, title
 from fepipe.backends._cross_entropy import CROSS_ENTROPIES, label_axis
 from fepipe.backends._losses import MASK_ADVICE, REDUCTIONS, focal_alpha
+from fepipe.backends._padding import blanked, masked_mean, padding_mask
 from fepipe.backends._pairing import checked_shares, fits, paired
 from fepipe.backends._protocol import Tensor
 from fepipe.errors import ConfigError
@@ -21,7 +22,7 @@ from fepipe.ops.tensorop._base import TensorOp
 
 
 class LossOp(TensorOp):
-    """The base of losses. `inputs` is (prediction, truth).
+    """The base of losses. `inputs` is (prediction, truth). What a Keras mask marks as padding does not count.
 
     Args:
         average_loss: give one number for the batch, rather than one for each sample.
@@ -50,8 +51,8 @@ class LossOp(TensorOp):
         """The key of the truth."""
         return self.inputs[1]
 
-    def _averaged(self, losses: Tensor) -> Tensor:
-        return backends.reduce_mean(losses) if self.average_loss else losses
+    def _averaged(self, losses: Tensor, mask: Tensor | None) -> Tensor:
+        return masked_mean(losses, mask) if self.average_loss else losses
 
     def _per_sample(self) -> "LossOp":
         """Return a copy that does not average over the batch."""
@@ -138,14 +139,14 @@ class MeanSquaredError(_PlainLoss):
     """The mean of the squared error over the last axis. Prediction and truth must have the same shape."""
 
     def forward(self, data: list[Any], state: State) -> Tensor:
-        return self._averaged(backends.mean_squared_error(y_true=data[1], y_pred=data[0]))
+        return self._averaged(backends.mean_squared_error(y_true=data[1], y_pred=data[0]), padding_mask(data[0]))
 
 
 class Hinge(_PlainLoss):
     """The mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1, in the prediction's shape."""
 
     def forward(self, data: list[Any], state: State) -> Tensor:
-        return self._averaged(backends.hinge(y_true=data[1], y_pred=data[0]))
+        return self._averaged(backends.hinge(y_true=data[1], y_pred=data[0]), padding_mask(data[0]))
 
 
 class L1_Loss(LossOp):
@@ -173,9 +174,9 @@ class L1_Loss(LossOp):
     def forward(self, data: list[Any], state: State) -> Tensor:
         y_pred, y_true = data
         if self.loss_type == "L1":
-            return self._averaged(backends.l1_loss(y_true, y_pred))
+            return self._averaged(backends.l1_loss(y_true, y_pred), padding_mask(y_pred))
         loss = backends.huber if self.loss_type == "Huber" else backends.smooth_l1_loss
-        return self._averaged(loss(y_true, y_pred, self.beta))
+        return self._averaged(loss(y_true, y_pred, self.beta), padding_mask(y_pred))
 
 
 class FocalLoss(LossOp):
@@ -255,7 +256,7 @@ class DiceLoss(LossOp):
         self._expect_probabilities(y_pred, state, "add one")
         return -backends.dice_score(
             y_pred,
-            checked_shares(y_true, "the Dice loss", MASK_ADVICE),
+            checked_shares(blanked(y_true, padding_mask(y_pred)), "the Dice loss", MASK_ADVICE),
             self.soft_dice,
             self.average_loss,
             self.channel_average,

@@ -12,6 +12,7 @@ from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.keys import Names, to_list
 from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._built import built
+from fepipe.backends._models import adapter_of
 from fepipe.backends._protocol import LayerWrapper, Model, Tensor
 from fepipe.backends._shared import LAZY_SEED, map_within
 from fepipe.errors import ConfigError, FepipeError, OutputError
@@ -30,6 +31,17 @@ class _Way:
 
     dtypes: Sequence[str | None]
     layout: Callable[[Tensor], Tensor] | None
+
+
+def _refuse_misplaced(argument: str, keys: Sequence[str], own_names: Sequence[str], model: Model) -> None:
+    """Keys go by place unless all have the model's own names. One such name in another's place may mean either."""
+    for key, name in zip(keys, own_names, strict=True):
+        if key != name and key in own_names:
+            pairs = ", ".join(f"{own!r}: ..." for own in own_names)
+            raise ConfigError(
+                f"{model.model_name!r} calls one of its {argument} {key!r}, but that key stands in the place of "
+                f"{name!r}. Say which key is which, with {argument}={{{pairs}}}."
+            )
 
 
 class ModelOp(TensorOp):
@@ -84,11 +96,20 @@ class ModelOp(TensorOp):
             )
         self._recomputed = layers_to_recompute(model, gradient_checkpointing, self.intermediate_layers)
         self._output_names = list(outputs) if isinstance(outputs, Mapping) else None
-        self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else None)
+        own_inputs, self._own_outputs = adapter_of(self._built.backend).end_names(model)
+        self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else self._named(own_inputs))
         self._ways: dict[Any, _Way] = {}
 
     def get_fe_models(self) -> set[Model]:
         return {self.model}
+
+    def _named(self, own_names: list[str]) -> list[str] | None:
+        """Return the input keys if they are a Keras model's own names for its inputs, and None if they go by place."""
+        if len(self.inputs) > 1 and sorted(self.inputs) == sorted(own_names):
+            return self.inputs
+        if len(self.inputs) == len(own_names):
+            _refuse_misplaced("inputs", self.inputs, own_names, self.model)
+        return None
 
     def _arrangement(self, names: list[str] | None) -> Callable[[Any], tuple[Sequence[Any], Mapping[str, Any]]]:
         """Decide once how the inputs become the model's arguments."""
@@ -253,6 +274,11 @@ class ModelOp(TensorOp):
 
     def _picked(self, result: Any, keys: list[str]) -> Any:
         """Take a dict that the model returned apart, as far as the output keys ask for that."""
+        if self._own_outputs and isinstance(result, list | tuple) and len(result) == len(self._own_outputs):
+            if self._output_names or (len(keys) > 1 and set(keys) <= set(self._own_outputs)):
+                result = dict(zip(self._own_outputs, result, strict=True))
+            elif len(keys) == len(result):
+                _refuse_misplaced("outputs", keys, self._own_outputs, self.model)
         if hasattr(result, "dtype") or not isinstance(result, Mapping) or not keys:
             return result
         names = (self._output_names or keys)[: len(keys)]

@@ -8,12 +8,13 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.keys import MODES, Names
-from fepipe.backends import clip_by_value, exp, lambertw, reduce_mean, reduce_sum, to_number, where
+from fepipe.backends import clip_by_value, exp, lambertw, reduce_sum, to_number, where
 from fepipe.backends._built import built
 from fepipe.backends._math import alike
+from fepipe.backends._padding import masked_mean, padding_mask
 from fepipe.backends._pairing import as_float
 from fepipe.backends._protocol import Backend, Model, Tensor
-from fepipe.backends._registry import get_backend, tensors_of
+from fepipe.backends._registry import framework_tensors, get_backend, tensors_of
 from fepipe.errors import ConfigError
 from fepipe.ops._common import wrong_keys
 from fepipe.ops._op import State
@@ -109,9 +110,9 @@ class SuperLoss(LossOp):
         else:
             self._backend.assign(self._means[mode], mean)
 
-    def _running_mean(self, losses: Tensor, mode: str) -> Tensor:
-        tensors, latest = tensors_of(losses), reduce_mean(losses)
-        before = tensors.constant(self._means[mode], losses)
+    def _running_mean(self, latest: Tensor, mode: str) -> Tensor:
+        tensors = tensors_of(latest)
+        before = tensors.constant(self._means[mode], latest)
         mean = where(before == before, before + _THRESHOLD_RATE * (latest - before), latest)
         # A batch that is not finite must not spoil the batches after it.
         self._keep(mode, where(tensors.call("isfinite", mean), mean, before))
@@ -127,8 +128,9 @@ class SuperLoss(LossOp):
             )
         # The confidence minimises the result, so no gradient needs to flow through it.
         fixed = tensors_of(losses).detach(losses)
-        threshold = self._running_mean(fixed, state["mode"]) if self._means else self.threshold
+        mask = padding_mask(data[0]) if self.in_list and framework_tensors(data[0]) else None
+        threshold = self._running_mean(masked_mean(fixed, mask), state["mode"]) if self._means else self.threshold
         log_confidence = -lambertw(clip_by_value((fixed - threshold) / (2 * self.regularization), -1 / math.e))
         confidence = exp(log_confidence)
         weighted = (losses - threshold) * confidence + self.regularization * log_confidence**2
-        return [self._averaged(weighted), confidence][: len(self.outputs)]
+        return [self._averaged(weighted, mask), confidence][: len(self.outputs)]

@@ -104,6 +104,7 @@ class Step:
     Args:
         wanted: the keys to hand out, or None for all that the ops write.
         loss_keys: the losses that the guard checks, beside those of the UpdateOps that run.
+        trained: the models that train on each loss. It is handed out with their own penalties added, as Keras logs it.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Step:
         wanted: Collection[str] | None,
         options: StepOptions,
         loss_keys: Collection[str] = (),
+        trained: Sequence[tuple[str, Model]] = (),
     ) -> None:
         self.nodes, self.backend, self.mode, self.options = nodes, backend, mode, options
         ops: list[Any] = [node.op for node in nodes]
@@ -125,6 +127,7 @@ class Step:
         self.removed = {key for op in ops for key in op._removed_keys()}
         self._loss_keys = [key for key in loss_keys if key in written]
         self._runs = self._split_after_updates(nodes)
+        self._penalised = [self._penalised_in(run, trained) for run in self._runs]
         takers = [place for place, op in enumerate(ops) if op.fe_retain_graph() is not None]
         self._records = bool(takers)
         self._retain = len(takers) > 1 or any(nodes[place].children for place in takers)
@@ -150,6 +153,14 @@ class Step:
                 runs.append([])
             runs[-1].append(node)
         return runs
+
+    def _penalised_in(self, run: Sequence[Node], trained: Sequence[tuple[str, Model]]) -> list[tuple[str, Model]]:
+        """Keep the wanted losses that these ops are the last to write, and the models that have run by then."""
+        end = self.nodes.index(run[-1]) + 1 if run else 0
+        keys = {key for node in run for key in node.op.outputs if key in self._outputs}
+        keys -= {key for node in self.nodes[end:] for key in node.op.outputs}
+        ran = models_of([node.op for node in self.nodes[:end]])
+        return [(key, model) for key, model in trained if key in keys and model in ran]
 
     @property
     def shares_memory(self) -> bool:
@@ -233,11 +244,13 @@ class Step:
         updates.exchange = self._exchange
         with backend.recording(self._records, self._changing) as tape:
             state["tape"] = tape
-            for run in self._runs:
+            penalties = []
+            for run, penalised in zip(self._runs, self._penalised, strict=True):
                 if updates.waiting:
                     with backend.not_recording(tape), _UNOBSERVED if observer is None else observer.watch(UPDATE):
                         updates.apply(last=False)
                 run_ops(run, store, state, observer)
+                penalties += [(key, penalty) for key, model in penalised for penalty in backend.penalties(model)]
         if updates.waiting or guarded or state["deferred"]:
             with _UNOBSERVED if observer is None else observer.watch(UPDATE, None, updates):
                 updates.apply(True, [store[key] for key in self._loss_keys if key in store] if guarded else ())
@@ -245,6 +258,9 @@ class Step:
                     for function in functions:
                         function()
         outputs = {key: self._detached(store[key]) for key in self._outputs if key in store}
+        for key, penalty in penalties:
+            if key in outputs:
+                outputs[key] = outputs[key] + backend.tensors.constant(penalty, outputs[key])
         return outputs | updates.outcome() if guarded else outputs
 
     def _detached(self, value: Any) -> Any:

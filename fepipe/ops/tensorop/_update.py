@@ -15,7 +15,6 @@ from fepipe.errors import ConfigError, DisconnectedLossError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import StepState, TensorOp
 
-_GOOD_STEPS_BEFORE_DOUBLING = 2000
 _LARGEST_LOSS_SCALE = 2.0**24
 _COUNTS = ("batches", "samples")
 
@@ -153,8 +152,9 @@ class UpdateOp(TensorOp):
         if self._built.exchange is not None:  # Each sample's gradient is then as large as on one process.
             own, whole = (backend.tensors.constant(n, scale) for n in (state["batch_size"], state.samples_on_all_ranks))
             scale = scale * own / whole
-        scaled = backend.weight_gradients(loss * scale, weights, tape, state.retain)
-        return [None if gradient is None else backend.dense(gradient) / scale for gradient in scaled]
+        like = backend.tensors.constant
+        scaled = backend.weight_gradients(like(loss, scale) * scale, weights, tape, state.retain)
+        return [None if g is None else backend.dense(g) / like(scale, g) for g in scaled]
 
     def _prepare(self, update: Update) -> None:
         """Make, outside any branch of a graph, what `_apply` needs. Gradients that accumulate are shared later."""
@@ -196,7 +196,7 @@ class UpdateOp(TensorOp):
 
         def take() -> None:
             self._merge(update)
-            doubles = good_steps + 1 >= _GOOD_STEPS_BEFORE_DOUBLING
+            doubles = good_steps + 1 >= self._built.steps_to_double
             backend.assign(scale, backend.tensors.where(doubles & (scale < _LARGEST_LOSS_SCALE), scale * 2, scale))
             backend.assign(good_steps, backend.tensors.where(doubles, good_steps * 0, good_steps + 1))
 

@@ -1,0 +1,116 @@
+"""Keras models where `keras.Model.fit` is no oracle: the other losses' padding, devices, and names of optimizers."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from kit import classifier, mlp
+from network_kit import assert_close, batches, fit, values_of
+
+import fepipe as fe
+from fepipe.backends import sparse_categorical_crossentropy, to_number, update_model
+from fepipe.errors import LabelError
+from fepipe.ops.tensorop import (
+    CrossEntropy,
+    DiceLoss,
+    FocalLoss,
+    LambdaOp,
+    MeanSquaredError,
+    ModelOp,
+    SuperLoss,
+    TensorOp,
+)
+
+
+def tagger():
+    embedding = keras.layers.Embedding(9, 4, mask_zero=True)
+    return keras.Sequential([keras.Input((None,), dtype="int64"), embedding, keras.layers.Dense(2, "sigmoid")])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda: FocalLoss(("p", "y"), "loss"),
+        lambda: FocalLoss(("p", "y"), "loss", shape_reduction="mean", normalize=False),
+        lambda: DiceLoss(("p", "y"), "loss"),
+        lambda: CrossEntropy(("p", "y"), "loss", form="binary", average_loss=False, class_weights={1: 3.0}),
+        lambda: SuperLoss(MeanSquaredError(("p", "y"), "loss")),
+    ],
+)
+def test_padding_changes_no_loss(loss):
+    rng, model = np.random.default_rng(0), fe.build(tagger, None, mixed_precision="bfloat16")
+    x, y = rng.integers(1, 9, (3, 4)), rng.integers(2, size=(3, 4, 2)).astype("float32")
+    padded = {"x": np.pad(x, [(0, 0), (0, 3)]), "y": np.pad(y, [(0, 0), (0, 3), (0, 0)], constant_values=-1)}
+    network = fe.Network([ModelOp(model, "x", "p", trainable=False, gradients=False), loss()])
+    found, expected = (to_number(network.transform(batch, "eval")["loss"]) for batch in (padded, {"x": x, "y": y}))
+    assert_close([found], [expected])
+
+
+def test_deterministic_cross_entropy_avoids_the_kernel_that_a_gpu_refuses():
+    fe.enable_deterministic(0)
+    specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None], "int64")
+    traced = tf.function(lambda p, y: sparse_categorical_crossentropy(p, y, True), autograph=False)
+    kinds = {op.type for op in traced.get_concrete_function(*specs).graph.get_operations()}
+    assert "LogSoftmax" in kinds and "SparseSoftmaxCrossEntropyWithLogits" not in kinds
+    data = batches(4, 4)
+    data[1]["y"][2] = 3
+    with pytest.raises(LabelError, match="3 classes"):
+        fit(classifier(fe.build(lambda: mlp("tensorflow"), "sgd")), data)
+
+
+def test_an_op_that_scales_its_own_loss_has_it_unscaled():
+    class OwnStep(TensorOp):
+        def fe_retain_graph(self, retain=None):
+            return True
+
+        def forward(self, data, state):
+            update_model(model, state["tape"].gradient(data, model.trainable_variables))
+
+    def scaler():
+        return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01))
+
+    model, twin = (fe.build(lambda: mlp("tensorflow"), optimizer) for optimizer in (scaler, "sgd"))
+    scaled = LambdaOp(model.optimizer.scale_loss, "ce", "scaled")
+    fit(fe.Network([*classifier(model).ops[:2], scaled, OwnStep("scaled")]), batches(8, 8), eager=True)
+    fit(classifier(twin), batches(8, 8), eager=True)
+    assert_close(values_of(model), values_of(twin))
+
+
+@pytest.mark.parametrize("name", ["adadelta", "adagrad", "adam", "adamax", "adamw", "rmsprop", "sgd"])
+def test_the_name_of_an_optimizer_means_the_same_on_both_frameworks(name):
+    moves = []
+    for backend in ("torch", "tensorflow"):
+        model = fe.build(lambda backend=backend: mlp(backend, (4, 3)), name)
+        start = values_of(model)[0]
+        fit(classifier(model), batches(8, 8, 8), eager=True)
+        moves.append(values_of(model)[0] - start)
+    assert np.abs(moves[0].T - moves[1]).max() < 1e-3 * np.abs(moves[0]).max()
+
+
+ON_ANOTHER_DEVICE = """
+import keras, numpy as np, tensorflow as tf
+import fepipe as fe
+from fepipe.ops.tensorop import LambdaOp, MeanSquaredError, ModelOp, UpdateOp
+
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+with tf.device("/CPU:1"):  # As a GPU would be, it is where variables go unless they are told otherwise.
+    fe.enable_deterministic(0)
+    make = lambda: keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model = fe.build(make, "adamw", mixed_precision="float16", device="cpu")
+    noise = LambdaOp(lambda x: x + keras.random.normal((2,)), "x", "noisy")
+    ops = [noise, ModelOp(model, "noisy", "p"), MeanSquaredError(("p", "x"), "l"), UpdateOp(model, "l", merge_grad=2)]
+    data = fe.datasets.NumpyDataset({"x": np.zeros((16, 2), "float32")})
+    fe.Estimator(fe.Pipeline(data, batch_size=2), fe.Network(ops, compile=True), 1, log_steps=None).fit()
+print({variable.value.device[-5:] for variable in (*model.variables, *model.optimizer.variables)})
+print(int(model.optimizer.iterations) > 0)
+"""
+
+
+@pytest.mark.slow
+def test_every_variable_is_on_the_device_that_was_asked_for():
+    done = subprocess.run([sys.executable, "-c", ON_ANOTHER_DEVICE], capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["{'CPU:0'}", "True"], done.stderr
