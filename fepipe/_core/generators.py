@@ -49,7 +49,8 @@ _NUMPY = _Access(
 )
 _TORCH = _Access(
     lambda g: g.get_state().numpy(),
-    lambda g, state: g.set_state(sys.modules["torch"].tensor(state)),
+    # `torch.tensor` would put the state on the default device, and it must be on the CPU.
+    lambda g, state: g.set_state(sys.modules["torch"].from_numpy(np.array(state))),
     lambda g, seed: g.manual_seed(seed),
 )
 _TF = _Access(lambda g: g.state.numpy(), lambda g, state: g.reset(state), lambda g, seed: g.reset_from_seed(seed))
@@ -97,17 +98,24 @@ def private_generators(owner: Any, depth: int = 5) -> Generators:
     return found
 
 
+def _saved(private: Iterable[tuple[Any, _Access]]) -> list[tuple[Any, _Access, Any]]:
+    return [(generator, access, access.save(generator)) for generator, access in [*_global_generators(), *private]]
+
+
+def _restore(saved: Iterable[tuple[Any, _Access, Any]]) -> None:
+    for generator, access, state in saved:
+        access.restore(generator, state)
+
+
 @contextmanager
 def generators_kept(private: Iterable[tuple[Any, _Access]] = ()) -> Iterator[None]:
     """Put the global generators, and these private ones, back as they were."""
-    saved = [(generator, access, access.save(generator)) for generator, access in [*_global_generators(), *private]]
-    outer = _visit.active
+    saved, outer = _saved(private), _visit.active
     try:
         yield
     finally:
         _visit.active = outer
-        for generator, access, state in saved:
-            access.restore(generator, state)
+        _restore(saved)
 
 
 def seed_generators(stream: int, private: Generators) -> None:
@@ -118,6 +126,27 @@ def seed_generators(stream: int, private: Generators) -> None:
         # A step of a full-period congruential generator, so that no two of them run in step.
         stream = (stream * 6364136223846793005 + 1442695040888963407) % 2**64
         access.seed(generator, stream)
+
+
+class DrawsApart:
+    """Draws that go on from one block to the next, whatever is drawn in between, and leave the generators as they were.
+
+    The global generators start from `stream`, and the private ones from where they are.
+    """
+
+    def __init__(self, stream: int, private: Generators) -> None:
+        self._stream, self._private = stream, private
+        self._states: list[tuple[Any, _Access, Any]] = []
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        with generators_kept(self._private):
+            _visit.active = True
+            if not self._states:
+                seed_generators(self._stream, [])
+            _restore(self._states)
+            yield
+            self._states = _saved(self._private)
 
 
 def drawn_since_seeding() -> bool:

@@ -125,6 +125,7 @@ class Loop:
 
     def _epochs(self) -> None:
         system = self.system
+        system.pipeline._load_loader_states(self.place.loaders)
         while self.place.epoch <= self._last_epoch:
             if ds_ids := system.pipeline.get_ds_ids(self.place.epoch, self.modes[self.place.phase]):
                 system.epoch_idx, system.mode = self.place.epoch, self.modes[self.place.phase]
@@ -134,7 +135,7 @@ class Loop:
 
     def _advance(self) -> None:
         extra, phase = divmod(self.place.phase + 1, len(self.modes))
-        self.place = Place(self.place.epoch + extra, phase)
+        self.place = Place(self.place.epoch + extra, phase, loaders=self.system.pipeline._loader_states())
 
     def _phase(self, ds_ids: Sequence[str]) -> None:
         system, place = self.system, self.place
@@ -182,6 +183,7 @@ class Loop:
         self.wiring = wiring = Wiring(system, self.monitored, system.mode, system.epoch_idx, system.ds_id)
         traces = [trace for trace in traces if runs_on(trace, system.ds_id)]
         self.request = wiring.request(fit=system._fit_number, steps=system.steps_per_epoch, share=system._share)
+        place.loaders = system.pipeline._loader_states()
         source = system.pipeline._open(self.request)
         system._batches = source.steps()
         self._notify(handlers(traces, "on_ds_begin"), Data())

@@ -1,6 +1,6 @@
 """How far a run has come."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Place:
         dataset: which of that mode's datasets is, or None before the phase has begun.
         cursor: the cursor of that dataset's last batch, or None before its first.
         batches_before: how many batches the earlier datasets gave.
+        loaders: the states of the generators that loaders hold, from before that dataset's first batch.
     """
 
     epoch: int
@@ -20,3 +21,4 @@ class Place:
     dataset: int | None = None
     cursor: Any = None
     batches_before: int = 0
+    loaders: dict[str, list[Any]] = field(default_factory=dict)

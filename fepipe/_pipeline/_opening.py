@@ -1,7 +1,7 @@
 """Check a Pipeline's definition, and open passes over its data."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -9,14 +9,18 @@ from typing import Any
 
 from fepipe._core import checks, seeds
 from fepipe._core.blame import did_you_mean, quoted
-from fepipe._core.keys import MODES, Names, parse_keys, require_known_ds_ids
+from fepipe._core.draws import stream_of
+from fepipe._core.generators import Generators
+from fepipe._core.keys import MODES, Names, parse_keys, require_known_ds_ids, title
 from fepipe._core.seeds import SampleRef
 from fepipe._pipeline import _sources as sources
 from fepipe._pipeline._caching import CacheView, Shelf, new_shelf
+from fepipe._pipeline._epochs import attributes_kept, tell_dataset
 from fepipe._pipeline._executors import Dispatcher, Executors
 from fepipe._pipeline._failures import Failure, SkipList
 from fepipe._pipeline._feed import Reader
-from fepipe._pipeline._other_passes import InterleavedPass, LoaderPass
+from fepipe._pipeline._interleaving import InterleavedPass
+from fepipe._pipeline._loader_pass import LoaderMemory, LoaderPass, generators_of, is_shared_out
 from fepipe._pipeline._passes import Pass, SamplePass
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
@@ -24,6 +28,7 @@ from fepipe._pipeline._sharing import CutPass
 from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Job
 from fepipe.datasets import ExtendDataset, InterleaveDataset
+from fepipe.datasets._batches import each_sample_once
 from fepipe.errors import ConfigError
 from fepipe.ops._runner import declared_ops
 from fepipe.ops.numpyop._base import NumpyOp
@@ -75,7 +80,8 @@ class PassOpener:
         self._executors = Executors(timeout, reuse_buffers)
         self._skipped: dict[tuple[str, str, int], Failure] = {}
         self._shelves: dict[NumpyOp, Shelf] = {}
-        self._peeked: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._loaders: defaultdict[int, LoaderMemory] = defaultdict(LoaderMemory)
+        self._for_evaluation: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._validate()
 
     def _validate(self) -> None:
@@ -185,13 +191,14 @@ class PassOpener:
 
     def _open(self, request: Request) -> Pass:
         source = self._source(request)
-        if request.share is not None and self._makes_whole_batches(request, source):
-            whole = self._open(replace(request, share=None))
-            is_shared_out = hasattr(getattr(source, "sampler", None), "num_replicas")
-            return whole if is_shared_out else CutPass(whole, request.share)
+        if request.once and request.steps:
+            request = replace(request, steps=None, limit=min(request.steps, request.limit or request.steps))
+        if request.share is not None and not is_shared_out(source) and self._makes_whole_batches(request, source):
+            return CutPass(self._open(replace(request, share=None)), request.share)
         if sources.is_loader(source):
+            self._refuse_bypassed_ops(request, source)
             order = Order(self.seed, request.mode, request.ds_id, request.fit, request.epoch, 2**62, False)
-            return LoaderPass(source, order, self._keys, request, self._peeked[id(source)])
+            return LoaderPass(source, order, self._keys, request, self._loaders[id(source)])
         if not isinstance(source, InterleaveDataset):
             return self._open_samples(request, source, request.ds_id, [request.ds_id])
         turns = Counter(source.pattern[step % len(source.pattern)] for step in range(request.steps or 0))
@@ -206,12 +213,57 @@ class PassOpener:
             )
             for number, (member, name) in enumerate(zip(source.datasets, source.names, strict=True))
         ]
-        return InterleavedPass(passes, source.pattern, request.steps, request.limit)
+        return InterleavedPass(passes, source.pattern, request)
+
+    def _refuse_bypassed_ops(self, request: Request, loader: Any) -> None:
+        plan = Plan(self.ops, None, request.mode, request.epoch, [request.ds_id])
+        if ops := [node.op for node in (*plan.recipe.nodes, *plan.on_batches)]:
+            limit = (
+                f"ds_id='!{request.ds_id}'" if request.ds_id and request.mode != "infer" else f"mode='!{request.mode}'"
+            )
+            raise ConfigError(
+                f"The {request.mode} data is a {type(loader).__name__}, whose ready batches would bypass "
+                f"{', '.join(map(title, ops))}. Pass the dataset inside it to run the ops. If its batches need none, "
+                f"give the ops {limit}."
+            )
+
+    def _each_sample_once(self, dataset: Any) -> Any:
+        """Return the same object for every pass, so that what is learned about its speed is kept."""
+        key = id(dataset), len(dataset)
+        if key not in self._for_evaluation:
+            self._for_evaluation[key] = dataset, each_sample_once(dataset)
+        return self._for_evaluation[key][1]
+
+    def _loader_generators(self) -> dict[str, Generators]:
+        return {
+            f"{mode} {name} {number}": generators_of(source)
+            for mode, named in self.data.items()
+            for name, scheduled in named.items()
+            for number, source in enumerate(_items_ever([scheduled]))
+            if sources.is_loader(source)
+        }
+
+    def _loader_states(self) -> dict[str, list[Any]]:
+        """Return the states of the generators that loaders hold, which run on from one epoch to the next."""
+        found = self._loader_generators()
+        return {name: [access.save(generator) for generator, access in found[name]] for name in found if found[name]}
+
+    def _load_loader_states(self, states: Mapping[str, Sequence[Any]]) -> None:
+        for name, generators in self._loader_generators().items():
+            if len(generators) == len(states.get(name, ())):
+                for number, (generator, access) in enumerate(generators):
+                    access.restore(generator, states[name][number])
 
     def _open_samples(self, request: Request, dataset: Any, label: str, ds_ids: Sequence[str]) -> SamplePass:
+        if request.mode == "train":
+            tell_dataset(dataset, request.epoch, stream_of(self.seed, "epoch", label, request.fit, request.epoch))
         visits = dataset.spoof_length if isinstance(dataset, ExtendDataset) else None
         dataset = dataset.dataset if isinstance(dataset, ExtendDataset) else dataset
+        if request.once and getattr(dataset, "_gives_batches", False):
+            dataset = self._each_sample_once(dataset)
         length = sources.require_samples(f"{request.mode}_data", dataset)
+        if request.once and visits:
+            visits = min(visits, length)
         shuffle = request.mode == "train" if request.shuffle is None else request.shuffle
         order = Order(self.seed, request.mode, label, request.fit, request.epoch, length, shuffle)
         plan = Plan(self.ops, self.batch_size, request.mode, request.epoch, ds_ids, request.keep)
@@ -230,8 +282,9 @@ class PassOpener:
 
     @contextmanager
     def _looking(self, request: Request) -> Iterator[None]:
-        """Put back what is taken from a one-shot source, and leave no worker behind after an error."""
-        with sources.peeking(self._source(request)):
+        """Leave the source as it was, and no worker behind after an error."""
+        source = self._source(request)
+        with sources.peeking(source), attributes_kept(source):
             try:
                 yield
             except (Exception, KeyboardInterrupt):
@@ -252,9 +305,9 @@ class PassOpener:
         """Load a visit's sample again, with the stream that it had."""
         for name in self._selected(ref.mode, ref.epoch, ""):
             request = Request(ref.mode, ref.epoch, name, ref.fit, peek=True, plain=True, uncached=True)
-            opened = self._open(request)
-            for source in getattr(opened, "passes", [opened]):
-                if isinstance(source, SamplePass) and source.order.ds_id == ref.ds_id:
-                    with self._looking(request):
+            with self._looking(request):
+                opened = self._open(request)
+                for source in getattr(opened, "passes", [opened]):
+                    if isinstance(source, SamplePass) and source.order.ds_id == ref.ds_id:
                         return source.plan, source.reader.visit(ref)
         raise ConfigError(f"There is no dataset to take {ref} from. A loader's batches bypass the ops.")

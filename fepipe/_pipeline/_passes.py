@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -115,8 +115,9 @@ class SamplePass:
         self.stopwatch: Stopwatch | None = None
         self._grouped = getattr(reader.dataset, "_gives_batches", False)
         self._size = 1 if self._grouped else plan.batch_size or 1
-        one_pass = steps is None or (steps == math.ceil(visits / self._size) and not plan.batch.drop_last)
-        self._visits = visits if one_pass or steps is None else steps * self._size
+        self._replaces = not request.once
+        one_pass = steps is None or (steps == math.ceil(visits / self._size) and not plan.drops_last)
+        self.visits = visits if one_pass or steps is None else steps * self._size
         self._most_steps = min(steps or math.inf, limit or math.inf)
         self._runs_code = bool(plan.on_batches or plan.batch.collate_fn)
         self._whole_steps: int | None = None
@@ -125,15 +126,15 @@ class SamplePass:
             self.order.spread = spread = Spread(
                 request.share,
                 self._size,
-                min(self._visits, self.steps() * self._size) if plan.batch.drop_last else self._visits,
+                min(self.visits, self.steps() * self._size) if plan.drops_last else self.visits,
             )
-            self._size, self._visits = max(len(spread.rows), 1), spread.own_visits
+            self._size, self.visits = max(len(spread.rows), 1), spread.own_visits
 
     def steps(self) -> int:
         if self._whole_steps is not None:
             return self._whole_steps
-        batches = self._visits / self._size
-        return int(min(batches // 1 if self.plan.batch.drop_last else math.ceil(batches), self._most_steps))
+        batches = self.visits / self._size
+        return int(min(batches // 1 if self.plan.drops_last else math.ceil(batches), self._most_steps))
 
     def knows_steps(self) -> bool:
         # A generator's first batch would be lost if it were made for a loop that never comes.
@@ -160,8 +161,10 @@ class SamplePass:
 
     def deliveries(self, cursor: Any = None) -> Deliveries:
         if isinstance(cursor, Mapping):
-            cursor = [min(cursor["steps"] * self._size, self._visits), self._visits, cursor["steps"], cursor["steps"]]
-        progress = _Progress(0, self._visits) if cursor is None else _Progress(*cursor)
+            cursor = [min(cursor["steps"] * self._size, self.visits), self.visits, cursor["steps"], cursor["steps"]]
+        progress = _Progress(0, self.visits) if cursor is None else _Progress(*cursor)
+        if not self._replaces:
+            progress.end = self.visits
         feed = Feed(self.reader, self._dispatch(self.reader.job, self.reader.ref), progress.position, self._size)
         try:
             yield from self._deliver(feed, progress)
@@ -184,7 +187,7 @@ class SamplePass:
             if buffer.count < self._size:
                 self._fill(buffer, drops, feed, progress)
             count = buffer.first_group() if self._grouped and buffer.count else min(buffer.count, self._size)
-            if not count or (count < self._size and self.plan.batch.drop_last and not self._grouped):
+            if not count or (count < self._size and self.plan.drops_last and not self._grouped):
                 self._settle(drops, progress, math.inf)
                 return
             columns = buffer.pop(count)
@@ -194,7 +197,7 @@ class SamplePass:
             delivery = self._batch(columns, progress.batches, self.stopwatch)
             progress.batches += 1
             if isinstance(delivery, FilteredData):
-                progress.end += delivery.replacement * (1 if self._grouped else count)
+                progress.end += (delivery.replacement and self._replaces) * (1 if self._grouped else count)
                 self._require_survivors(progress.position - last_delivered)
                 continue
             self._request.check_keys(self.keys)
@@ -228,7 +231,7 @@ class SamplePass:
         if not self._runs_code or not self.keys:
             self.keys = chunk.keys or self.keys
         self._sample_keys = chunk.keys
-        drops.extend(chunk.drops)
+        drops.extend(chunk.drops if self._replaces else (replace(drop, replacement=False) for drop in chunk.drops))
         fatal = [drop.position for drop in chunk.drops if drop.is_fatal(self.reader.job.skip_errors)]
         stop = int(np.searchsorted(chunk.columns.get(POSITION, []), fatal[0])) if fatal else None
         buffer.add(chunk.columns if stop is None else {key: column[:stop] for key, column in chunk.columns.items()})
@@ -254,7 +257,7 @@ class SamplePass:
         data = f"The {self.order.mode} data{f' {self.order.ds_id!r}' if self.order.ds_id else ''} gives no batch"
         if self._skips.failures:
             return DataError(f"{data}: its samples fail.{listing(self._skips.failures)}")
-        if progress and not progress.batches and self.plan.batch.drop_last:
+        if progress and not progress.batches and self.plan.drops_last:
             return DataError(f"{data}: drop_last=True, and fewer than {self._size} samples are left. Lower batch_size.")
         return DataError(f"{data}: the ops filter out every sample. Look at each RemoveIf and FilteredData.")
 

@@ -1,7 +1,7 @@
 """The Pipeline class."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -15,8 +15,8 @@ from fepipe._pipeline._batching import run_one
 from fepipe._pipeline._failures import Failure
 from fepipe._pipeline._inspection import Inspection, Inspector
 from fepipe._pipeline._loader import Loader
+from fepipe._pipeline._loader_pass import LoaderPass
 from fepipe._pipeline._opening import PassOpener
-from fepipe._pipeline._other_passes import LoaderPass
 from fepipe._pipeline._request import Request
 from fepipe._pipeline._work import Job
 from fepipe.backends._conversion import TARGET_TYPES, to_tensor
@@ -33,10 +33,11 @@ class Pipeline(PassOpener):
         eval_data: the same, for evaluation after each epoch.
         test_data: the same, for `Estimator.test`.
         batch_size: a number or a Scheduler. With None, the dataset's items are taken to be batches already.
-        ops: NumpyOps and Schedulers of them. A loader's batches bypass them.
+        ops: NumpyOps and Schedulers of them. They cannot run on a loader's batches.
         num_process: 0 runs everything in the calling thread, where `print` and `breakpoint()` work. N uses N worker
             processes. None picks threads or processes. All give the same batches.
-        seed: fixes the order and every random draw. It defaults to that of `enable_deterministic`, or else is chosen.
+        seed: fixes the order and every random draw, but for those of a generator that a loader holds. It defaults to
+            that of `enable_deterministic`, or else is chosen.
         keys: names for the values of a dataset or loader that gives tuples.
         on_error: "raise" stops at a sample that fails. "skip" drops it, and lists it in a warning and in `skipped`.
         max_errors: the most samples to skip in one epoch. The default is a quarter of them, from 10 to 1,000.
@@ -65,7 +66,7 @@ class Pipeline(PassOpener):
         Args:
             ds_id: one of the named datasets. By default, all of them follow one another.
             shuffle: by default, only the training data is shuffled.
-            steps_per_epoch: cut the epoch short, or go round the data again, to give this many batches.
+            steps_per_epoch: cut the epoch short, or in training go round the data again, to give this many batches.
             output_keys: keep only these keys.
         """
         steps = None if steps_per_epoch is None else checks.whole_number("steps_per_epoch", steps_per_epoch)
@@ -196,7 +197,9 @@ class Pipeline(PassOpener):
         checks.flag("verbose", verbose)
         sections = []
         for name in self._selected(mode, epoch, ds_id) if self.data else [ds_id]:
-            opened = self._open(Request(mode, epoch, name)) if self.data else None
+            request = Request(mode, epoch, name, peek=True)
+            with self._looking(request) if self.data else nullcontext():
+                opened = self._open(request) if self.data else None
             for source in getattr(opened, "passes", [opened]):
                 if isinstance(source, LoaderPass):
                     sections.append(f"{mode} {name}".strip() + ": a loader's ready batches bypass the ops.")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fepipe._core.keys import title
+from fepipe._core.keys import runs_in, title
 from fepipe.errors import ConfigError
 from fepipe.ops._runner import HIDDEN, Node, absent_writers, keys_after, keys_needed, resolve
 from fepipe.ops.numpyop._base import is_batched, is_pure
@@ -56,6 +56,9 @@ class Plan:
         if late := _split_at(self.on_batches, Cache, mode)[1]:
             raise ConfigError(f"{title(late)} keeps single samples, so it must come before Batch.")
         self.batch: Batch = batch or Batch()
+        # A Batch that also serves training is not asking for samples to go unscored.
+        is_for_evaluation = mode != "infer" and not runs_in(self.batch, "train")
+        self.drops_last = self.batch.drop_last and (mode == "train" or is_for_evaluation)
         self.batch_size: int | None = self.batch.batch_size or _at_epoch(batch_size, epoch)
         before, self.cache, after = _split_at(self.on_samples, Cache, mode)
         self.cached_nodes = before if self.cache else []

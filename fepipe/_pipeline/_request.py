@@ -12,7 +12,7 @@ class Request:
 
     Attributes:
         fit: how many calls of `fit` came before.
-        steps: shorten or lengthen the pass to this many batches.
+        steps: shorten the pass to this many batches, or in training also lengthen it.
         limit: stop after this many batches, and make nothing beyond them.
         keep: the keys that will be read, or None for all.
         required: keys that the batches must have.
@@ -40,6 +40,11 @@ class Request:
     skip_errors: bool = False
     quiet: bool = False
     share: tuple[int, int] | None = None
+
+    @property
+    def once(self) -> bool:
+        """Whether each sample must come exactly once. Only training repeats or drops some to fill batches."""
+        return self.mode != "train"
 
     def check_keys(self, present: Collection[str]) -> None:
         for key in self.required:

@@ -1,5 +1,6 @@
 """A dataset whose items are whole batches, mixed from several datasets."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from fepipe._core import checks
 from fepipe._core.blame import quoted
 from fepipe._core.draws import Draws, permutation, stream_of, substreams
 from fepipe.datasets._base import Part
-from fepipe.datasets._wrappers import Wrapper, visit
+from fepipe.datasets._wrappers import CombinedDataset, Wrapper, visit
 from fepipe.errors import ConfigError, DataError
 
 
@@ -20,12 +21,16 @@ class BatchDataset(Wrapper):
     Datasets with the same keys are mixed; those with no key in common are merged sample by sample. An epoch lasts
     until the slowest dataset has been gone through, and the others cycle, shuffled anew each time.
 
+    Outside training, mixed datasets give each sample once, so the shares hold only while all of them last. Merged ones
+    go once through the longest.
+
     Args:
         num_samples: how many samples each dataset gives to a batch. With `probability`, the size of the batch.
         probability: each dataset's chance to fill a place in the batch.
     """
 
     _gives_batches = True
+    _once = False
 
     def __init__(
         self, datasets: Sequence[Any], num_samples: int | Sequence[int], probability: Sequence[float] | None = None
@@ -66,16 +71,23 @@ class BatchDataset(Wrapper):
             raise DataError(f"The members of a BatchDataset need the same keys or none in common, but {found}.")
         return True
 
+    def _shares(self) -> Sequence[float]:
+        """Return how many samples each member gives to a batch, on average."""
+        return [chance * self.num_samples[0] for chance in self.probability] if self.probability else self.num_samples
+
     def __len__(self) -> int:
-        shares = [chance * self.num_samples[0] for chance in self.probability] if self.probability else self.num_samples
-        pairs = zip(self.datasets, shares, strict=True)
+        if self._once and not self._merges:
+            return math.ceil(sum(map(len, self.datasets)) / sum(self.num_samples))
+        pairs = zip(self.datasets, self._shares(), strict=True)
         return max(math.ceil(round(len(member) / share, 6)) for member, share in pairs if share)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": {}}
 
     def _load(self, index: int, stream: int) -> Any:
-        if self.probability is None:
+        if self._once:
+            starts, ends = self._cached("used", self._usage_once, 0, len(self))[index : index + 2].tolist()
+        elif self.probability is None:
             starts, ends = np.outer([index, index + 1], self.num_samples).tolist()
         else:
             starts, ends = self._cached("used", self._draw_usage, stream, len(self))[index : index + 2].tolist()
@@ -98,6 +110,17 @@ class BatchDataset(Wrapper):
         counts = np.stack([(sources == place).sum(axis=1) for place in range(len(self.datasets))], axis=1)
         return np.pad(counts.cumsum(axis=0), [(1, 0), (0, 0)])
 
+    def _usage_once(self, _: int, length: int) -> np.ndarray:
+        """Return the same for a pass in which no member starts again."""
+        sizes, ends = list(map(len, self.datasets)), np.arange(length + 1)
+        if self._merges:
+            return np.minimum(np.outer(ends, self.num_samples), max(sizes))
+        # Each member's samples fall due at the pace of its share, and batches take them in that order.
+        due = [(np.arange(size) + 0.5) / (share or 1e-9) for size, share in zip(sizes, self._shares(), strict=True)]
+        members = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(np.concatenate(due), kind="stable")]
+        places = (np.flatnonzero(members == place) for place in range(len(sizes)))
+        return np.stack([np.searchsorted(own, ends * sum(self.num_samples)) for own in places], axis=1)
+
     def _sample(self, place: int, turn: int, stream: int) -> Any:
         member = self.datasets[place]
         lap, index = divmod(turn, len(member))
@@ -117,3 +140,13 @@ class BatchDataset(Wrapper):
 
     def _settings(self) -> Any:
         return self.num_samples, self.probability
+
+
+def each_sample_once(dataset: Any) -> Any:
+    """Return a dataset of whole batches as it is read outside training."""
+    if type(dataset) is CombinedDataset:
+        return CombinedDataset(list(map(each_sample_once, dataset.datasets)))
+    if isinstance(dataset, BatchDataset):
+        dataset = copy.copy(dataset)
+        dataset._once = True
+    return dataset

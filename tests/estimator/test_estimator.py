@@ -309,8 +309,8 @@ class TestPredict:
 
     def test_what_would_be_passed_over_is_named(self):
         run, ready = estimator(ops=[numpyop.Minmax("x", "x")]), [{"x": blobs(3)["x"]}]
-        with pytest.warns(FepipeWarning, match=r"ready batches, which bypass the Pipeline's ops: Minmax\(x -> x\)"):
-            assert len(next(run.predict(iter(ready)))["p"]) == 3
+        with pytest.raises(ConfigError, match=r"ready batches would bypass Minmax.*mode='!infer'"):
+            next(run.predict(iter(ready)))
         with pytest.raises(ConfigError, match=r"as in predict\({'x': array}\)"):
             run.predict(ready[0]["x"])
         with pytest.raises(ConfigError, match="batch_size would do nothing"):

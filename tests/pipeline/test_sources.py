@@ -177,11 +177,9 @@ def test_torch_datasets_and_loaders():
     assert bits(plain.get_results()) == expected
     assert column(epoch(plain, steps_per_epoch=5)) == [0, 1, 2, 3, 4, 0, 1, 2, 3]
     assert [len(plain("train", steps_per_epoch=steps)) for steps in (None, 2, 5)] == [3, 2, 5]
-    for generator in (None, torch.Generator()):
-        pipeline = fe.Pipeline(DataLoader(Logged(), 4, shuffle=True, generator=generator), seed=0)
-        before = (generator or torch.default_generator).get_state()
-        assert bits(epoch(pipeline)) == bits(epoch(pipeline)) != bits(epoch(pipeline, epoch=2))
-        assert torch.equal((generator or torch.default_generator).get_state(), before)
+    pipeline, before = fe.Pipeline(DataLoader(Logged(), 4, shuffle=True), seed=0), torch.get_rng_state()
+    assert bits(epoch(pipeline)) == bits(epoch(pipeline)) != bits(epoch(pipeline, epoch=2))
+    assert torch.equal(torch.get_rng_state(), before)
     with pytest.raises(ConfigError, match="DataLoader gives ready batches"):
         fe.Pipeline(DataLoader(tensors), batch_size=2)
 

@@ -104,7 +104,7 @@ def _moved_without_mask(probe: Probe, masks: list[str]) -> Iterator[Finding]:
 def every_sample_is_evaluated(probe: Probe) -> Iterator[Finding]:
     source = sample_pass(probe, "eval")
     size, length = source.plan.batch_size, source.order.length
-    if source.plan.batch.drop_last and size and length % size:
+    if source.plan.drops_last and size and length % size:
         evidence = f"drop_last leaves the last {length % size} of {length:,} evaluation samples out of every metric."
-        fix = "Give that Batch mode='train'."
+        fix = "Leave drop_last out of that Batch."
         yield found("samples-dropped", evidence, lone_node(source.plan.batch), fix=fix, level="warning")

@@ -25,7 +25,7 @@ class RemoveIf(NumpyOp):
     """Drop the sample when `fn(*inputs)` is true. After `Batch`, `fn` gets the batch and drops all of it.
 
     Args:
-        replacement: draw further samples, so that the epoch keeps its length. Some are then seen twice.
+        replacement: in training, draw further samples, so that the epoch keeps its length. Other modes repeat none.
     """
 
     def __init__(
@@ -64,7 +64,8 @@ class Batch(NumpyOp):
 
     Args:
         batch_size: overrides the Pipeline's.
-        drop_last: leave out a last batch that is not full.
+        drop_last: leave out a last training batch that is not full. It holds in eval or test mode only for a Batch
+            whose `mode` leaves training out.
         pad_value: pad arrays at the end of each axis, to the largest size in the batch.
         collate_fn: turns a list of samples into one dict, in place of stacking.
     """

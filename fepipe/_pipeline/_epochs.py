@@ -1,0 +1,71 @@
+"""Tell a user's samplers and datasets which epoch begins, and undo what a look does to them."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import add_context
+from fepipe._core.generators import generators_kept, private_generators, seed_generators
+from fepipe._core.values import is_from
+from fepipe._pipeline._sources import is_loader
+
+SAMPLERS = ("sampler", "batch_sampler")
+DATASETS = ("dataset", "datasets")
+
+
+def parts(source: Any, names: Iterable[str] = (*SAMPLERS, *DATASETS)) -> list[Any]:
+    """List a source and what it holds under these names, however deep, the outermost first."""
+    found = {id(source): source}
+    waiting = [source]
+    for part in waiting:
+        for name in names:
+            held = getattr(part, "__dict__", {}).get(name)
+            for inner in held if name == "datasets" and isinstance(held, list | tuple) else [held]:
+                if inner is not None and id(inner) not in found:
+                    found[id(inner)] = inner
+                    waiting.append(inner)
+    return waiting
+
+
+def takes_epochs(part: Any) -> bool:
+    return callable(getattr(part, "set_epoch", None))
+
+
+def set_epoch(source: Any, number: int) -> None:
+    """Call every `set_epoch`. The outermost has the last word, since it may hand on a number of its own."""
+    for part in filter(takes_epochs, reversed(parts(source))):
+        try:
+            part.set_epoch(number)
+        except Exception as error:
+            add_context(error, f"Raised in set_epoch({number}) of {type(part).__name__}.")
+            raise
+
+
+def tell_dataset(dataset: Any, epoch: int, stream: int) -> None:
+    """Give a dataset of samples its epoch, counted from 0, with draws that can be replayed."""
+    if any(map(takes_epochs, parts(dataset))):
+        private = private_generators(dataset)
+        with generators_kept(private):
+            seed_generators(stream, private)
+            set_epoch(dataset, epoch - 1)
+
+
+@contextmanager
+def attributes_kept(source: Any) -> Iterator[None]:
+    """Put back the attributes of whatever is told the epoch or is iterated, such as a count of its rounds."""
+    iterated = is_loader(source) and not isinstance(source, Iterator) and not is_from("tensorflow", source)
+    changing = (part for part in parts(source) if takes_epochs(part) or (iterated and isinstance(part, Iterable)))
+    saved = [(vars(part), dict(vars(part))) for part in changing if hasattr(part, "__dict__")]
+    for sampler in parts(source, SAMPLERS)[1:] if iterated else ():
+        # It may shuffle its indices in place.
+        held = getattr(sampler, "__dict__", {})
+        held |= {name: copy.copy(value) for name, value in held.items() if type(value) in (list, np.ndarray)}
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            attributes.clear()
+            attributes.update(before)

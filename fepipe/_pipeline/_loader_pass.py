@@ -1,0 +1,216 @@
+"""A pass over another library's loader, which gives the batches that it gives in a plain loop."""
+
+import copy
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.blame import counted, warn
+from fepipe._core.generators import DrawsApart, Generators, generators_kept, private_generators
+from fepipe._core.values import batch_length, is_a, map_leaves
+from fepipe._pipeline._epochs import DATASETS, SAMPLERS, parts, set_epoch, takes_epochs
+from fepipe._pipeline._passes import Deliveries
+from fepipe._pipeline._request import Request
+from fepipe._pipeline._sources import as_sample, is_loader
+from fepipe._pipeline._visits import Delivery, Order
+from fepipe.errors import DataError
+from fepipe.ops._observing import Stopwatch
+from fepipe.ops.numpyop._base import snapshot
+from fepipe.ops.numpyop._collate import as_array
+
+_END = object()
+
+
+def _to_numpy(value: Any) -> Any:
+    if type(value).__name__ == "RaggedTensor":
+        raise DataError("A RaggedTensor cannot go into a batch. Use padded_batch, or call .to_tensor() on it.")
+    if isinstance(value, str | int | float) or (array := as_array(value)) is None:
+        if not hasattr(value, "numpy"):
+            return value.tolist() if isinstance(value, np.ndarray) else value
+        return map_leaves(lambda text: text.decode(errors="surrogateescape"), np.asarray(value.numpy()).tolist())
+    return array if array.flags.writeable else array.copy()
+
+
+def generators_of(loader: Any) -> Generators:
+    """Find the generators of a loader, its samplers and its datasets. An iterator cannot go back, so it has none."""
+    if isinstance(loader, Iterator):
+        return []
+    found = (entry for part in parts(loader) for entry in private_generators(part, depth=2))
+    return list({id(entry[0]): entry for entry in found}.values())
+
+
+def is_shared_out(source: Any) -> bool:
+    """Tell whether a loader gives each rank its own samples."""
+    return is_loader(source) and any(hasattr(sampler, "num_replicas") for sampler in parts(source, SAMPLERS)[1:])
+
+
+def _changed(original: Any, **attributes: Any) -> Any:
+    changed = copy.copy(original)
+    vars(changed).update(attributes)  # A DataLoader refuses to have them set.
+    return changed
+
+
+class _Unpadded:
+    """A DistributedSampler without the repeats with which it gives all ranks as many samples. They come last."""
+
+    def __init__(self, padded: Any) -> None:
+        self._padded = padded
+
+    def __len__(self) -> int:
+        padded = self._padded
+        return min(len(padded), len(range(padded.rank, len(padded.dataset), padded.num_replicas)))
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._padded, len(self))
+
+
+def _without_padding(loader: Any) -> Any:
+    """Change only torch's own samplers, since another's repeats may be anywhere, or be meant."""
+
+    def iterates_as(part: Any, name: str) -> bool:
+        return getattr(getattr(part, "__iter__", None), "__qualname__", "") == f"{name}.__iter__"
+
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None and iterates_as(getattr(loader, "sampler", None), "DistributedSampler"):
+        return _changed(loader, sampler=_Unpadded(loader.sampler))
+    if iterates_as(batches, "BatchSampler") and iterates_as(sampler := batches.sampler, "DistributedSampler"):  # type: ignore[union-attr]
+        return _changed(loader, batch_sampler=_changed(batches, sampler=_Unpadded(sampler)))
+    return loader
+
+
+@dataclass
+class LoaderMemory:
+    """What lasts from one pass over a loader to the next.
+
+    Attributes:
+        peeked: batches that were taken from a one-shot iterator to be looked at, and are still owed.
+        has_workers: its persistent workers have been started.
+        unpadded: the loader as one of several ranks evaluates it.
+    """
+
+    peeked: deque[Any] = field(default_factory=deque)
+    has_workers: bool = False
+    unpadded: Any = None
+
+
+class LoaderPass:
+    """Ready batches from a DataLoader, a tf.data.Dataset or any iterable.
+
+    The global generators, from which a DataLoader shuffles and seeds its workers, follow the Pipeline's seed. Those
+    that the loader holds run on as in any loop.
+    """
+
+    def __init__(
+        self, loader: Any, order: Order, names: Sequence[str] | None, request: Request, memory: LoaderMemory
+    ) -> None:
+        self.order, self._names, self._request, self._memory = order, names, request, memory
+        self._most_steps = min(filter(None, (request.steps, request.limit)), default=None)
+        self._is_own_share = request.once and request.share is not None and not request.peek
+        self._loader = self._as_it_is_read(loader)
+        self.keys: list[str] = []
+        self.stopwatch: Stopwatch | None = None
+        self._first_round = (request.epoch - 1) * self._rounds_an_epoch()
+        # The length may depend on the epoch, and is asked for before the first batch.
+        self._begun: DrawsApart | None = self._begin()
+
+    def _as_it_is_read(self, loader: Any) -> Any:
+        request, memory = self._request, self._memory
+        if request.once and not request.peek:
+            self._report_dropped_samples(loader)
+        if self._is_own_share:
+            loader = memory.unpadded = _without_padding(loader) if memory.unpadded is None else memory.unpadded
+        if not getattr(loader, "persistent_workers", False):
+            return loader
+        # A look must not move such workers on, and their copies of a dataset would never hear of a new epoch.
+        if request.peek or (not request.once and any(map(takes_epochs, parts(loader, DATASETS)[1:]))):
+            return _changed(loader, persistent_workers=False)
+        if not memory.has_workers and (request.fit or request.epoch > 1) and request.mode in ("train", "eval"):
+            # Starting them takes a draw, which an unbroken run made in its first epoch.
+            with generators_kept(generators_of(loader)):
+                iter(loader)
+        memory.has_workers = True
+        return loader
+
+    def _report_dropped_samples(self, loader: Any) -> None:
+        if is_a(loader, "torch", "DataLoader") and loader.drop_last and not self._most_steps:
+            with suppress(TypeError):  # A stream has no length.
+                if left := len(loader.sampler) % loader.batch_size:
+                    samples = counted(left, "sample")
+                    warn(f"The {self.order.mode} DataLoader has drop_last=True, and leaves {samples} out.")
+
+    def _length(self) -> int | None:
+        try:
+            return len(self._loader)
+        except TypeError:
+            return None
+
+    def _rounds_an_epoch(self) -> int:
+        steps = self._request.steps
+        return math.ceil(steps / (self._length() or steps)) if steps else 1
+
+    def steps(self) -> int | None:
+        length = None if self._request.steps else self._length()
+        return self._most_steps if length is None else min(length, self._most_steps or length)
+
+    def knows_steps(self) -> bool:
+        return True
+
+    def _begin(self) -> DrawsApart:
+        draws = DrawsApart(self.order.stream("batch", 0), generators_of(self._loader) if self._request.peek else [])
+        if self._request.mode == "train":
+            with draws.drawing():
+                set_epoch(self._loader, self._first_round)
+        return draws
+
+    def _items(self) -> Iterator[Any]:
+        peeked = self._memory.peeked
+        if not isinstance(self._loader, Iterator):
+            # With a number of steps, go round again for as long as a round gives anything.
+            rounds = itertools.count(self._first_round + 1)
+            while (first := next(items := iter(self._loader), _END)) is not _END:
+                yield first
+                yield from items
+                if not self._request.steps:
+                    return
+                set_epoch(self._loader, next(rounds))
+        elif self._request.peek:
+            yield from map_leaves(snapshot, list(peeked))
+            for item in self._loader:
+                peeked.append(map_leaves(snapshot, item))
+                yield item
+        else:
+            while peeked:
+                yield peeked.popleft()
+            # `yield from` would close the user's generator at the end of a shortened epoch.
+            for item in self._loader:
+                yield item
+
+    def deliveries(self, cursor: Any = None) -> Deliveries:
+        cursor = cursor["steps"] if isinstance(cursor, Mapping) else cursor
+        draws, self._begun = self._begun or self._begin(), None
+        items, position, keep = self._items(), 0, self._request.keep
+        for number in itertools.islice(itertools.count(), self._most_steps):
+            with draws.drawing():
+                item = next(items, _END)
+            if item is _END:
+                break
+            batch = as_sample(item, self._names, self._loader)
+            self.keys = list(batch)
+            self._request.check_keys(batch)
+            data = {k: map_leaves(_to_numpy, v) for k, v in batch.items() if keep is None or k in keep}
+            size = batch_length(data)
+            position += size
+            if number >= (cursor or 0):
+                yield Delivery(data, size, number + 1, self, number, range(position - size, position))
+        if not position and not self._is_own_share:
+            spent = " It can be read only once; pass something that can be iterated again, or set steps per epoch."
+            raise DataError(
+                f"The {self.order.mode} data is empty: this {type(self._loader).__name__} gave no batch in epoch "
+                f"{self.order.epoch}.{spent if isinstance(self._loader, Iterator) else ''}"
+            )

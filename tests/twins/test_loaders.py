@@ -1,0 +1,212 @@
+"""A user's DataLoader gives under fepipe the batches and the weights that it gives in a plain torch loop."""
+
+import gc
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+)
+
+import fepipe as fe
+from fepipe.datasets import CombinedDataset
+from fepipe.ops.tensorop import MeanSquaredError, ModelOp, UpdateOp
+from fepipe.traces import RestoreWizard, Trace
+
+EPOCHS, LENGTH = 3, 12
+ROWS = [{"id": id, "x": np.float32([id / 6, 1]), "y": np.float32([id % 3])} for id in range(LENGTH)]
+
+
+def seeded():
+    return torch.Generator().manual_seed(7)
+
+
+class Sampler:
+    def __len__(self):
+        return LENGTH
+
+
+class Buckets:
+    """Batches whose size, and so whose number, depends on the epoch."""
+
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        order = np.random.default_rng(epoch).permutation(LENGTH).tolist()
+        self.batches = [order[start : start + 2 + epoch] for start in range(0, LENGTH, 2 + epoch)]
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class ReseedsItsGenerator(Sampler):
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def set_epoch(self, epoch):
+        self.generator.manual_seed(epoch)
+
+    def __iter__(self):
+        return (int(torch.randint(LENGTH, (), generator=self.generator)) for _ in range(LENGTH))
+
+
+class SeedsNumpy(Sampler):
+    def set_epoch(self, epoch):
+        np.random.seed(epoch)
+
+    def __iter__(self):
+        return (np.random.randint(LENGTH) for _ in range(LENGTH))
+
+
+class ShufflesInPlace(Sampler):
+    def __init__(self):
+        self.order, self.rounds = list(range(LENGTH)), 0
+
+    def __iter__(self):
+        self.rounds += 1
+        random.Random(self.rounds).shuffle(self.order)
+        return iter(self.order)
+
+
+class Curriculum:
+    """Its samples change with the epoch."""
+
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        return ROWS[(index + 5 * self.epoch) % LENGTH] | {"epoch": self.epoch}
+
+
+class Stream(Curriculum, IterableDataset):
+    def __iter__(self):
+        return (self[index] for index in range(LENGTH))
+
+
+def distributed():
+    return DistributedSampler(ROWS, num_replicas=1, rank=0)
+
+
+def sampled_by(sampler):
+    return DataLoader(ROWS, 4, sampler=sampler), sampler
+
+
+# Each gives a loader, and what a plain loop calls `set_epoch` on.
+LOADERS = {
+    "DistributedSampler": lambda: sampled_by(distributed()),
+    "inside a BatchSampler": lambda: (DataLoader(ROWS, batch_sampler=BatchSampler(s := distributed(), 5, False)), s),
+    "batch sampler": lambda: (DataLoader(ROWS, batch_sampler=(s := Buckets())), s),
+    "reseeded generator": lambda: sampled_by(ReseedsItsGenerator()),
+    "seeded NumPy": lambda: sampled_by(SeedsNumpy()),
+    "nested dataset": lambda: (DataLoader(ConcatDataset([Subset(d := Curriculum(), range(10))]), 4), d),
+    "stream": lambda: (DataLoader(d := Stream(), 4), d),
+    "own generator": lambda: (DataLoader(ROWS, 4, shuffle=True, generator=seeded()), None),
+    "weighted": lambda: (sampled_by(WeightedRandomSampler(range(1, LENGTH + 1), LENGTH, generator=seeded()))[0], None),
+    "persistent workers": lambda: (
+        DataLoader(ROWS, 4, shuffle=True, generator=seeded(), num_workers=1, persistent_workers=True),
+        None,
+    ),
+}
+COUNTS_ITS_ROUNDS = {"counts its rounds": lambda: (sampled_by(ShufflesInPlace())[0], None)}
+
+
+def new_model():
+    torch.manual_seed(0)
+    return torch.nn.Linear(2, 1)
+
+
+def plain_loop(loader, told, rounds=EPOCHS):
+    model, batches = new_model(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for epoch in range(rounds):
+        if told is not None:
+            told.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(batch["x"]), batch["y"]).backward()
+            optimizer.step()
+            batches.append(batch["id"].tolist())
+    return batches, model.weight.detach().numpy()
+
+
+class KilledError(Exception):
+    pass
+
+
+class Seen(Trace):
+    def __init__(self, batches, dies_at=None):
+        super().__init__(inputs="id", mode="train")
+        self.batches, self.dies_at = batches, dies_at
+
+    def on_batch_end(self, data):
+        if self.system.global_step == self.dies_at:
+            raise KilledError
+        self.batches[self.system.global_step - 1 :] = [data["id"].tolist()]
+
+
+def fit(loader, traces, steps=None):
+    model = fe.build(new_model, lambda parameters: torch.optim.SGD(parameters, 0.05), device="cpu")
+    network = fe.Network([ModelOp(model, "x", "p"), MeanSquaredError(("p", "y"), "mse"), UpdateOp(model, "mse")])
+    fe.Estimator(fe.Pipeline(loader, seed=1), network, EPOCHS, steps, traces=traces, log_steps=None).fit()
+    return model.weight.detach().numpy()
+
+
+@pytest.mark.parametrize("make", (LOADERS | COUNTS_ITS_ROUNDS).values(), ids=LOADERS | COUNTS_ITS_ROUNDS)
+def test_fit_equals_a_plain_loop(make):
+    expected, expected_weights = plain_loop(*make())
+    weights = fit(make()[0], [Seen(batches := [])])
+    assert batches == expected
+    np.testing.assert_allclose(weights, expected_weights, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*has persistent_workers")
+@pytest.mark.parametrize("saved_at", ["an epoch's end", "a step"])
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+def test_a_resumed_fit_equals_a_plain_loop(make, saved_at, tmp_path):
+    expected, expected_weights = plain_loop(*make())
+    batches, options = [], {"every_steps": 1} if saved_at == "a step" else {}
+    with pytest.raises(KilledError):
+        fit(make()[0], [Seen(batches, len(expected) - 1), RestoreWizard(tmp_path, **options)])
+    gc.collect()  # The first loader's workers end, as they would with their process.
+    weights = fit(make()[0], [Seen(batches), RestoreWizard(tmp_path, **options)])
+    assert batches == expected
+    np.testing.assert_allclose(weights, expected_weights, rtol=1e-5)
+
+
+def test_each_round_of_a_lengthened_epoch_is_a_new_one_to_the_sampler():
+    fit(sampled_by(distributed())[0], [Seen(batches := [])], steps=6)
+    assert batches == plain_loop(*sampled_by(distributed()), rounds=2 * EPOCHS)[0]
+
+
+def test_a_datasets_epoch_reaches_persistent_workers():
+    fit(DataLoader(Stream(), 4, num_workers=1, persistent_workers=True), [Seen(batches := [])])
+    assert batches == plain_loop(*LOADERS["stream"]())[0]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_dataset_without_a_loader_is_told_the_epoch_and_a_look_puts_it_back(workers):
+    (data := Curriculum()).set_epoch(0)
+    pipeline = fe.Pipeline(CombinedDataset([data]), batch_size=LENGTH, num_process=workers)
+    for epoch in (1, 3):
+        with pipeline("train", epoch) as loader:
+            assert pipeline.inspect(0, epoch=9, verbose=False).stages[0].values["epoch"] == 8
+            pipeline.explain(epoch=9, verbose=False)
+            assert set(next(iter(loader))["epoch"]) == {epoch - 1}
+    pipeline.close()
