@@ -1,7 +1,9 @@
 """Paths: read one as an argument, replace its file whole or not at all, and find the cache and libraries' code."""
 
 import os
+import re
 import site
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +16,17 @@ PathLike = str | os.PathLike[str]
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _LIBRARY_FOLDERS = (PACKAGE_FOLDER, "<frozen", *(folder + os.sep for folder in _INSTALLED))
+_ANOTHER_ENVIRONMENT = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+FRAMEWORKS = ("torch", "tensorflow", "keras", "numpy")
 
 
 def is_library_file(path: str | None) -> bool:
     """Tell whether source belongs to Python, fepipe or an installed package, rather than to the user."""
-    return not path or path.startswith(_LIBRARY_FOLDERS)
+    if not path or path.startswith(_LIBRARY_FOLDERS) or _ANOTHER_ENVIRONMENT.search(path):
+        return True
+    # A framework may lie anywhere on the import path, as after `pip install --target`.
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in FRAMEWORKS)
+    return any(file and path.startswith(file.removesuffix("__init__.py")) for file in files)
 
 
 def flush_to_disk(path: Path) -> None:

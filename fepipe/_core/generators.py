@@ -1,17 +1,24 @@
 """Make users' code repeat that draws from ordinary generators: find them, seed them, and put them back."""
 
+import itertools
 import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from inspect import ismemberdescriptor
 from typing import Any
 
 import numpy as np
 
-from fepipe._core.users_code import reachable_from
+from fepipe._core.blame import warn
+from fepipe._core.users_code import LONGEST_FOLLOWED, reachable_from, reachable_within
+
+_PLAIN = frozenset((str, bytes, int, float, bool, type(None), np.ndarray))
+_MOST_SEEDED = 1000
 
 
 class _Visit(threading.local):
@@ -79,22 +86,36 @@ def _access(value: Any) -> _Access | None:
     return _OF_FRAMEWORKS.get((str(type(value).__module__).partition(".")[0], type(value).__name__))
 
 
+def _of_a_long_container(items: Collection[Any], depth: int) -> list[Any]:
+    """Look into a spread of the items and one of each type, and then follow all of the types that held a generator."""
+    spread = itertools.islice(items, 0, None, -(-len(items) // LONGEST_FOLLOWED))
+    tried = [*spread, *dict(zip(map(type, items), items, strict=True)).values()]
+    kinds = {type(item) for item in tried if any(map(_access, reachable_within(item, depth, _parts)))}
+    return [item for item in items if type(item) in kinds] if kinds else []
+
+
+def _parts(value: Any, depth: int) -> list[Any]:
+    if type(value) in _PLAIN or _access(value) or str(getattr(value, "__module__", "")).startswith("fepipe._core"):
+        return []
+    if isinstance(value, list | tuple | dict | deque):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(items) <= LONGEST_FOLLOWED else _of_a_long_container(items, depth)
+    bases = [vars(base) for base in type(value).__mro__ if base.__module__ != "builtins"]
+    slots = (part for base in bases if "__slots__" in base for part in base.values() if ismemberdescriptor(part))
+    # An installed class is not searched like the user's, but it may hold a generator itself.
+    shared = (part for base in bases for part in base.values() if not callable(part) and _access(part))
+    return [*reachable_from(value), *shared, *(getattr(value, slot.__name__, None) for slot in slots)]
+
+
 def private_generators(owner: Any, depth: int = 5) -> Generators:
     """Find the generators that an op or dataset made for itself."""
-    found: Generators = []
-    seen: dict[int, Any] = {}
-    level = [owner]
-    for _ in range(depth + 1):
-        following = []
-        for value in level:
-            if id(value) in seen or str(getattr(value, "__module__", "")).startswith("fepipe._core"):
-                continue
-            seen[id(value)] = value
-            if access := _access(value):
-                found.append((value, access))
-            else:
-                following += reachable_from(value)
-        level = following
+    found = [(value, access) for value in reachable_within(owner, depth, _parts) if (access := _access(value))]
+    if len(found) > _MOST_SEEDED:
+        warn(
+            f"{type(owner).__name__} holds {len(found):,} random generators, too many to seed for every sample, so its "
+            "draws cannot be replayed and depend on the workers. One generator gives each sample its own draws too."
+        )
+        return []
     return found
 
 

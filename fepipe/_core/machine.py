@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,15 @@ def usable_cores(root: Path = _CGROUP) -> int:
 
 
 def free_memory(root: Path = _CGROUP) -> int:
-    """Return how many more bytes can be taken, or 2 GiB where the system does not tell."""
+    """Return how many more bytes can be taken."""
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.virtual_memory().available)
     try:
         free = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-    except (OSError, IndexError):
-        free = 2 * 2**30
+    except (OSError, IndexError):  # A sandbox may hide the file.
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [_numbers(group / "memory.max", group / "memory.current") for group in _control_groups(root)]
     limits.append(_numbers(root / "memory/memory.limit_in_bytes", root / "memory/memory.usage_in_bytes"))
     # Usage counts the page cache, which gives way, so at least a quarter of a limit is taken to be free.

@@ -3,9 +3,16 @@
 import functools
 import sys
 import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fepipe._core.files import is_library_file
+from fepipe._core.files import FRAMEWORKS, is_library_file
+
+LONGEST_FOLLOWED = 64
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
 
 
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
@@ -17,14 +24,30 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
 
 
 def users_classes(cls: type) -> list[type]:
-    """List those of a class and its bases that are not from a library."""
+    """List those of a class and its bases that are not from a library.
+
+    A package that derives from fepipe's classes is the user's too, so that an op is the same once it is installed.
+    """
+    own = {"__main__"}
+    if any(_package(base.__module__) == "fepipe" for base in cls.__mro__):
+        heirs = (base for base in cls.__mro__ if any(_package(part.__module__) == "fepipe" for part in base.__mro__))
+        own |= {_package(heir.__module__) for heir in heirs} - {"fepipe"}
     # In a worker, a class that came by value has no module.
     modules = ((base, sys.modules.get(base.__module__)) for base in cls.__mro__)
     return [
         base
         for base, module in modules
-        if module is None or base.__module__ == "__main__" or not is_library_file(getattr(module, "__file__", None))
+        if module is None or _package(base.__module__) in own or not is_library_file(getattr(module, "__file__", None))
     ]
+
+
+def _belongs_with(function: types.FunctionType, module: types.ModuleType) -> bool:
+    """Tell whether a module is the user's, or another part of the installed package that the function is from."""
+    package = _package(vars(module).get("__name__"))
+    is_shared = package in ("fepipe", *FRAMEWORKS) or package in sys.stdlib_module_names
+    return not is_library_file(vars(module).get("__file__")) or (
+        package == _package(function.__module__) and not is_shared
+    )
 
 
 def reachable_from(value: Any) -> list[Any]:
@@ -34,7 +57,7 @@ def reachable_from(value: Any) -> list[Any]:
         names = _names_in(value.__code__)
         used = [value.__globals__[name] for name in names if name in value.__globals__]
         for module in (*cells, *used):
-            if isinstance(module, types.ModuleType) and not is_library_file(vars(module).get("__file__")):
+            if isinstance(module, types.ModuleType) and _belongs_with(value, module):
                 used += [vars(module)[name] for name in names if name in vars(module)]
         return [*cells, *used, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
@@ -42,9 +65,25 @@ def reachable_from(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value) if len(value) <= 64 else []
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= LONGEST_FOLLOWED else []
     if isinstance(value, type | types.ModuleType):
         return []
     methods = [getattr(type(value), name, None) for name in ("forward", "forward_batch", "__getitem__", "__call__")]
     shared = [part for base in users_classes(type(value)) for _, part in sorted(vars(base).items())]
     return [*getattr(value, "__dict__", {}).values(), *methods, *shared]
+
+
+def reachable_within(
+    owner: Any, depth: int, parts: Callable[[Any, int], Iterable[Any]] = lambda value, _: reachable_from(value)
+) -> Iterator[Any]:
+    """Yield each object within so many steps once, the nearest first. `parts` also gets the number of steps left."""
+    seen: dict[int, Any] = {}
+    level = [owner]
+    for left in range(depth, -1, -1):
+        following: list[Any] = []
+        for value in level:
+            if id(value) not in seen:
+                seen[id(value)] = value
+                yield value
+                following += parts(value, left - 1) if left else ()
+        level = following

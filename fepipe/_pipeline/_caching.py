@@ -1,6 +1,5 @@
 """What a Cache op keeps, and how it knows that a kept sample still holds."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,8 +14,9 @@ from fepipe._core.digest import digest
 from fepipe._core.keys import title
 from fepipe._core.machine import free_memory
 from fepipe._core.values import leaves, may_be_path
+from fepipe._pipeline._file_watch import Stamps, stamp
 from fepipe._pipeline._plan import Plan
-from fepipe._pipeline._sources import ROW
+from fepipe._pipeline._sources import OPENED, ROW
 from fepipe._pipeline._work import Task, positions_of
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import keys_needed, walk
@@ -29,6 +29,10 @@ _ENTRY_OVERHEAD_BYTES = 400
 Sample = dict[str, Any]
 
 
+def _is_current(kept: str | None, opened: Stamps, version: str) -> bool:
+    return kept == version and all(stamp(file) == before for file, before in opened.items())
+
+
 class Shelf:
     """Samples by name, within a budget. Nothing is evicted for a new one: under shuffling, that only loses hits."""
 
@@ -36,6 +40,7 @@ class Shelf:
         self.used = used
         self.budget = used + int(free * _SHARE_OF_FREE_SPACE) if budget is None else budget
         self.is_full = self.has_warned = False
+        self.write_error: OSError | None = None
         self.aliases: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -45,8 +50,8 @@ class Shelf:
         """Return a sample whose name is there, or None after discarding another version of it."""
         raise NotImplementedError
 
-    def put(self, name: str, version: str, sample: Sample) -> bool:
-        """Keep the sample, or tell that there is no room."""
+    def put(self, name: str, version: str, opened: Stamps, sample: Sample) -> bool:
+        """Keep the sample with the files that were read to make it, or tell that there is no room."""
         raise NotImplementedError
 
     def _release(self, size: int) -> None:
@@ -56,22 +61,25 @@ class Shelf:
 class MemoryShelf(Shelf):
     def __init__(self, budget: int | None) -> None:
         super().__init__(0, budget, free_memory())
-        self._samples: dict[str, tuple[str, Sample, int]] = {}
+        self._samples: dict[str, tuple[str, Stamps, Sample, int]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._samples
 
     def get(self, name: str, version: str) -> Sample | None:
-        if self._samples[name][0] != version:
-            self._release(self._samples.pop(name)[2])
-        return self._samples[name][1] if name in self._samples else None
+        kept, opened, sample, size = self._samples[name]
+        if _is_current(kept, opened, version):
+            return sample
+        del self._samples[name]
+        self._release(size)
+        return None
 
-    def put(self, name: str, version: str, sample: Sample) -> bool:
-        size = _ENTRY_OVERHEAD_BYTES + sum(getattr(leaf, "nbytes", 64) for leaf in leaves(sample))
+    def put(self, name: str, version: str, opened: Stamps, sample: Sample) -> bool:
+        size = _ENTRY_OVERHEAD_BYTES * (1 + len(opened)) + sum(getattr(leaf, "nbytes", 64) for leaf in leaves(sample))
         if name not in self._samples and self.used + size <= self.budget:
             # A view would keep the whole batch that it was cut from.
             own = {k: v.copy() if isinstance(v, np.ndarray) and v.base is not None else v for k, v in sample.items()}
-            self._samples[name] = version, own, size
+            self._samples[name] = version, opened, own, size
             self.used += size
         return name in self._samples
 
@@ -95,23 +103,24 @@ class DiskShelf(Shelf):
             entry = store.load(path, "sample")
         except CheckpointError:
             entry = {}
-        if entry.get("version") != version:
-            with suppress(OSError):  # Another run may share the folder.
-                self._release(path.stat().st_size)
-                path.unlink()
-        return entry["sample"] if entry.get("version") == version else None
+        if _is_current(entry.get("version"), entry.get("opened", {}), version):
+            return entry["sample"]
+        with suppress(OSError):  # Another run may share the folder.
+            self._release(path.stat().st_size)
+            path.unlink()
+        return None
 
-    def put(self, name: str, version: str, sample: Sample) -> bool:
+    def put(self, name: str, version: str, opened: Stamps, sample: Sample) -> bool:
         if name in self:
             return True
-        content = store.to_bytes({"version": version, "sample": sample}, "sample")
+        content = store.to_bytes({"version": version, "opened": opened, "sample": sample}, "sample")
         if self.used + len(content) > self.budget:
             return False
         # No flush and no rename: a torn file fails its checksum, and is then made again.
         try:
             (self._folder / f"{name}.sample").write_bytes(content)
-        except OSError:
-            self.budget = self.used
+        except OSError as error:
+            self.budget, self.write_error = self.used, error
             return False
         self.used += len(content)
         return True
@@ -125,7 +134,7 @@ class CacheView:
     """A Cache as one pass uses it.
 
     A sample is named by the values that the cached ops read. Its version covers the ops' code and settings, and
-    the size and change time of its files.
+    the size and change time of the files that it names. Those that the ops find are noted as they run.
     """
 
     def __init__(self, plan: Plan, shelf: Shelf) -> None:
@@ -152,7 +161,7 @@ class CacheView:
         for node in walk(self._nodes):
             if hasattr(node.op, "_files") and all(key in sample for key in node.op.inputs):
                 files += node.op._files([sample[key] for key in node.op.inputs])
-        return f"{self._recipe}{[_stamp(file) for file in dict.fromkeys(files)]}"
+        return f"{self._recipe}{[stamp(file) for file in dict.fromkeys(files)]}"
 
     def look_up(self, task: Task) -> dict[int, tuple[str, str]]:
         """Move the samples that are kept from `task.rows` to `task.ready`. Name, by row, the others that may be."""
@@ -186,27 +195,21 @@ class CacheView:
         for rows in fresh:
             for number, row in enumerate(positions_of(rows, ROW).tolist()):
                 if row in names and not self._shelf.is_full:
-                    self._put(*names[row], {k: c[number] for k, c in rows.columns.items() if k in self._touched})
+                    sample = {key: column[number] for key, column in rows.columns.items() if key in self._touched}
+                    self._put(*names[row], rows.columns[OPENED][number] if OPENED in rows.columns else {}, sample)
 
-    def _put(self, name: str, version: str, sample: Sample) -> None:
+    def _put(self, name: str, version: str, opened: Stamps, sample: Sample) -> None:
         shelf = self._shelf
         try:
-            shelf.is_full = not shelf.put(name, version, sample)
+            shelf.is_full = not shelf.put(name, version, opened, sample)
         except CheckpointError as error:
             add_context(error, f"Raised in {title(self._plan.cache)}. Without a directory, it keeps any value.")
             raise
         if shelf.is_full and not shelf.has_warned:
             shelf.has_warned = True
             remedy = "Raise max_bytes" + ", or give it a directory" * (self._plan.cache.directory is None)
+            remedy = remedy if shelf.write_error is None else f"It cannot write more: {shelf.write_error}"
             warn(
                 f"{title(self._plan.cache)} is full at {shelf.used / 2**20:,.1f} MiB, so the other samples are "
                 f"made anew in each epoch. {remedy}."
             )
-
-
-def _stamp(file: Any) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(file)
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

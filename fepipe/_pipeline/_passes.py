@@ -24,7 +24,7 @@ from fepipe._pipeline._visits import Delivery, Order
 from fepipe._pipeline._work import Chunk, Drop, Job
 from fepipe.errors import DataError
 from fepipe.ops._observing import Observer, Stopwatch
-from fepipe.ops.numpyop._collate import MISSING
+from fepipe.ops.numpyop._collate import MISSING, mixed_scales, scale_of
 from fepipe.ops.numpyop._rows import FilteredData, join
 
 Deliveries = Generator[Delivery, None, None]
@@ -95,6 +95,10 @@ class _Buffer:
         return {key: join([cut.get(key, [MISSING] * len(cut[POSITION])) for cut in cuts]) for key in keys}
 
 
+def _first_sample(delivery: Delivery) -> SampleRef:
+    return delivery.source.order.refs(delivery.positions[:1], delivery.files)[0]
+
+
 class SamplePass:
     """Batches from a dataset of samples. `visits` make one pass, which for an ExtendDataset is not its length."""
 
@@ -112,6 +116,7 @@ class SamplePass:
         self.order: Order = reader.order
         self.keys: list[str] = []
         self._sample_keys: list[str] = []
+        self._first_dtypes: dict[str, tuple[np.dtype, SampleRef]] = {}
         self.stopwatch: Stopwatch | None = None
         self._grouped = getattr(reader.dataset, "_gives_batches", False)
         self._size = 1 if self._grouped else plan.batch_size or 1
@@ -201,6 +206,7 @@ class SamplePass:
                 self._require_survivors(progress.position - last_delivered)
                 continue
             self._request.check_keys(self.keys)
+            self._require_one_scale(delivery)
             progress.steps += 1
             last_delivered = progress.position
             delivery.cursor = [progress.position, progress.end, progress.batches, progress.steps, progress.failures]
@@ -248,6 +254,18 @@ class SamplePass:
                     raise blamed(drop.error, sample)
                 progress.failures += 1
                 self._skips.add(sample, drop.error, progress.failures)
+
+    def _require_one_scale(self, delivery: Delivery) -> None:
+        """What one batch may not mix, two batches may not either, or the batch size would decide."""
+        for key, value in delivery.data.items():
+            if type(value) is np.ndarray and value.ndim > 1 and value.size:
+                if key not in self._first_dtypes:
+                    self._first_dtypes[key] = value.dtype, _first_sample(delivery)
+                dtype, sample = self._first_dtypes[key]
+                if dtype != value.dtype:
+                    first, second = scale_of(dtype), scale_of(value.dtype)
+                    if first and second and first != second:
+                        raise mixed_scales(key, first, str(sample), second, str(_first_sample(delivery)))
 
     def _require_survivors(self, visits_in_vain: int) -> None:
         if visits_in_vain > 2 * self.order.length + 100 * self._size:

@@ -23,6 +23,8 @@ from fepipe.schedule import Scheduler, _items_ever
 POSITION = HIDDEN + "position"
 # A sample's place in its task, which tells apart those of an item that is a whole batch.
 ROW = HIDDEN + "row"
+# The files that the ops before a Cache read for a sample.
+OPENED = HIDDEN + "opened"
 # Every file that a sample names, joined by a character that no path can hold.
 FILE, BETWEEN_FILES = HIDDEN + "file", "\0"
 

@@ -24,6 +24,8 @@ from fepipe._core.hooks import WORKER_SETUP
 Parts = Sequence[bytes | memoryview]
 _ALIGNMENT = 64
 _SMALLEST_SEPARATE_BYTES = 4096
+# macOS refuses a read or write of 2 GiB.
+_LARGEST_CALL_BYTES = 2**30
 # The user's classes that were sent by value, under numbers that mean the same in the parent and its workers.
 _sent_classes: dict[int, type] = {}
 
@@ -161,7 +163,7 @@ def write(descriptor: int, parts: Parts) -> None:
     for offset, part in zip([0, *_offsets(sizes)], [header, *parts], strict=True):
         view = memoryview(part)
         while view:
-            written = os.pwrite(descriptor, view, offset)
+            written = os.pwrite(descriptor, view[:_LARGEST_CALL_BYTES], offset)
             view, offset = view[written:], offset + written
 
 
@@ -178,7 +180,7 @@ def read(descriptor: int, allocate: Callable[[tuple[int, ...], np.dtype], np.nda
         parts.append(allocate((size,), np.dtype(np.uint8)))
         view = parts[-1].data
         while view:
-            count = os.preadv(descriptor, [view], offset)
+            count = os.preadv(descriptor, [view[:_LARGEST_CALL_BYTES]], offset)
             view, offset = view[count:], offset + count
     return pickle.loads(parts[0].data, buffers=parts[1:])
 

@@ -21,8 +21,9 @@ from fepipe._core.generators import (
     seed_generators,
 )
 from fepipe._pipeline import _sources as sources
+from fepipe._pipeline._file_watch import Stamps, files_named_by, files_read, stamp
 from fepipe._pipeline._plan import Recipe, Stage, is_hidden
-from fepipe._pipeline._sources import FILE, POSITION, ROW
+from fepipe._pipeline._sources import FILE, OPENED, POSITION, ROW
 from fepipe.errors import ConfigError, FepipeWarning, MissingKeyError
 from fepipe.ops._observing import Observer, Part, Stopwatch
 from fepipe.ops._runner import Node, run_ops, walk
@@ -34,6 +35,7 @@ from fepipe.ops.numpyop._stack import Fuser, Stack
 # Samples go on to the next stage once they fill this much, so that a batch of large photos is never held whole.
 _PIECE_BYTES = 8 * 2**20
 _DATASET_STREAM = stream_of("dataset")
+_UNWATCHED = nullcontext()
 LOADING = Part("numpyop", "dataset")
 JOINING = Part("numpyop", "fused pass and batching")
 # These mean that the definition or the machine is at fault, not one sample.
@@ -57,6 +59,15 @@ class Job:
     @cached_property
     def generators(self) -> Generators:
         return [] if self.dataset is None else private_generators(self.dataset)
+
+    @cached_property
+    def users_cached_ops(self) -> list[Any]:
+        """They may open files, or work out the names of those that a built-in op opens."""
+        return [node.op for stage in self.recipe.cached for node in walk(stage.nodes) if not is_pure(node.op)]
+
+    @cached_property
+    def named_files(self) -> list[str]:
+        return files_named_by(self.users_cached_ops)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.recipe, self.dataset, self.keys, self.skip_errors, self.fuser)
@@ -170,6 +181,8 @@ class Work:
         self._state = {"mode": job.recipe.mode}
         self._places = {node: place for place, node in enumerate(job.recipe.nodes)}
         self._stop_at = np.inf
+        self._watches_files = task.keeps and bool(job.users_cached_ops)
+        self._stamps: Stamps = {file: stamp(file) for file in job.named_files} if self._watches_files else {}
 
     def run(self) -> Chunk:
         start, job = time.perf_counter(), self._job
@@ -209,7 +222,7 @@ class Work:
 
     def _through(self, stages: Iterable[Stage], pieces: Iterator[Rows]) -> Iterator[Rows]:
         for stage in stages:
-            together = stage.batched and not self._task.careful
+            together = stage.batched and not self._task.careful and not (stage.cached and self._watches_files)
             pieces = self._each_piece(self._together if together else self._one_by_one, stage, pieces)
         return filter(len, pieces)
 
@@ -266,7 +279,7 @@ class Work:
         given = {key: column for key, column in piece.columns.items() if key in touched}
         untouched = [key for key in piece.columns if key not in touched]
         steps = [((node,), self._places[node]) for node in stage.nodes]
-        observer = self._observer_of(stage)
+        observer, watches_files = self._observer_of(stage), stage.cached and self._watches_files
         numbers: list[int] = []
         results: list[dict[str, Column]] = []
         size = 0
@@ -282,12 +295,15 @@ class Work:
             if position >= self._stop_at:
                 break
             one = Rows({key: [column[number]] for key, column in given.items()}, piece.streams[number : number + 1])
+            if watches_files:
+                one.columns[OPENED] = [dict(piece.columns[OPENED][number] if OPENED in piece.columns else self._stamps)]
             try:
-                for node, place in steps:
-                    self._signal(position, place)
-                    run_ops(node, one, self._state, observer)
-                    if one.dropped:
-                        break
+                with files_read(one.columns[OPENED][0]) if watches_files else _UNWATCHED:
+                    for node, place in steps:
+                        self._signal(position, place)
+                        run_ops(node, one, self._state, observer)
+                        if one.dropped:
+                            break
             except Exception as error:
                 self._drop(Drop(position, error=error, file=_file(piece, number)))
                 continue
@@ -309,7 +325,9 @@ class Work:
             self._chunk.fresh = list(pieces)
             pieces = iter(self._chunk.fresh)
         for piece in [merged([*pieces, self._task.ready], ROW)] if self._task.ready else pieces:
-            yield Rows({key: column for key, column in piece.columns.items() if key != ROW}, piece.streams)
+            yield Rows(
+                {key: column for key, column in piece.columns.items() if key not in (ROW, OPENED)}, piece.streams
+            )
 
     def _finish(self, piece: Rows) -> Rows:
         """Let go of what the batch will not need, large images behind small crops included."""

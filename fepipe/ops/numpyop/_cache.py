@@ -13,7 +13,7 @@ class Cache(NumpyOp):
     """Keep each sample as the ops before this one leave it, and skip those ops when the sample comes again.
 
     Those ops must not be random. A kept sample is made anew when one of them, the sample's own values, or a file
-    that it names has changed. Samples past the budget are simply made each time.
+    that they read has changed. Samples past the budget are simply made each time.
 
     Args:
         directory: keep samples in this folder, where later runs find them, instead of in memory.

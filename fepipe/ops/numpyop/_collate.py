@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.blame import add_context, quoted, warn
+from fepipe._core.blame import add_context, quoted
 from fepipe._core.values import NUMERIC_KINDS
 from fepipe.errors import DataError, ShapeError
 
 SampleNamer = Callable[[int], str]
+_DEPTHS = {"u1": "8-bit", "u2": "16-bit"}
 
 
 class Missing(enum.Enum):
@@ -103,21 +104,28 @@ def collate(
     )
 
 
+def scale_of(dtype: np.dtype) -> str | None:
+    """Name the dtypes that each have their own value for white."""
+    return "float" if dtype.kind == "f" else _DEPTHS.get(dtype.str[1:])
+
+
+def mixed_scales(key: str, first: str, first_sample: str, second: str, second_sample: str) -> DataError:
+    return DataError(
+        f"{key!r} is {first} in {first_sample}, but {second} in {second_sample}, so their values may be on different "
+        "scales. Bring all to 0..1 with ToFloat, or keep the values with ToArray(dtype='float32')."
+    )
+
+
 def _common_dtype(key: str, values: Sequence[Any], arrays: list[np.ndarray], name_sample: SampleNamer) -> np.dtype:
-    first_with = {
-        array.dtype.name: number
-        for number, array in reversed(list(enumerate(arrays)))
-        if array.ndim and array.size and isinstance(values[number], np.ndarray)
-    }
-    dtype = np.result_type(*({array.dtype for array in arrays if array.size} or {arrays[0].dtype}))
-    if {"uint8", "uint16"} <= first_with.keys():
-        raise DataError(
-            f"{key!r} is 8-bit in {name_sample(first_with['uint8'])}, but 16-bit in {name_sample(first_with['uint16'])}"
-            ", so their values are on different scales. Bring them to one with ToFloat."
-        )
+    first_with: dict[str, int] = {}
+    for number, array in enumerate(arrays):
+        is_typed = array.ndim and array.size and not isinstance(values[number], list | tuple)
+        if is_typed and (scale := scale_of(array.dtype)):
+            first_with.setdefault(scale, number)
     if len(first_with) > 1:
-        warn(f"{key!r} is {' in some samples and '.join(sorted(first_with))} in others; the batch is {dtype}.")
-    return dtype
+        first, second = sorted(first_with, key=["8-bit", "16-bit", "float"].index)[:2]
+        raise mixed_scales(key, first, name_sample(first_with[first]), second, name_sample(first_with[second]))
+    return np.result_type(*({array.dtype for array in arrays if array.size} or {arrays[0].dtype}))
 
 
 def _padded(key: str, arrays: list[np.ndarray], dtype: np.dtype, pad_value: float) -> np.ndarray:
