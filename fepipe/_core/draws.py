@@ -57,7 +57,11 @@ class Draws:
 
     def again(self) -> "Draws":
         """Return draws that repeat these from the start."""
-        return Draws(self.streams)
+        return self.of(slice(None))
+
+    def of(self, samples: np.ndarray | slice) -> "Draws":
+        """Return the draws of some of the samples, from the start."""
+        return type(self)(self.streams[samples])
 
     def bits(self, *shape: int) -> np.ndarray:
         self._calls += 1
@@ -84,3 +88,10 @@ class Draws:
     def generators(self) -> list[np.random.Generator]:
         """Return a NumPy generator for each sample, for noise the size of an image."""
         return [np.random.Generator(np.random.SFC64(seed)) for seed in self.bits().tolist()]
+
+
+class Middle(Draws):
+    """Draws that all give the middle of their range, and the lower of two whole numbers that share it."""
+
+    def random(self, *shape: int) -> np.ndarray:
+        return np.full((len(self), *shape), 0.5 - 2.0**-40)

@@ -19,7 +19,7 @@ class Op(Declaration):
         outputs: the keys to write. A str takes the whole result, and a list takes it apart by position. With no
             outputs the result is dropped, which is the way to write an op that prints or asserts.
         mode: where the op runs, among "train", "eval", "test" and "infer". "!train" means the other three, and
-            None means all.
+            None means all. Built-in augmentations draw at random in training alone, unless this names more.
         ds_id: the named datasets that the op runs on. "!a" means all but "a", and None means all.
     """
 
@@ -46,6 +46,10 @@ class Op(Declaration):
 
     def _removed_keys(self) -> Sequence[str]:
         return ()
+
+    def _is_left_out(self, mode: str) -> bool:
+        """Tell whether it would change nothing in a mode that it runs in."""
+        return False
 
     def _execute(self, node: "Node", store: Any, state: State, observer: Any) -> None:
         """Read the inputs from the store, run, and write the outputs to it."""

@@ -104,7 +104,7 @@ def resolve(entries: Iterable[Any], place: str, mode: str, epoch: int, *ds_ids: 
         Node(op, place, str(number), equals)
         for number, entry in enumerate(entries, 1)
         for op in _items_at_epoch([entry], epoch)
-        if runs_in(op, mode) and runs_on(op, *ds_ids)
+        if runs_in(op, mode) and runs_on(op, *ds_ids) and not op._is_left_out(mode)
     ]
 
 

@@ -98,8 +98,8 @@ def prior_bias_set_on_a_hidden_layer(fw, buggy):
 
 
 @bug("random-evaluation")
-def augmentation_without_a_mode(fw, buggy):
-    shift = numpyop.ShiftScaleRotate(0.1, 0.1, 20, image_in="x", mode=None if buggy else "train")
+def augmentation_in_every_mode_with_labels(fw, buggy):
+    shift = numpyop.ShiftScaleRotate(0.1, 0.1, 20, image_in="x", mode="!infer" if buggy else None)
     return classify(fw, fw.stack((8, 8, 1), "flatten", 64, "relu", 10), digits((8, 8, 1)), ops=[shift])
 
 

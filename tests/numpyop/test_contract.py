@@ -211,3 +211,17 @@ def test_byte_order_never_changes_a_result(name, form, folder):
         for each in (columns, swapped)
     ]
     np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*MARKERS, *OTHER_INPUTS, "LambdaOp")])
+def test_evaluation_draws_nothing_and_keeps_what_training_always_does(name, folder):
+    op, sample = build(name), sample_for(name, "float", folder)
+    trained, (first, *others) = (
+        [op.transform(sample, mode, seed=seed) for seed in range(12)] for mode in ("train", "eval")
+    )
+    for other in others:
+        assert_same(first, other)
+    if all(np.array_equal(result["x"], trained[0]["x"]) for result in trained):
+        assert_same(first, trained[0])
+    if len({result["x"].shape for result in trained}) == 1:
+        assert (first["x"].shape, first["x"].dtype) == (trained[0]["x"].shape, trained[0]["x"].dtype)

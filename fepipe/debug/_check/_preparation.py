@@ -70,8 +70,10 @@ def evaluation_repeats(probe: Probe) -> Iterator[Finding]:
 def same_ops_in_evaluation(probe: Probe) -> Iterator[Finding]:
     """Leave the random ops out, and send one sample down both ways."""
     plans = {mode: sample_pass(probe, mode).plan for mode in ("train", "eval")}
-    for mode, plan in plans.items():
-        drawing = {node.op for node, changes in changes_by_op(probe, mode).items() if random_keys(changes)}
+    drawing = {
+        node.op for mode in plans for node, changes in changes_by_op(probe, mode).items() if random_keys(changes)
+    }
+    for plan in plans.values():
         plan.on_samples = [node for node in plan.on_samples if node.op not in drawing and not node.children]
     ops = [{node.op for node in plan.on_samples} for plan in plans.values()]
     samples, differing = spread_samples(probe, "train"), dict[str, int]()

@@ -15,7 +15,7 @@ from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._geometric import GeometricOp
 from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Size, Warp, about_centre, image_size, matrices_of, rotations
-from fepipe.ops.numpyop._ranges import Range, narrowed, positive_range
+from fepipe.ops.numpyop._ranges import Range, narrowed, positive_range, varies
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import CONSTANT, LINEAR, Sampling, border_code, interpolation_code
 from fepipe.ops.numpyop._stack import Stack
@@ -38,6 +38,7 @@ class Rotate(GeometricOp):
     ) -> None:
         super().__init__(**keys)
         self.limit = checks.number_range("limit", limit)
+        self._is_drawn = varies(self.limit)
         self._sample_with(interpolation, border_mode, value, mask_value)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -69,6 +70,7 @@ class ShiftScaleRotate(GeometricOp):
         self.scale_limit = scale_limit
         self._zooms = positive_range("scale_limit", scale_limit, 1)
         self.rotate_limit = checks.number_range("rotate_limit", rotate_limit)
+        self._is_drawn = varies(self.shift_limit, self._zooms, self.rotate_limit)
         self._sample_with(interpolation, border_mode, value, mask_value)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -124,6 +126,7 @@ class Affine(GeometricOp):
         shifts = _per_axis("translate", translate, 0)
         self.translate = [checks.number_range("translate", axis) for axis in shifts]
         self._in_pixels = [all(isinstance(bound, Integral) for bound in axis) for axis in shifts]
+        self._is_drawn = varies(self.rotate, *self.scale, *self.shear, *self.translate)
         self.fit_output = self._one_at_a_time = checks.flag("fit_output", fit_output)
         self.keep_ratio = checks.flag("keep_ratio", keep_ratio)
         if keep_ratio and self.scale[0] != self.scale[1]:
@@ -172,6 +175,7 @@ def _per_axis(name: str, value: Any, neutral: int) -> list[Any]:
 class AlongOneAxis(UnivariateOp):
     """A warp by one drawn amount. The size is kept, and what comes into view is black."""
 
+    _sets_form = False
     _kind = Kind.WARP
     _sampling = Sampling(LINEAR, CONSTANT)
     # The attribute that holds the amount's range.
@@ -198,6 +202,7 @@ class _Shear(AlongOneAxis):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.shear_coef = checks.number_range("shear_coef", shear_coef)
+        self._is_drawn = varies(self.shear_coef)
 
 
 class ShearX(_Shear):
@@ -224,6 +229,7 @@ class _Translate(AlongOneAxis):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.shift_limit = checks.number_range("shift_limit", shift_limit)
+        self._is_drawn = varies(self.shift_limit)
 
 
 class TranslateX(_Translate):

@@ -9,6 +9,7 @@ import numpy as np
 
 from fepipe._core import seeds
 from fepipe._core.blame import add_context
+from fepipe._core.draws import tally
 from fepipe._core.generators import generators_kept, seed_generators
 from fepipe.errors import ConfigError, ShapeError
 from fepipe.ops._observing import Observer
@@ -51,6 +52,10 @@ class NumpyOp(Op):
     _batched = False
     # False for ops that mark a place in the list, and so cannot stand inside another.
     _nests = True
+    # True for built-in ops whose result is drawn. With no `mode`, they rest outside training: see `_rests`.
+    _is_drawn = False
+    # True where the data cannot do without the op, since it sets their size, dtype or scale.
+    _sets_form = False
 
     def forward_batch(self, data: Any, state: State) -> Any:
         """Handle a whole batch, after `Batch` or in a Network's `pops`. By default, call `forward` on each sample."""
@@ -73,7 +78,7 @@ class NumpyOp(Op):
 
         Args:
             data: the sample, with no batch axis. It is left as it is.
-            mode: what the op finds in `state["mode"]`.
+            mode: what the op finds in `state["mode"]`. An augmentation with no `mode` draws only for "train".
             seed: makes the random draws repeat. Without it, each call draws afresh.
 
         Returns:
@@ -82,6 +87,19 @@ class NumpyOp(Op):
         rows = Rows.of(require_sample(data), seeds.loose_stream(seed))
         run_alone([lone_node(self)], rows, mode)
         return rows.dropped or {key: _unshared(value, data.values()) for key, value in rows.row().items()}
+
+    def _rests(self, mode: str) -> bool:
+        """Tell whether to do without chance: to pass the inputs on, or if it `_sets_form`, to take the middle way."""
+        if not self._is_drawn or self.mode or mode == "train":
+            return False
+        tally.draws += 1  # A Cache shares its samples between modes, so it must know the op for random in each.
+        return True
+
+    def _is_left_out(self, mode: str) -> bool:
+        return self._rests(mode) and not self._sets_form and self._works_in_place() and not is_overridden(self, True)
+
+    def _works_in_place(self) -> bool:
+        return self.inputs[: len(self.outputs)] == self.outputs
 
     def _returned(self, values: Sequence[Any]) -> Any:
         """Shape one value for each output as `forward` returns them."""
@@ -107,6 +125,11 @@ class NumpyOp(Op):
         for key, value in zip(self.outputs, node.results(returned), strict=True):
             # The copy guards against an op that fills one buffer of its own for every sample.
             store.columns[key] = [value if pure or any(value is given for given in values) else snapshot(value)]
+
+
+def mode_in(state: State | None) -> str:
+    """A `forward` that is called by hand may be told no mode."""
+    return (state or {}).get("mode", "train")
 
 
 def is_overridden(op: Op, whole_batch: bool = False) -> bool:

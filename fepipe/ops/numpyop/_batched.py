@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import seeds
-from fepipe._core.draws import Draws, substreams
+from fepipe._core.draws import Draws, Middle, substreams
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe.errors import DataError
@@ -15,7 +15,7 @@ from fepipe.ops._common import pair_keys
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
-from fepipe.ops.numpyop._base import NumpyOp, is_overridden, samples_of, snapshot
+from fepipe.ops.numpyop._base import NumpyOp, is_overridden, mode_in, samples_of, snapshot
 from fepipe.ops.numpyop._collate import as_array, collate
 from fepipe.ops.numpyop._levels import in_native_order
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter, take
@@ -28,6 +28,7 @@ class BatchedOp(NumpyOp):
 
     _pure = True
     _batched = True
+    _sets_form = True
 
     def _apply(self, columns: list[Any], draws: Draws) -> Sequence[Column]:
         """Return one column for each output. Array inputs come as Stacks, and the others as lists."""
@@ -43,7 +44,7 @@ class BatchedOp(NumpyOp):
 
     def forward(self, data: Any, state: State) -> Any:
         columns: list[Column] = [[value] for value in (data if self.in_list else [data])]
-        results = self._run(columns, np.array([seeds.loose_stream()], np.uint64), None)
+        results = self._results(columns, np.array([seeds.loose_stream()], np.uint64), None, state)
         return self._returned([snapshot(column[0]) for column in results])
 
     def _execute(self, node: Node, store: Rows, state: State, observer: Observer | None) -> None:
@@ -54,28 +55,35 @@ class BatchedOp(NumpyOp):
         if store.whole_batch:
             batches = [samples_of(key, column[0]) for key, column in zip(self.inputs, columns, strict=True)]
             columns = [batch if isinstance(batch, np.ndarray) else list(batch) for batch in batches]
-            results = self._run(columns, substreams(streams, np.arange(len(columns[0]))), store.fuser)
+            results = self._results(columns, substreams(streams, np.arange(len(columns[0]))), store.fuser, state)
             results = [[_as_batch(key, column)] for key, column in zip(self.outputs, results, strict=True)]
         else:
-            results = self._run(columns, streams, store.fuser)
+            results = self._results(columns, streams, store.fuser, state)
         store.columns.update(zip(self.outputs, results, strict=True))
         return None
 
-    def _run(self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None) -> Sequence[Column]:
+    def _results(
+        self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None, state: State
+    ) -> Sequence[Column]:
+        if not self._rests(mode_in(state)):
+            return self._run(columns, Draws(streams), fuser)
+        return self._run(columns, Middle(streams), fuser) if self._sets_form else columns[: len(self.outputs)]
+
+    def _run(self, columns: list[Column], draws: Draws, fuser: Fuser | None) -> Sequence[Column]:
         """Apply the op to each group of samples whose arrays have equal shapes and dtypes."""
         flags = self._array_inputs()
         columns = [
             _arrays(key, column) if flag else column
             for flag, key, column in zip(flags, self.inputs, columns, strict=True)
         ]
-        groups = self._groups([column for flag, column in zip(flags, columns, strict=True) if flag], len(streams))
+        groups = self._groups([column for flag, column in zip(flags, columns, strict=True) if flag], len(draws))
         results = []
         for numbers in groups:
             parts = columns if len(groups) == 1 else [take(column, numbers) for column in columns]
             prepared = [
                 _with_fuser(part, fuser) if flag else list(part) for flag, part in zip(flags, parts, strict=True)
             ]
-            results.append(self._apply(prepared, Draws(streams[numbers])))
+            results.append(self._apply(prepared, draws.of(numbers)))
         return [scatter(list(zip(groups, parts, strict=True))) for parts in zip(*results, strict=True)]
 
     def _groups(self, columns: list[Column], count: int) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._imaging import Enhancement, PerImageOp, filtered
-from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
+from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, varies, whole_bounds
 from fepipe.ops.numpyop._sampling import Sampling
 
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -34,6 +34,7 @@ class _Sized(_Averaging):
             raise ConfigError(
                 f"blur_limit must allow an odd size, and as one number be at least 3, but is {blur_limit!r}."
             )
+        self._is_drawn = low // 2 < (high - 1) // 2
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return (2 * draws.integers(self.blur_limit[0] // 2, (self.blur_limit[1] - 1) // 2) + 1,)
@@ -69,6 +70,7 @@ class Blur(_Sized):
         self.beta_limit = bounds("beta_limit", beta_limit, None, 0.01)
         self.noise_limit = bounds("noise_limit", noise_limit, 0, 0)
         checks.number("The high end of noise_limit", self.noise_limit[1], 0.01)
+        self._is_drawn |= self.advanced
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return *super()._draw(draws), *([draws.generators()] if self.advanced else [])
@@ -109,6 +111,7 @@ class GaussianBlur(_Sized):
         super().__init__(inputs, outputs, mode, ds_id, blur_limit if low else (1, max(high, 1)))
         self.sigma_limit = bounds("sigma_limit", sigma_limit, 0, 0)
         self._sized_by_sigma = not high
+        self._is_drawn |= varies(self.sigma_limit)
         if not (high or self.sigma_limit[1]):
             raise ConfigError("blur_limit and sigma_limit cannot both be 0, since each follows from the other.")
 
@@ -143,6 +146,12 @@ class MotionBlur(_Sized):
     The line is centred, so the image stays in step with its masks and boxes.
     """
 
+    def __init__(
+        self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, blur_limit: WholeRange = 7
+    ) -> None:
+        super().__init__(inputs, outputs, mode, ds_id, blur_limit)
+        self._is_drawn = True
+
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return *super()._draw(draws), draws.uniform(0, 180)
 
@@ -171,6 +180,7 @@ class Defocus(_Averaging):
         super().__init__(inputs, outputs, mode, ds_id)
         self.radius = whole_bounds("radius", radius, 1, 1)
         self.alias_blur = bounds("alias_blur", alias_blur, 0, 0)
+        self._is_drawn = varies(self.radius, self.alias_blur)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return draws.integers(*self.radius), draws.uniform(*self.alias_blur)
@@ -202,6 +212,7 @@ class ZoomBlur(_Averaging):
         super().__init__(inputs, outputs, mode, ds_id)
         self.max_factor = bounds("max_factor", max_factor, 1, 1)
         self.step_factor = bounds("step_factor", step_factor, None, 1e-4)
+        self._is_drawn = varies(self.max_factor, self.step_factor)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return draws.uniform(*self.max_factor), draws.uniform(*self.step_factor)

@@ -24,7 +24,7 @@ from fepipe.ops.numpyop._imaging import (
     to_unit,
 )
 from fepipe.ops.numpyop._levels import full_scale
-from fepipe.ops.numpyop._ranges import Range
+from fepipe.ops.numpyop._ranges import Range, varies
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Stack
 
@@ -67,6 +67,7 @@ class ColorJitter(PerImageOp):
         hue: a pair to draw the turn from, as a share of the colour circle up to ±0.5, or a number L for ±L.
     """
 
+    _is_drawn = True
     _channels = (1, 3)
 
     def __init__(
@@ -126,6 +127,7 @@ class HueSaturationValue(PerImageOp):
         self.hue_shift_limit = checks.number_range("hue_shift_limit", hue_shift_limit, -180, 180)
         self.sat_shift_limit = checks.number_range("sat_shift_limit", sat_shift_limit, -255, 255)
         self.val_shift_limit = checks.number_range("val_shift_limit", val_shift_limit, -255, 255)
+        self._is_drawn = varies(self.hue_shift_limit, self.sat_shift_limit, self.val_shift_limit)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return [draws.uniform(*limit) for limit in (self.hue_shift_limit, self.sat_shift_limit, self.val_shift_limit)]
@@ -154,6 +156,7 @@ class RGBShift(ImageOp):
         super().__init__(inputs, outputs, mode, ds_id)
         limits = {"r_shift_limit": r_shift_limit, "g_shift_limit": g_shift_limit, "b_shift_limit": b_shift_limit}
         self.limits = [checks.number_range(name, limit, -255, 255) for name, limit in limits.items()]
+        self._is_drawn = varies(*self.limits)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         low, high = np.transpose(self.limits) * level(stack.dtype, self.limits)
@@ -163,6 +166,7 @@ class RGBShift(ImageOp):
 class ChannelShuffle(ImageOp):
     """Put the channels in a random order."""
 
+    _is_drawn = True
     _dtypes = ()
     _fewest_channels = 2
 

@@ -31,6 +31,8 @@ def pick(fraction: float, low: int, high: int) -> int:
 class SizedOp(GeometricOp):
     """An op whose output is `height` by `width` pixels."""
 
+    _sets_form = True
+
     def __init__(self, height: int, width: int, **keys: Any) -> None:
         super().__init__(**keys)
         self.height = checks.whole_number("height", height)
@@ -45,6 +47,7 @@ class SizedOp(GeometricOp):
 class PadIfNeeded(GeometricOp):
     """Pad evenly up to a least size. An odd pixel goes to the bottom or the right."""
 
+    _sets_form = True
     _kind = Kind.INDEX_MAP
 
     def __init__(
@@ -67,8 +70,9 @@ class PadIfNeeded(GeometricOp):
 
 
 class RandomCrop(SizedOp):
-    """Cut out `height` by `width` pixels at a random place."""
+    """Cut out `height` by `width` pixels at a random place, and outside training in the middle."""
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -89,6 +93,7 @@ class CenterCrop(SizedOp):
 class Crop(GeometricOp):
     """Cut out `image[y_min:y_max, x_min:x_max]`, which must lie inside the image."""
 
+    _sets_form = True
     _kind = Kind.INDEX_MAP
 
     def __init__(self, x_min: int = 0, y_min: int = 0, x_max: int = 1024, y_max: int = 1024, **keys: Any) -> None:
@@ -106,6 +111,7 @@ class Crop(GeometricOp):
 class RandomCropFromBorders(GeometricOp):
     """Cut a random strip from each side, of up to the given share of the image. The size changes."""
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
     _one_at_a_time = True
 
@@ -200,7 +206,8 @@ class CropAndPad(GeometricOp):
         self._fills = [_Amount("pad_cval", pad_cval), _Amount("pad_cval_mask", pad_cval_mask or 0)]
         self.keep_size = checks.flag("keep_size", keep_size)
         self._kind = Kind.WARP if keep_size else Kind.INDEX_MAP
-        self._one_at_a_time = any(amount.low != amount.high for amount in self._sides + self._fills)
+        self._sets_form = not keep_size
+        self._is_drawn = self._one_at_a_time = any(amount.low != amount.high for amount in self._sides + self._fills)
         self._sample_with(interpolation_code("interpolation", interpolation), border_code("pad_mode", pad_mode))
 
     def _samplings(self, draws: Draws) -> tuple[Sampling, Sampling]:

@@ -14,7 +14,7 @@ from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._geometric import BOXES_AND_KEYPOINTS, GeometricOp
 from fepipe.ops.numpyop._levels import FillValue
 from fepipe.ops.numpyop._maps import CoordinateMap, Remap, Size, described
-from fepipe.ops.numpyop._ranges import Range, positive_range
+from fepipe.ops.numpyop._ranges import Range, positive_range, varies
 from fepipe.ops.numpyop._sampling import NEAREST
 
 Source = tuple[np.ndarray, np.ndarray]
@@ -38,6 +38,7 @@ class ElasticTransform(GeometricOp):
         same_dxdy: use one noise field for both axes.
     """
 
+    _is_drawn = True
     _refused = BOXES_AND_KEYPOINTS
 
     def __init__(
@@ -98,6 +99,7 @@ class GridDistortion(GeometricOp):
         self.num_steps = checks.whole_number("num_steps", num_steps)
         self.distort_limit = checks.number_range("distort_limit", distort_limit)
         positive_range("distort_limit", distort_limit, 1 + 1e-9)
+        self._is_drawn = varies(self.distort_limit)
         self._sample_with(interpolation, border_mode, value, mask_value)
 
     def _along(self, length: int, stretches: np.ndarray) -> np.ndarray:
@@ -133,6 +135,7 @@ class OpticalDistortion(GeometricOp):
         super().__init__(**keys)
         self.distort_limit = checks.number_range("distort_limit", distort_limit)
         self.shift_limit = checks.number_range("shift_limit", shift_limit)
+        self._is_drawn = varies(self.distort_limit, self.shift_limit)
         self._sample_with(interpolation, border_mode, value, mask_value)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -150,6 +153,7 @@ class OpticalDistortion(GeometricOp):
 class RandomGridShuffle(GeometricOp):
     """Cut the image into `grid` (rows, columns) tiles, and shuffle those of equal size among themselves."""
 
+    _is_drawn = True
     _refused = BOXES_AND_KEYPOINTS
 
     def __init__(self, grid: Sequence[int] = (3, 3), **keys: Any) -> None:

@@ -31,6 +31,7 @@ class CoarseDropout(ImageOp):
         fill_value: a value in the image's own units, or one for each channel.
     """
 
+    _is_drawn = True
     _kind = Kind.FILL
     _dtypes = ()
 
@@ -83,6 +84,7 @@ def _in_pixels(sides: tuple[float, float], length: int) -> list[int]:
 class ChannelDropout(ImageOp):
     """Set random channels to `fill_value`. Their number is drawn from `channel_drop_range`, and one must be left."""
 
+    _is_drawn = True
     _kind = Kind.POINTWISE
     _dtypes = ()
 
@@ -117,6 +119,8 @@ class RandomShapes(PerImageOp):
         intensity_range: the levels, from 0 to 255, from which each channel of a shape's colour is drawn.
         transparency_range: the share of the shapes' colour in the blend: 0 hides them and 1 makes them solid.
     """
+
+    _is_drawn = True
 
     def __init__(
         self,

@@ -28,6 +28,7 @@ class VerticalFlip(GeometricOp):
 class Flip(GeometricOp):
     """Mirror left and right, top and bottom, or both, each a third of the time."""
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -47,6 +48,7 @@ class Transpose(GeometricOp):
 class RandomRotate90(GeometricOp):
     """Make 0, 1, 2 or 3 quarter turns."""
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
 
     def _varies_size(self, shape: Shape) -> bool:

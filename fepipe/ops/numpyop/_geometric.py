@@ -53,6 +53,7 @@ class GeometricOp(BatchedOp):
     A subclass in this package takes `**keys` after its own parameters, and callers see this class's in their place.
     """
 
+    _sets_form = False
     _kind = Kind.WARP
     _image_sampling = Sampling()
     _mask_sampling = Sampling(NEAREST)

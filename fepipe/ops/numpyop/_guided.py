@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.draws import Draws
+from fepipe._core.draws import Draws, Middle
 from fepipe._core.keys import parse_keys, to_list
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
@@ -58,6 +58,7 @@ class BBoxSafeRandomCrop(GeometricOp):
             share of the image's side that may be lost.
     """
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
     _one_at_a_time = True
 
@@ -74,6 +75,7 @@ class BBoxSafeRandomCrop(GeometricOp):
 class RandomSizedBBoxSafeCrop(SizedOp):
     """Crop as `BBoxSafeRandomCrop` does, and resize to `height` by `width` pixels."""
 
+    _is_drawn = True
     _keyword_only = ("keypoint",)
 
     def __init__(self, height: int, width: int, erosion_rate: float = 0.0, interpolation: int = 1, **keys: Any) -> None:
@@ -83,7 +85,8 @@ class RandomSizedBBoxSafeCrop(SizedOp):
         self._sample_with(interpolation)
 
     def _map_for(self, scene: Scene, draws: Draws) -> CoordinateMap:
-        return Resample((self.height, self.width), _safe_regions(scene, self.erosion_rate, draws))
+        regions = [(0, 0, *scene.size)] if isinstance(draws, Middle) else _safe_regions(scene, self.erosion_rate, draws)
+        return Resample((self.height, self.width), regions)
 
 
 class RandomCropNearBBox(GeometricOp):
@@ -94,6 +97,8 @@ class RandomCropNearBBox(GeometricOp):
         max_part_shift: how far an edge may move, as a share of the box's side. A pair is for (height, width).
     """
 
+    _is_drawn = True
+    _sets_form = True
     _kind = Kind.INDEX_MAP
     _one_at_a_time = True
 
@@ -143,6 +148,7 @@ class CropNonEmptyMaskIfExists(SizedOp):
         ignore_channels: channels of the mask that do not count.
     """
 
+    _is_drawn = True
     _kind = Kind.INDEX_MAP
 
     def __init__(
@@ -169,6 +175,8 @@ class CropNonEmptyMaskIfExists(SizedOp):
 
     def _map_for(self, scene: Scene, draws: Draws) -> CoordinateMap:
         rows, columns = self._spare(scene.size)
+        if isinstance(draws, Middle):  # An evaluation must not be told where the objects are.
+            return Window((self.height, self.width), rows // 2, columns // 2)
         guides = [[mask] for mask in scene.columns["mask"]] if "mask" in scene.columns else scene.columns["masks"]
         corners = []
         for masks, (which, down, across) in zip(guides, draws.random(3).tolist(), strict=True):
@@ -215,6 +223,7 @@ class MaskDropout(GeometricOp):
         image_fill_value: what the image gets in their place. "inpaint" fills in from the surroundings.
     """
 
+    _is_drawn = True
     _kind = Kind.OPAQUE
     _refused = BOXES_AND_KEYPOINTS
 

@@ -27,7 +27,7 @@ from fepipe.ops.numpyop._imaging import (
     to_unit,
 )
 from fepipe.ops.numpyop._levels import full_scale, to_dtype
-from fepipe.ops.numpyop._ranges import Range, bounds
+from fepipe.ops.numpyop._ranges import Range, bounds, varies
 from fepipe.ops.numpyop._rows import Column, Rows
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear, as_pixels
@@ -128,11 +128,13 @@ class CLAHE(PerImageOp):
     """Equalise the lightness tile by tile, with a limit on the gain in contrast.
 
     Args:
-        clip_limit: a pair to draw the limit from, or a number L for (1, L).
+        clip_limit: a pair to draw the limit from, or a number L for (1, L). Outside training, its middle is used.
         tile_grid_size: the number of tiles (across, down).
     """
 
     _channels = (1, 3)
+    # It is often preprocessing, and a model that has only seen equalised images needs them.
+    _sets_form = True
 
     def __init__(
         self,
@@ -145,6 +147,7 @@ class CLAHE(PerImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.clip_limit = bounds("clip_limit", clip_limit, 1, 0)
+        self._is_drawn = varies(self.clip_limit)
         checks.pair("tile_grid_size", tile_grid_size, "(across, down)")
         self.tile_grid_size = tuple(checks.whole_number("tile_grid_size", count) for count in tile_grid_size)
 

@@ -15,7 +15,7 @@ from fepipe.errors import DataError, ShapeError
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._levels import full_scale, to_dtype
 from fepipe.ops.numpyop._maps import warn_if_channels_first
-from fepipe.ops.numpyop._ranges import Range, narrowed
+from fepipe.ops.numpyop._ranges import Range, narrowed, varies
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import Sampling
 from fepipe.ops.numpyop._stack import Stack
@@ -30,6 +30,7 @@ _FLOAT_SLACK = 0.5
 class ImageOp(UnivariateOp):
     """An op on (H, W) or (H, W, C) images. It states the dtypes and channel counts that it takes; none means all."""
 
+    _sets_form = False
     _dtypes: Sequence[str] = IMAGE_DTYPES
     _channels: Sequence[int] = ()
     _fewest_channels = 1
@@ -95,6 +96,7 @@ class Enhancement(ImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.limit = checks.number_range("limit", limit, -1)
+        self._is_drawn = varies(self.limit)
 
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Narrow the range about its middle, to this share of its width."""

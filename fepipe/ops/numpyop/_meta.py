@@ -15,7 +15,8 @@ from fepipe.ops import _wrapping as wrapping
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node, lone_node, run_ops, walk
-from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of
+from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of, mode_in
+from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter
 from fepipe.ops.numpyop._stack import Stack
 
@@ -36,6 +37,13 @@ class MetaOp(NumpyOp):
 
     def _children(self) -> Sequence[NumpyOp]:
         return self.ops
+
+    def _is_left_out(self, mode: str) -> bool:
+        inside = all(op._is_left_out(mode) for op in self.ops) and not is_overridden(self, True)
+        return inside or super()._is_left_out(mode)
+
+    def _works_in_place(self) -> bool:
+        return set(self.outputs) <= set(self.inputs)
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
         raise NotImplementedError
@@ -83,7 +91,8 @@ def _uniform(node: Node, rows: Rows) -> np.ndarray:
 class Sometimes(MetaOp):
     """Run an op with probability `prob`: for each sample, or after `Batch` for each batch.
 
-    Every output must exist beforehand, since it keeps its value when the op is skipped.
+    Every output must exist beforehand, since it keeps its value when the op is skipped. Outside training it is always
+    skipped, unless the op's `mode` names that mode or `prob` is 1.
     """
 
     def __init__(self, numpy_op: NumpyOp, prob: float = 0.5) -> None:
@@ -92,9 +101,13 @@ class Sometimes(MetaOp):
         self.op = numpy_op
         self.prob = checks.number("prob", prob, 0, 1)
         self._kind = kind_of(numpy_op)
+        self._is_drawn = self.prob < 1
+        self._sets_form = numpy_op._sets_form and not self._is_drawn
         self._declare(wrapping.distinct(numpy_op.inputs, numpy_op.outputs), numpy_op.outputs)
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        if self._rests(mode_in(state)):
+            return
         chosen = _uniform(node, rows) < self.prob
         if not (len(rows) > 1 and rows.fuser and self._kind.fuses and self._defer(node, rows, state, chosen)):
             self._branch((~chosen).astype(np.intp), node.children, rows, state, observer)
@@ -123,7 +136,11 @@ class Sometimes(MetaOp):
 
 
 class OneOf(MetaOp):
-    """Run one of several ops, chosen evenly or by `probs`. They must have the same inputs and outputs."""
+    """Run one of several ops, chosen evenly or by `probs`. They must have the same inputs and outputs.
+
+    Outside training none is run, unless their `mode` names that mode. Where the outputs cannot be had without one, as
+    when each op sets the size, the likeliest is run.
+    """
 
     def __init__(self, *numpy_ops: NumpyOp, probs: Sequence[float] | None = None) -> None:
         self._adopt(numpy_ops)
@@ -132,11 +149,26 @@ class OneOf(MetaOp):
             wrapping.require_no_removal(self, op)
         wrapping.thresholds(probs, len(self.ops))
         self.probs = probs
+        shares = [1.0] * len(self.ops) if probs is None else list(probs)
+        self._likeliest = int(np.argmax(shares))
+        self._is_drawn = sum(share > 0 for share in shares) > 1
+        self._sets_form = all(op._sets_form for op, share in zip(self.ops, shares, strict=True) if share)
         self._declare(self.ops[0].inputs, self.ops[0].outputs)
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        if self._rests(mode_in(state)):
+            self._rest(node, rows, state, observer)
+            return
         choices = np.searchsorted(wrapping.thresholds(self.probs, len(self.ops)), _uniform(node, rows), side="right")
         self._branch(choices, node.children, rows, state, observer)
+
+    def _rest(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        if self._works_in_place() and not self._sets_form:
+            return
+        if op := next((op for op in self.ops if isinstance(op, BatchedOp) and not op._sets_form), None):
+            rows.columns |= {made: rows.columns[given] for made, given in zip(op.outputs, op.inputs, strict=False)}
+        else:
+            run_ops([node.children[self._likeliest]], rows, state, observer)
 
 
 class Repeat(MetaOp):
@@ -157,21 +189,24 @@ class Repeat(MetaOp):
         self._turns, self._condition_keys = wrapping.repeat_rule(repeat, max_iter)
         self._pure = not callable(repeat)
         self._kind = kind_of(op)
+        self._sets_form = op._sets_form
         self._declare(
             wrapping.distinct(op.inputs, [k for k in self._condition_keys if k not in op.outputs]), op.outputs
         )
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
         streams, turn = rows.streams, 0
-        while not rows.dropped and turn < self._turns and (turn == 0 or self._goes_on(node, rows)):
+        while not rows.dropped and turn < self._turns and (turn == 0 or self._goes_on(node, rows, state)):
             run_ops(node.children, rows, state, observer)
             turn += 1
             rows.streams = substreams(streams, turn)
         rows.streams = streams
 
-    def _goes_on(self, node: Node, rows: Rows) -> bool:
+    def _goes_on(self, node: Node, rows: Rows, state: State) -> bool:
         if not callable(self.repeat):
             return True
+        if any(inner.op._rests(mode_in(state)) for inner in walk(node.children)):
+            return False  # With no fresh draws, the condition might hold for ever.
         seed_generators(int(rows.streams[0]) ^ node.stream, node.generators)
         return bool(self.repeat(**{key: rows.columns[key][0] for key in self._condition_keys}))
 
@@ -186,6 +221,7 @@ class Fuse(MetaOp):
         self._adopt(ops)
         inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
         self._kind = kind_of(self.ops[0]) if all(kind_of(op).fuses for op in self.ops) else Kind.OPAQUE
+        self._sets_form = any(op._sets_form for op in self.ops)
         self._temporary = wrapping.temporary_keys(self.ops)
         self._declare(inputs, outputs)
 

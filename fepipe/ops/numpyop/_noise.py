@@ -12,7 +12,7 @@ from fepipe._core.keys import Names
 from fepipe.errors import DataError
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._imaging import PerImageOp, converted, level, per_sample, rescaled, to_unit
-from fepipe.ops.numpyop._ranges import Range, bounds, whole_bounds
+from fepipe.ops.numpyop._ranges import Range, bounds, varies, whole_bounds
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import Sampling
 from fepipe.ops.numpyop._stack import Stack
@@ -30,6 +30,8 @@ class GaussianNoise(PerImageOp):
     Args:
         var_limit: a pair to draw the variance from, or a number L for (0, L). It and `mean` are in levels of 255.
     """
+
+    _is_drawn = True
 
     def __init__(
         self,
@@ -60,6 +62,7 @@ class ISONoise(PerImageOp):
         intensity: the range of a factor on both kinds of noise.
     """
 
+    _is_drawn = True
     _channels = (1, 3)
 
     def __init__(
@@ -114,6 +117,7 @@ class MultiplicativeNoise(PerImageOp):
         self.per_channel = checks.flag("per_channel", per_channel)
         self.elementwise = checks.flag("elementwise", elementwise)
         self._kind = Kind.OPAQUE if elementwise else Kind.POINTWISE
+        self._is_drawn = varies(self.multiplier)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         if self.elementwise:
@@ -152,6 +156,7 @@ class ImageCompression(PerImageOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self.quality = whole_bounds("(quality_lower, quality_upper)", (quality_lower, quality_upper), None, 0, 100)
         self.compression_type = checks.one_of("compression_type", compression_type, _CODECS)
+        self._is_drawn = varies(self.quality)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return (draws.integers(*self.quality),)
@@ -189,6 +194,7 @@ class Downscale(PerImageOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self.scale = checks.number_range("(scale_min, scale_max)", (scale_min, scale_max), 1e-4, 1)
         self._sampling = Sampling(interpolation)
+        self._is_drawn = varies(self.scale)
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return (draws.uniform(*self.scale),)

@@ -1,6 +1,7 @@
 """Read the ranges that random ops draw from."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fepipe._core import checks
@@ -33,6 +34,11 @@ def positive_range(name: str, value: Any, offset: float = 0.0) -> tuple[float, f
     if low + offset <= 0:
         raise ConfigError(f"{name} must be a range that stays above {0 - offset:g}, but is {value!r}.")
     return low + offset, high + offset
+
+
+def varies(*ranges: Sequence[float]) -> bool:
+    """Tell whether any of these pairs (low, high) leaves a choice."""
+    return any(low != high for low, high in ranges)
 
 
 def narrowed(limits: tuple[float, float], magnitude_coef: float) -> tuple[float, float]:

@@ -68,6 +68,7 @@ class ReadImage(NumpyOp):
     """
 
     _pure = True
+    _sets_form = True
 
     def __init__(
         self,

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fepipe._core import checks
-from fepipe._core.draws import Draws
+from fepipe._core.draws import Draws, Middle
 from fepipe._core.keys import to_list
 from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._crops import SizedOp, pick, require_room
 from fepipe.ops.numpyop._geometric import GeometricOp
 from fepipe.ops.numpyop._maps import CoordinateMap, Region, Resample, Size
-from fepipe.ops.numpyop._ranges import Range, positive_range
+from fepipe.ops.numpyop._ranges import Range, positive_range, varies
 
 _ATTEMPTS = 10
 
@@ -34,12 +34,13 @@ class Resize(SizedOp):
 class _MaxSize(GeometricOp):
     # Which of the sides, sorted by length, gets the given size.
     _side: int
+    _sets_form = True
 
     def __init__(self, max_size: int | Sequence[int] = 1024, interpolation: int = 1, **keys: Any) -> None:
         super().__init__(**keys)
         self.max_size = max_size
         self._choices = [checks.whole_number("max_size", entry) for entry in to_list(max_size) or [max_size]]
-        self._one_at_a_time = len(self._choices) > 1
+        self._is_drawn = self._one_at_a_time = len(self._choices) > 1
         self._sample_with(interpolation)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -68,6 +69,8 @@ class RandomScale(GeometricOp):
         super().__init__(**keys)
         self.scale_limit = scale_limit
         self._factors = positive_range("scale_limit", scale_limit, 1)
+        self._is_drawn = varies(self._factors)
+        self._sets_form = not self._factors[0] <= 1 <= self._factors[1]
         self._sample_with(interpolation)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -77,12 +80,15 @@ class RandomScale(GeometricOp):
 class RandomResizedCrop(SizedOp):
     """Cut out a random part and resize it to `height` by `width` pixels.
 
-    If ten draws all fail to fit, the largest central part with an allowed ratio is taken.
+    If ten draws all fail to fit, the largest central part with an allowed ratio is taken. Outside training, it is the
+    largest allowed part in the middle, and as near to the output's shape as `ratio` lets it be.
 
     Args:
         scale: the range of the part's share of the image's area.
         ratio: the range of its width divided by its height.
     """
+
+    _is_drawn = True
 
     def __init__(
         self,
@@ -101,9 +107,17 @@ class RandomResizedCrop(SizedOp):
         self._sample_with(interpolation)
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
+        if isinstance(draws, Middle):
+            return Resample((self.height, self.width), [self._central_region(*size)])
         # Plain floats, because photos come one at a time and the first attempt usually fits.
         regions = [self._region(size, *row) for row in draws.random(2 + 2 * _ATTEMPTS).tolist()]
         return Resample((self.height, self.width), regions)
+
+    def _central_region(self, rows: int, columns: int) -> Region:
+        ratio = min(max(self.width / self.height, self.ratio[0]), self.ratio[1])
+        exact_height = min(rows, columns / ratio, math.sqrt(rows * columns * self.scale[1] / ratio))
+        height, width = max(round(exact_height), 1), max(round(exact_height * ratio), 1)
+        return (rows - height) // 2, (columns - width) // 2, height, width
 
     def _region(self, size: Size, down: float, across: float, *attempts: float) -> Region:
         (least, most), (narrowest, widest), (rows, columns) = self.scale, self.ratio, size
@@ -124,6 +138,8 @@ class RandomSizedCrop(SizedOp):
         min_max_height: the range of the part's height in pixels. The largest part must fit the image.
         w2h_ratio: the part's width divided by its height.
     """
+
+    _is_drawn = True
 
     def __init__(
         self,

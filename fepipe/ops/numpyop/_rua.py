@@ -15,9 +15,9 @@ from fepipe.ops import _wrapping as wrapping
 from fepipe.ops._common import require_pairs
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
-from fepipe.ops._runner import Node, declared_ops
+from fepipe.ops._runner import Node, declared_ops, lone_node, walk
 from fepipe.ops.numpyop._affine import AlongOneAxis, ShearX, ShearY, TranslateX, TranslateY
-from fepipe.ops.numpyop._base import Kind, NumpyOp
+from fepipe.ops.numpyop._base import Kind, NumpyOp, mode_in
 from fepipe.ops.numpyop._basic import LambdaOp
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._blur import Sharpness
@@ -35,9 +35,13 @@ _MOST_TURNS = 5
 
 class _Identity(UnivariateOp):
     _kind = Kind.INDEX_MAP
+    _sets_form = False
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         return stack
+
+    def _is_left_out(self, mode: str) -> bool:
+        return self._works_in_place() and mode != "train"
 
 
 class _Rotate(AlongOneAxis):
@@ -65,6 +69,8 @@ _DEFAULTS: dict[str, Callable[..., NumpyOp]] = {
 class _Picks(MetaOp):
     """Run an evenly chosen op `turns` times over. A fraction of a turn is the chance of one more."""
 
+    _is_drawn = True
+
     def __init__(self, ops: Sequence[NumpyOp], turns: float) -> None:
         self._adopt(ops)
         for op in self.ops:
@@ -74,6 +80,8 @@ class _Picks(MetaOp):
         self._declare(wrapping.distinct(*(op.inputs for op in self.ops), outputs), outputs)
 
     def _route(self, node: Node, rows: Rows, state: State, observer: Observer | None) -> None:
+        if self._rests(mode_in(state)):
+            return
         streams = rows.streams
         for turn in range(int(np.ceil(self.turns))):
             rows.streams = substreams(streams, turn)
@@ -114,7 +122,8 @@ class RUA(Fuse):
             raise ConfigError(f"RUA needs at least one op to choose from, but choices={choices!r} leaves none.")
         for op in ops:
             _set_level(op, self.level / _TOP_LEVEL)
-            op.mode, op.ds_id = op.mode or keys.mode, op.ds_id or keys.ds_id
+            for node in walk([lone_node(op)]):
+                node.op.mode, node.op.ds_id = node.op.mode or keys.mode, node.op.ds_id or keys.ds_id
             wrapping.require_agreement(self, keys, op, "mode", "ds_id")
         turns = 1 + (min(len(ops), _MOST_TURNS) - 1) * self.level / _TOP_LEVEL
         super().__init__([_Identity(keys.inputs, keys.outputs, keys.mode, keys.ds_id), _Picks(ops, turns)])

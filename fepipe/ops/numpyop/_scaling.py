@@ -185,10 +185,10 @@ class ToArray(UnivariateOp):
         super().__init__(inputs, outputs, mode, ds_id)
         self.dtype = None if dtype is None else _dtype_named(dtype)
 
-    def _run(self, columns: list[Column], streams: np.ndarray, fuser: Fuser | None) -> Sequence[Column]:
+    def _run(self, columns: list[Column], draws: Draws, fuser: Fuser | None) -> Sequence[Column]:
         numeric = all(as_array(item) is not None for column in columns if isinstance(column, list) for item in column)
         if numeric and (self.dtype is None or self.dtype.kind in "biuf"):
-            return super()._run(columns, streams, fuser)
+            return super()._run(columns, draws, fuser)
         return [[self._array(item) for item in column] for column in columns]
 
     def _array(self, value: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ from fepipe.ops.numpyop._levels import channel_values
 
 class _SequenceOp(NumpyOp):
     _pure = True
+    _sets_form = True
 
     def __init__(self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(inputs, outputs, mode, ds_id)

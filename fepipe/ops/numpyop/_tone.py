@@ -20,7 +20,7 @@ from fepipe.ops.numpyop._imaging import (
     warn_if_off_scale,
 )
 from fepipe.ops.numpyop._levels import full_scale
-from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
+from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, varies, whole_bounds
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Stack
 from fepipe.ops.numpyop._steps import Linear
@@ -45,6 +45,7 @@ class Solarize(ImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.threshold = bounds("threshold", threshold, None, 0, 256)
+        self._is_drawn = varies(self.threshold)
 
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Move the threshold toward the one that inverts nothing."""
@@ -87,6 +88,7 @@ class Posterize(ImageOp):
         entries: Any = num_bits if by_channel else [num_bits]
         self.num_bits = [whole_bounds("num_bits", entry, None, 0, 8) for entry in entries]
         self._channels = (3,) if by_channel else ()
+        self._is_drawn = varies(*self.num_bits)
 
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Scale the number of bits that are dropped."""
@@ -117,6 +119,7 @@ class RandomGamma(ImageOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.gamma_limit = bounds("gamma_limit, in hundredths,", gamma_limit, None, 1)
+        self._is_drawn = varies(self.gamma_limit)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         gamma, white = per_sample(draws.uniform(*self.gamma_limit) / 100), full_scale(stack.dtype)
@@ -160,6 +163,7 @@ class RandomBrightnessContrast(ImageOp):
         self.contrast_limit = checks.number_range("contrast_limit", contrast_limit, -1)
         self.brightness_by_max = checks.flag("brightness_by_max", brightness_by_max)
         self._kind = Kind.POINTWISE if brightness_by_max else Kind.OPAQUE
+        self._is_drawn = varies(self.brightness_limit, self.contrast_limit)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         scale, shift = 1 + draws.uniform(*self.contrast_limit), draws.uniform(*self.brightness_limit)
