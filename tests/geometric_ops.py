@@ -59,6 +59,7 @@ def make(name, arguments, **keys):
     roles = {"image_in": "x", "mask_in": "mask", "masks_in": "masks"}
     if takes_boxes(name):
         roles |= {"bbox_in": "boxes", "keypoints_in": "points", "bbox_params": "pascal_voc"}
+        roles["keypoint_params"] = ops.KeypointParams("xy", remove_invisible=True)
     return getattr(ops, name)(**arguments, **{key: value for key, value in (roles | keys).items() if value is not None})
 
 

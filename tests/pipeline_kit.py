@@ -75,21 +75,21 @@ def bits(value):
 def image_ops(rng, shape, dtype, count):
     """Draw a list of ops that suits images of this form, whatever order they come in."""
     chain, (height, width), is_float = [], shape[:2], np.dtype(dtype).kind == "f"
-    channels = shape[2] if len(shape) == 3 else 1
+    channels, has_white = shape[2] if len(shape) == 3 else 1, True
 
     def keeping_form():
         makers = [
             lambda: ops.HorizontalFlip(image_in="x"),
             lambda: ops.VerticalFlip(image_in="x"),
             lambda: ops.Flip(image_in="x"),
-            lambda: ops.InvertImg("x", "x"),
-            lambda: ops.Brightness("x", "x"),
+            *[lambda: ops.InvertImg("x", "x"), lambda: ops.Brightness("x", "x")] * has_white,
             lambda: ops.Rotate(image_in="x", limit=20),
             lambda: ops.CoarseDropout(
                 "x", "x", max_height=min(3, height), max_width=min(3, width), max_holes=2, fill_value=rng.choice([0, 1])
             ),
             *[lambda: ops.RandomRotate90(image_in="x"), lambda: ops.Transpose(image_in="x")] * (height == width),
-            *[lambda: ops.RGBShift("x", "x"), lambda: ops.ChannelDropout("x", "x")] * (channels == 3),
+            *[lambda: ops.RGBShift("x", "x")] * (channels == 3 and has_white),
+            *[lambda: ops.ChannelDropout("x", "x")] * (channels == 3),
             *[lambda: ops.RandomGamma("x", "x"), lambda: ops.Solarize("x", "x")] * (not is_float),
         ]
         return rng.choice(makers)()
@@ -123,6 +123,7 @@ def image_ops(rng, shape, dtype, count):
             spread = [0.2 + 0.1 * channel for channel in range(channels)]
             normalize = ops.Normalize("x", "x", mean=spread, std=spread, max_pixel_value=200)
             chain.append(rng.choice([normalize, ops.Minmax("x", "x")]))
+            has_white = chain[-1] is not normalize
         else:
             chain.append(wrapped())
     last = ops.ChannelTranspose("x", "x") if len(shape) == 3 else ops.ExpandDims("x", "x", axis=rng.choice([0, -1]))

@@ -57,10 +57,11 @@ _ROWS = (
         """AutoContrast@autocontrast Binarize Blur Brightness CLAHE ChannelDropout ChannelShuffle ChannelTranspose
         CoarseDropout Color ColorJitter Contrast Defocus Downscale Equalize ExpandDims FromFloat GaussianBlur
         GaussianNoise HueSaturationValue ISONoise ImageCompression InvertImg MedianBlur Minmax MotionBlur
-        MultiplicativeNoise Normalize Onehot PadSequence Posterize RGBShift RUA RandomBrightnessContrast RandomGamma
+        MultiplicativeNoise Normalize Onehot Posterize RGBShift RUA RandomBrightnessContrast RandomGamma
         RandomShapes ReadImage Reshape Sharpness ShearX ShearY Solarize ToArray ToFloat ToGray ToSepia Tokenize
         TranslateX TranslateY WordtoId@word_to_id ZoomBlur""",
     ),
+    ("op.numpyop.univariate", "compat._wrappers", "PadSequence"),
     ("op.tensorop", "ops.tensorop", "@tensorop Delete LambdaOp TensorOp"),
     ("op.tensorop", "ops.tensorop", "Argmax Average Gather Normalize Permute Reshape Resize3D@resize3d"),
     ("op.tensorop.augmentation", "ops.tensorop", "CutMixBatch@cutmix_batch MixUpBatch@mixup_batch"),

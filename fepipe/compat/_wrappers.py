@@ -19,6 +19,7 @@ from fepipe._pipeline import _loader, _pipeline
 from fepipe.backends import _models
 from fepipe.backends._built import attach
 from fepipe.backends._conversion import to_tensor
+from fepipe.ops import numpyop
 from fepipe.schedule import _items_ever
 
 _STATE_FILE = "system.safetensors"
@@ -93,6 +94,14 @@ class Estimator(_estimator.Estimator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.system.__class__ = System
+
+
+class PadSequence(numpyop.PadSequence):
+    """A `PadSequence` that cuts a longer sequence short without being asked."""
+
+    @functools.wraps(numpyop.PadSequence.__init__)
+    def __init__(self, *args: Any, truncate: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, truncate=truncate, **kwargs)
 
 
 def _as_saved(path: Any) -> Any:

@@ -51,6 +51,11 @@ class Op(Declaration):
         """Tell whether it would change nothing in a mode that it runs in."""
         return False
 
+    def _follow_channels(self, moved: dict[str, "Op"]) -> None:
+        """Keep up a record of the keys whose channels an op has put first, and refuse any that this one would ruin."""
+        for key in () if self._children() else self.outputs:
+            moved.pop(key, None)
+
     def _execute(self, node: "Node", store: Any, state: State, observer: Any) -> None:
         """Read the inputs from the store, run, and write the outputs to it."""
         raise NotImplementedError

@@ -100,12 +100,16 @@ def declared_ops(ops: Any, base: type[Op], owner: str, advice: str) -> list[Any]
 def resolve(entries: Iterable[Any], place: str, mode: str, epoch: int, *ds_ids: str) -> list[Node]:
     """Return the ops that are active, numbered by their place in the user's list."""
     equals: Counter[str] = Counter()
-    return [
+    nodes = [
         Node(op, place, str(number), equals)
         for number, entry in enumerate(entries, 1)
         for op in _items_at_epoch([entry], epoch)
         if runs_in(op, mode) and runs_on(op, *ds_ids) and not op._is_left_out(mode)
     ]
+    moved: dict[str, Op] = {}
+    for node in walk(nodes):
+        node.op._follow_channels(moved)
+    return nodes
 
 
 def lone_node(op: Op) -> Node:

@@ -92,7 +92,8 @@ def test_whatever_fepipe_has_under_a_name_of_fastestimators_is_reached(fe):
     for path in SIGNATURES:
         namesakes = [value for name, value in own if name == path.rpartition(".")[2]]
         if namesakes and path != "util.get_shape":
-            assert find(fe, path) in namesakes or path in ("backend.load_model", "summary.System")
+            wrapped = ("backend.load_model", "summary.System", "op.numpyop.univariate.PadSequence")
+            assert find(fe, path) in namesakes or path in wrapped
 
 
 @pytest.mark.parametrize(

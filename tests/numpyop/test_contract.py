@@ -46,7 +46,7 @@ ARGUMENTS = {
     "OneOf": (ops.Brightness("x", "x"), ops.Blur("x", "x")),
     "Onehot": {"num_classes": COUNT},
     "PadIfNeeded": {"min_height": 25, "min_width": 30},
-    "PadSequence": {"max_len": 4},
+    "PadSequence": {"max_len": 4, "truncate": True},
     "RUA": {"choices": "!Color"},  # Color has no meaning for five channels.
     "RandomCrop": SIZE,
     "RandomCropNearBBox": {"cropping_bbox_in": "box"},

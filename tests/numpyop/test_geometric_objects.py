@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fepipe.errors import DataError, FepipeWarning, ShapeError
+from fepipe.errors import ConfigError, DataError, FepipeWarning, ShapeError
 from fepipe.ops import numpyop as ops
 from fepipe.ops.numpyop import BboxParams, KeypointParams
 
@@ -115,10 +115,12 @@ def test_boxes_labels_and_instance_masks_leave_together(pack):
     assert np.shape(later["m"]) == ((0,) if pack is list else (0, 8, 8))
 
 
-def test_masks_that_do_not_pair_with_the_boxes_all_stay_with_a_warning():
-    op = ops.Crop(0, 0, 40, 50, masks_in="m", bbox_in="b", bbox_params="pascal_voc")
-    with pytest.warns(FepipeWarning, match="'m' keeps every mask.*instance_masks=False"):
-        assert len(op.transform({"m": [IMAGE, IMAGE], "b": THREE})["m"]) == 2
+def test_masks_that_do_not_pair_with_the_boxes_are_refused_unless_they_are_said_not_to():
+    sample = {"m": [IMAGE, IMAGE], "b": THREE}
+    with pytest.raises(ShapeError, match="'m' must hold one mask for each box.*2 for 3.*instance_masks=False"):
+        ops.HorizontalFlip(masks_in="m", bbox_in="b", bbox_params="pascal_voc").transform(sample)
+    apart = BboxParams("pascal_voc", instance_masks=False)
+    assert len(ops.Crop(0, 0, 40, 50, masks_in="m", bbox_in="b", bbox_params=apart).transform(sample)["m"]) == 2
 
 
 def test_a_small_overshoot_is_clipped_and_a_large_one_reported():
@@ -149,10 +151,10 @@ def test_bad_boxes_are_explained(boxes, params, message):
         move_boxes(ops.HorizontalFlip, boxes=boxes, params=params)
 
 
-def test_suspicious_boxes_get_a_warning():
+def test_an_empty_box_is_reported_and_fractions_are_not_read_as_pixels():
     with pytest.warns(FepipeWarning, match="no area"):
         assert move_boxes(ops.Rotate, boxes=[(50, 20, 0, 9)], params="coco").shape == (0, 4)
-    with pytest.warns(FepipeWarning, match="counts in pixels"):
+    with pytest.raises(DataError, match="counts in pixels"):
         move_boxes(ops.HorizontalFlip, boxes=[(0.5, 0.5, 0.2, 0.1)], params="coco")
 
 
@@ -200,9 +202,13 @@ def test_box_safe_crops_cut_no_box(seed):
             assert_array_equal(np.unique(result["x"][after], axis=0), np.unique(sample["x"][before], axis=0))
 
 
+def unpaired(name):
+    return KeypointParams(name, flip_pairs=())
+
+
 def test_keypoints_count_in_pixel_indices():
-    assert move_points(ops.HorizontalFlip, points=[(0, 7, "eye")]).tolist() == [[99, 7, "eye"]]
-    assert move_points(ops.HorizontalFlip, points=[(7, 0)], params="yx").tolist() == [[7, 99]]
+    assert move_points(ops.HorizontalFlip, points=[(0, 7, "eye")], params=unpaired("xy")).tolist() == [[99, 7, "eye"]]
+    assert move_points(ops.HorizontalFlip, points=[(7, 0)], params=unpaired("yx")).tolist() == [[7, 99]]
     assert move_points(ops.Resize, 150, 300, points=[(0, 49)]).tolist() == [[1, 148]]
 
 
@@ -217,24 +223,64 @@ def test_keypoints_count_in_pixel_indices():
     ],
 )
 def test_keypoint_angles_and_scales_follow(op, arguments, angle, scale):
-    assert_allclose(move_points(op, *arguments, points=[(50, 25, 30, 2)], params="xyas")[0, 2:], [angle, scale])
-    radians = KeypointParams("xysa", angle_in_degrees=False)
+    assert_allclose(
+        move_points(op, *arguments, points=[(50, 25, 30, 2)], params=unpaired("xyas"))[0, 2:], [angle, scale]
+    )
+    radians = KeypointParams("xysa", angle_in_degrees=False, flip_pairs=())
     result = move_points(op, *arguments, points=[(50, 25, 2, np.pi / 6)], params=radians)
     assert_allclose(result[0, 2:], [scale, np.radians(angle)])
 
 
 def test_keypoints_outside_the_image():
-    assert move_points(ops.HorizontalFlip, points=[(99.8, 50)]).tolist() == [[0, 49]]
-    with pytest.raises(DataError, match="Keypoint 1 of 'k', at x=-1 and y=-1.*100 wide.*remove_invisible=False"):
-        move_points(ops.HorizontalFlip, points=[(3, 3), (-1, -1)])
-    keep = SimpleNamespace(format="xy", remove_invisible=False)
-    result = move_points(ops.Crop, 10, 10, 20, 20, points=[(3, 3), (np.nan, np.nan)], params=keep)
+    remove = KeypointParams("xy", remove_invisible=True)
+    assert move_points(ops.HorizontalFlip, points=[(99.8, 50)], params=remove).tolist() == [[0, 49]]
+    with pytest.raises(DataError, match="Keypoint 1 of 'k', at x=-1 and y=-1.*100 wide.*remove_invisible=True"):
+        move_points(ops.HorizontalFlip, points=[(3, 3), (-1, -1)], params=remove)
+    result = move_points(ops.Crop, 10, 10, 20, 20, points=[(3, 3), (np.nan, np.nan)])
     assert_array_equal(result, [(-7, -7), (np.nan, np.nan)])
 
 
 def test_keypoint_label_fields_keep_in_step():
-    op = ops.Crop(0, 0, 20, 20, image_in="x", keypoints_in="k", keypoint_params=KeypointParams("xy", ["names"]))
+    op = ops.Crop(0, 0, 20, 20, image_in="x", keypoints_in="k", keypoint_params=KeypointParams("xy", ["names"], True))
     sample = {"x": IMAGE, "k": [(20, 3), (19, 3)], "names": ["eye", "nose"]}
     assert op.transform(sample)["names"] == ["nose"]
     with pytest.raises(ShapeError, match="'names'.*each of the 2 objects"):
         op.transform(sample | {"names": ["eye"]})
+
+
+# A nose, a left eye and a right eye, each with a flag for whether it is visible.
+FACE = [(50, 30, 2), (60, 20, 1), (38, 21, 0)]
+
+
+@pytest.mark.parametrize("op", [ops.HorizontalFlip, ops.VerticalFlip, ops.Flip, ops.Transpose])
+def test_a_mirror_asks_for_pairs_and_keeps_the_left_eye_on_the_left(op):
+    def handedness(points):
+        return np.sign(np.linalg.det(points[1:, :2] - points[0, :2]))
+
+    with pytest.raises(ConfigError, match="flip_pairs"):
+        op(image_in="x", keypoints_in="k")
+    flip = op(image_in="x", keypoints_in="k", keypoint_params=KeypointParams("xy", ["seen"], flip_pairs=[(1, 2)]))
+    for seed in range(8):
+        result = flip.transform({"x": IMAGE, "k": FACE, "seen": [2, 1, 0]}, seed=seed)
+        assert handedness(result["k"]) == handedness(np.array(FACE))
+        assert result["seen"] == result["k"][:, 2].tolist()
+
+
+def test_pairs_hold_for_each_of_several_skeletons():
+    each = KeypointParams("xy", flip_pairs=[(0, 0), (1, 2)], skeleton_size=3)
+    assert (
+        move_points(ops.HorizontalFlip, points=FACE * 2, params=each).tolist()
+        == [[49, 30, 2], [61, 21, 0], [39, 20, 1]] * 2
+    )
+    for points, params in ((FACE * 2, KeypointParams("xy", flip_pairs=[(1, 2)])), (FACE + FACE[:1], each)):
+        with pytest.raises(ShapeError, match="skeleton_size"):
+            move_points(ops.HorizontalFlip, points=points, params=params)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"flip_pairs": (1, 2)}, {"flip_pairs": [(0, 1), (1, 2)]}, {"flip_pairs": [(0, 1)], "remove_invisible": True}],
+)
+def test_pairs_that_cannot_work_are_refused(wrong):
+    with pytest.raises(ConfigError, match="flip_pairs"):
+        KeypointParams("xy", **wrong)

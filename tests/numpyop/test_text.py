@@ -15,9 +15,15 @@ def run(op, value):
 
 @pytest.mark.parametrize(("text", "ids"), [("The  cat\tsat", [1, 2, 9, 0]), (b"cat " * 5, [2] * 4), ("", [0] * 4)])
 def test_text_becomes_ids_of_one_length(text, ids):
-    chain = [Tokenize("x", "x", to_lower_case=True), WordtoId(WORDS, "x", "x", unknown_id=9), PadSequence("x", "x", 4)]
-    result = run(Fuse(chain), text)
+    chain = [Tokenize("x", "x", to_lower_case=True), WordtoId(WORDS, "x", "x", unknown_id=9)]
+    result = run(Fuse([*chain, PadSequence("x", "x", 4, truncate=True)]), text)
     assert (result.tolist(), result.dtype) == (ids, np.int64)
+
+
+def test_a_long_sequence_is_cut_only_on_request():
+    assert run(PadSequence("x", "x", 3), [1, 2, 3]).tolist() == [1, 2, 3]
+    with pytest.raises(DataError, match="'x' has 4 items, and max_len is 3.*truncate=True"):
+        run(PadSequence("x", "x", 3), [1, 2, 3, 4])
 
 
 def test_functions_and_defaultdicts_are_used():

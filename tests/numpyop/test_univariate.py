@@ -37,7 +37,7 @@ def impulse_response(name, seed=0, **arguments):
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["id"])
 def test_recorded_results_hold(case):
     given, expected = (np.array(case[side][0]["data"], case[side][0]["dtype"]) for side in ("inputs", "outputs"))
-    result = run(case["name"], given, **case["kwargs"])
+    result = run(case["name"], given, **case["kwargs"], **({"truncate": True} if case["name"] == "PadSequence" else {}))
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1 if case["name"] in ("ToGray", "ToSepia") else 1e-5)
 
@@ -231,10 +231,15 @@ def test_gaussian_noise_has_the_mean_and_variance_asked_for():
     assert abs(np.corrcoef(noise[..., 0].ravel(), noise[..., 1].ravel())[0, 1]) < 0.03
 
 
-def test_amounts_within_one_are_in_a_float_images_own_units():
-    image = np.full((128, 128, 3), 0.5, np.float32)
-    assert run("GaussianNoise", image, var_limit=(0.01, 0.01)).std() == pytest.approx(0.1, rel=0.03)
-    assert run("Solarize", np.float32([[0.25, 0.625]]), threshold=0.5).tolist() == [[0.25, 0.375]]
+@pytest.mark.parametrize("amount", [0.5, 1, 1.01, 20])
+def test_amounts_have_one_unit_however_small(amount):
+    image, pair = np.full((128, 128, 3), 0.5, np.float32), (amount, amount)
+    assert run("GaussianNoise", image, var_limit=pair).std() == pytest.approx(amount**0.5 / 255, rel=0.03)
+    shifted = run("RGBShift", image, r_shift_limit=pair, g_shift_limit=pair, b_shift_limit=pair)
+    lighter = run("HueSaturationValue", image, **UNSHIFTED | {"val_shift_limit": pair})
+    assert max(distance(each, image + amount / 255) for each in (shifted, lighter)) < 1e-6
+    ends = np.float32([[0.9, 1.1]]) * amount / 255
+    assert distance(run("Solarize", ends, threshold=amount), [[ends[0, 0], 1 - ends[0, 1]]]) < 1e-6
 
 
 @pytest.mark.parametrize(("per_channel", "elementwise"), [(False, False), (True, False), (False, True), (True, True)])
@@ -350,17 +355,62 @@ def test_to_array_takes_lists_pictures_and_text():
     assert run("ToArray", ["1.5"], dtype="float32").tolist() == [1.5]
 
 
-@pytest.mark.parametrize("name", ["Brightness", "ColorJitter", "GaussianNoise", "RandomGamma", "Solarize", "Posterize"])
-def test_floats_on_another_scale_are_reported(name):
-    with pytest.warns(FepipeWarning, match=f"{name}.*before Normalize"):
-        run(name, run("Normalize", PHOTO))
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("name", ["Brightness", "ColorJitter", "InvertImg", "RandomGamma", "Solarize", "AutoContrast"])
+def test_floats_on_another_scale_are_refused(name, fuse):
+    for image, before in ((PHOTO, ops.Normalize("x", "x")), (np.float32(PHOTO), None)):
+        data, chain = NumpyDataset({"x": np.stack([image] * 4)}), [before, getattr(ops, name)("x", "x")]
+        with pytest.raises(DataError, match=f"{name} needs a float image in 0..1.*before Normalize"):
+            fe.Pipeline(data, batch_size=2, ops=chain, num_process=0, fuse=fuse).get_results()
 
 
 @pytest.mark.parametrize("first", [ops.ToFloat, ops.Minmax])
-def test_scaling_twice_is_reported(first):
-    data = NumpyDataset({"x": np.stack([PHOTO] * 4)})
-    with pytest.warns(FepipeWarning, match="Normalize.*scaled already. Pass max_pixel_value=1"):
-        fe.Pipeline(data, batch_size=2, ops=[first("x", "x"), ops.Normalize("x", "x")], num_process=0).get_results()
+def test_scaling_twice_is_refused_even_after_a_black_image(first):
+    data, chain = NumpyDataset({"x": np.stack([PHOTO * 0, PHOTO])}), [first("x", "x"), ops.Normalize("x", "x")]
+    with pytest.raises(ConfigError, match="Normalize.*scaled already. Pass max_pixel_value=1"):
+        list(fe.Pipeline(data, batch_size=1, ops=chain, num_process=0, on_error="skip")("train", shuffle=False))
+    with pytest.warns(FepipeWarning, match="scaled already"):
+        run("Normalize", PHOTO / 255, max_pixel_value=255)
+
+
+def test_a_dark_image_passes_once_the_scale_is_known():
+    op = ops.Normalize("x", "x", mean=0, std=1)
+    for image in (PHOTO + 0.5, PHOTO / 255):
+        np.testing.assert_allclose(op.transform({"x": image})["x"], image / 255, 1e-6)
+
+
+def test_normalize_knows_the_white_of_16_bits():
+    assert distance(run("Normalize", PHOTO * np.uint16(257)), run("Normalize", PHOTO)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "op", [ops.VerticalFlip(image_in="y"), ops.Blur("y", "y"), ops.ShearX("y", "y"), ops.Normalize("y", "y")]
+)
+def test_an_op_that_needs_channels_last_is_refused_after_channel_transpose(op):
+    chain = [ops.ChannelTranspose("x", "x"), ops.ToArray("x", "y"), ops.Sometimes(op)]
+    with pytest.raises(ConfigError, match="needs the channels of 'y' last, but ChannelTranspose"):
+        fe.Pipeline(ops=chain).transform({"x": PHOTO[:4, :3]}, "train")
+    back = ops.ChannelTranspose("y", "y", axes=(1, 2, 0))
+    assert fe.Pipeline(ops=[*chain[:2], back, op]).transform({"x": PHOTO}, "train")["y"].shape == (1, *PHOTO.shape)
+
+
+@pytest.mark.parametrize("name", ["Brightness", "RandomBrightnessContrast", "RandomGamma", "Posterize", "InvertImg"])
+def test_a_tone_curve_takes_channels_first(name):
+    assert np.array_equal(run(name, PHOTO.transpose(2, 0, 1)), run(name, PHOTO).transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(300, "uint8"), (-1, "uint64"), (256.0, "uint8"), (np.nan, "int32"), (2.0**63, "int64"), (70000, "float16")],
+)
+def test_to_array_refuses_a_value_that_does_not_fit(value, dtype):
+    with pytest.raises(DataError, match=f"which {dtype} cannot hold"):
+        run("ToArray", [0, value], dtype=dtype)
+
+
+def test_to_array_casts_what_fits():
+    assert run("ToArray", [0, 255.9], dtype="uint8").tolist() == [0, 255]
+    assert run("ToArray", [-np.inf, 1e30], dtype="float32").tolist() == [-np.inf, np.float32(1e30)]
 
 
 @pytest.mark.parametrize(("image", "white"), [(PHOTO / 255, 1), (PHOTO + 0.5, 255), (PHOTO % 2 * 1.0, 255)])

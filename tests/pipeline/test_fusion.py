@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import random
 
 import numpy as np
@@ -8,7 +10,6 @@ import fepipe as fe
 from fepipe.ops import numpyop as ops
 
 
-@pytest.mark.filterwarnings("ignore:.*takes float images to be in 0..1")
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64"])
 def test_fused_equals_unfused_bit_for_bit(dtype):
     for seed in range(100):
@@ -30,6 +31,21 @@ def test_a_fused_pass_reads_any_memory_layout_as_numpy_does(layout):
     chain = [ops.VerticalFlip(image_in="x"), ops.Crop(1, 2, 4, 5, image_in="x"), ops.ChannelTranspose("x", "x")]
     batch = fe.Pipeline(fe.datasets.NumpyDataset({"x": x}), batch_size=5, ops=chain, fuse=True).get_results()
     assert np.array_equal(batch["x"], np.asarray(x)[:, ::-1][:, 2:5, 1:4].transpose(0, 3, 1, 2))
+
+
+def test_a_long_chain_gives_the_same_bits_for_work_that_grows_with_its_length():
+    def run(rounds, fuse):
+        one = [ops.Sometimes(ops.HorizontalFlip(image_in="x")), ops.CoarseDropout("x", "x", max_holes=1, max_width=1)]
+        chain = [*one, ops.Sometimes(ops.RandomGamma("x", "x"))] * rounds
+        pipeline = fe.Pipeline(images(4), batch_size=4, ops=chain, num_process=0, seed=0, fuse=fuse)
+        with cProfile.Profile() as profile:
+            batches = epoch(pipeline)
+        return bits(batches), pstats.Stats(profile).total_calls
+
+    run(1, True)
+    (_, short), (fused, long) = run(8, True), run(80, True)
+    assert fused == run(80, False)[0]
+    assert long < 12 * short
 
 
 def test_a_key_that_is_read_midway_keeps_its_own_values():

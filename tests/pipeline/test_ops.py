@@ -6,7 +6,7 @@ from PIL import Image
 from pipeline_kit import Logged, bits, column, epoch, images, numbers
 
 import fepipe as fe
-from fepipe.errors import ConfigError, DataError, FepipeWarning
+from fepipe.errors import ConfigError, DataError
 from fepipe.ops import numpyop as ops
 
 
@@ -169,7 +169,7 @@ def test_explain_tells_what_is_fused_and_where_it_runs():
 
 
 @pytest.mark.parametrize("op", [ops.HorizontalFlip(image_in="x"), ops.Resize(8, 8, image_in="x"), ops.Blur("x", "x")])
-def test_an_image_with_its_channels_first_brings_a_warning(op):
-    with pytest.warns(FepipeWarning, match=r"\(3, 32, 32\).* 32 channels.*ChannelTranspose"):
+def test_an_image_with_its_channels_first_is_refused(op):
+    with pytest.raises(fe.errors.ShapeError, match=r"\(3, 32, 32\).* 32 channels.*ChannelTranspose"):
         op.transform({"x": np.zeros((3, 32, 32), "uint8")})
     op.transform({"x": np.zeros((3, 3, 200), "uint8")})

@@ -1,6 +1,6 @@
 """Rotation and other affine warps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -184,6 +184,9 @@ class AlongOneAxis(UnivariateOp):
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Narrow the range about its middle, to this share of its width."""
         setattr(self, self._limit_name, narrowed(getattr(self, self._limit_name), magnitude_coef))
+
+    def _channels_last_inputs(self) -> Sequence[str]:
+        return self.inputs
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,17 @@ def settings_from(name: str, given: Any, kind: type[Settings]) -> Settings:
     if not isinstance(getattr(given, "format", None), str):
         raise ConfigError(f"{name} must be the name of a format or a {kind.__name__}, but is {given!r}.")
     return make(**{field.name: getattr(given, field.name) for field in fields(make) if hasattr(given, field.name)})
+
+
+class Kept(NamedTuple):
+    """The numbers of the rows that stay, in their new order, out of `given` rows."""
+
+    rows: np.ndarray
+    given: int
+
+    @classmethod
+    def where(cls, stays: Any) -> "Kept":
+        return cls(np.flatnonzero(stays), len(stays))
 
 
 @dataclass(frozen=True)
@@ -59,12 +70,12 @@ class Annotations:
                 f"Each row of {key!r} must start with the numbers {', '.join(names)}, and labels come last: {error}."
             ) from None
 
-    def written(self, coordinates: np.ndarray, kept: np.ndarray, whole: bool) -> np.ndarray:
+    def written(self, coordinates: np.ndarray, kept: Kept, whole: bool) -> np.ndarray:
         """Return the kept rows with new coordinates. `whole` tells that whole numbers have stayed whole."""
         dtype = self.rows.dtype
         stays = dtype.kind in "fO" or (whole and dtype.kind == "i" and dtype.itemsize >= 4)
-        rows = self.rows[kept].astype(dtype if stays else np.float64, copy=False)
-        rows[:, : coordinates.shape[1]] = coordinates[kept]
+        rows = self.rows[kept.rows].astype(dtype if stays else np.float64, copy=False)
+        rows[:, : coordinates.shape[1]] = coordinates[kept.rows]
         return rows
 
 
@@ -81,18 +92,18 @@ def _mixed_rows(value: Any) -> np.ndarray | None:
     return cells.reshape(len(value), -1) if len(value) else cells
 
 
-def kept_labels(key: str, labels: Any, kept: np.ndarray, objects_key: str) -> Any:
+def kept_labels(key: str, labels: Any, kept: Kept, objects_key: str) -> Any:
     """Thin out a key that holds one entry for each object."""
     entries = labels if isinstance(labels, list | tuple) else np.asarray(labels)
-    if getattr(entries, "ndim", 1) == 0 or len(entries) != len(kept):
+    if getattr(entries, "ndim", 1) == 0 or len(entries) != kept.given:
         raise ShapeError(
             f"{key!r} is among the label_fields of {objects_key!r}, so it needs one entry for each of the "
-            f"{len(kept)} objects, but is {facts_of(labels)}."
+            f"{kept.given} objects, but is {facts_of(labels)}."
         )
     return thinned(entries, kept)
 
 
-def thinned(entries: Any, kept: np.ndarray) -> Any:
+def thinned(entries: Any, kept: Kept) -> Any:
     if isinstance(entries, np.ndarray):
-        return entries[kept]
-    return [entry for entry, stays in zip(entries, kept, strict=True) if stays]
+        return entries[kept.rows]
+    return [entries[row] for row in kept.rows]

@@ -8,14 +8,14 @@ import numpy as np
 
 from fepipe._core import seeds
 from fepipe._core.draws import Draws, Middle, substreams
-from fepipe._core.keys import Names
+from fepipe._core.keys import Names, title
 from fepipe._core.values import facts_of
-from fepipe.errors import DataError
+from fepipe.errors import ConfigError, DataError
 from fepipe.ops._common import pair_keys
 from fepipe.ops._observing import Observer
-from fepipe.ops._op import State
+from fepipe.ops._op import Op, State
 from fepipe.ops._runner import Node
-from fepipe.ops.numpyop._base import NumpyOp, is_overridden, mode_in, samples_of, snapshot
+from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, mode_in, samples_of, snapshot
 from fepipe.ops.numpyop._collate import as_array, collate
 from fepipe.ops.numpyop._levels import in_native_order
 from fepipe.ops.numpyop._rows import Column, Rows, as_stack, scatter, take
@@ -37,6 +37,21 @@ class BatchedOp(NumpyOp):
     def _array_inputs(self) -> Sequence[bool]:
         """Tell for each input whether it is an array."""
         return [True] * len(self.inputs)
+
+    def _channels_last_inputs(self) -> Sequence[str]:
+        """Name the inputs whose result depends on their channels being last."""
+        return ()
+
+    def _follow_channels(self, moved: dict[str, Op]) -> None:
+        for key in moved.keys() & self._channels_last_inputs():
+            raise ConfigError(
+                f"{title(self)} needs the channels of {key!r} last, but {title(moved[key])} has put them first. "
+                "Put ChannelTranspose after it."
+            )
+        pairs = zip(self.inputs, self.outputs, strict=False) if self._kind is Kind.POINTWISE else ()
+        carried = {made: moved[given] for given, made in pairs if given in moved}
+        super()._follow_channels(moved)
+        moved |= carried
 
     def _varies_size(self, shape: Shape) -> bool:
         """Tell whether samples of this shape can come out in different shapes, and so must go one at a time."""

@@ -10,7 +10,7 @@ from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.keys import parse_keys
 from fepipe.errors import DataError
-from fepipe.ops.numpyop._annotations import Annotations
+from fepipe.ops.numpyop._annotations import Annotations, Kept
 from fepipe.ops.numpyop._maps import Size, described
 
 # An overshoot of this many pixels comes from rounding or 1-based counting, however small the image is.
@@ -61,7 +61,8 @@ class BboxParams:
         min_area: the least area, in output pixels, of a box that stays. `min_width` and `min_height` are alike.
         min_visibility: the least share of a box's area that must be left in the frame.
         max_overshoot: how far a given box may reach past the image and be clipped, as a share of the image's side.
-        instance_masks: the entries of `masks_in` belong to the boxes one by one, and go when they go.
+        instance_masks: the entries of `masks_in` belong to the boxes one by one, and go when they go. Set it to
+            False for other masks.
     """
 
     format: str
@@ -128,14 +129,15 @@ class Boxes:
                     + " BboxParams(max_overshoot=...) clips more."
                     * ("outside" in fault)
                 )
-        if self._format.in_pixels and given.size and given.max() < 1 and given[:, :2].min(1).max() > 0:
-            warn(
-                f"The boxes of {key!r} are all below 1, but the format {self._params.format!r} counts in pixels. "
-                "For fractions of the image, use 'yolo' or 'albumentations'."
+        are_fractions = (given % 1).any() and given.max() <= 1 and given[:, :2].min(1).max() > 0
+        if self._format.in_pixels and are_fractions:
+            raise DataError(
+                f"The boxes of {key!r} are all within 0..1, but the format {self._params.format!r} counts in pixels. "
+                "For fractions of the image, set bbox_params to 'yolo' or 'albumentations'."
             )
 
-    def moved(self, matrix: np.ndarray, size: Size, whole: bool, ellipse: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows that stay in a frame of `size`, and for each given row whether it did.
+    def moved(self, matrix: np.ndarray, size: Size, whole: bool, ellipse: bool) -> tuple[np.ndarray, Kept]:
+        """Return the rows that stay in a frame of `size`, and where they come from.
 
         Each new box encloses the old one, or with `ellipse` the ellipse inside the old one.
         """
@@ -145,7 +147,7 @@ class Boxes:
         corners = np.hstack([centres - reach, centres + reach]).clip(0, far_corner(size))
         sides = _sides(corners)
         least_area = np.maximum(params.min_area, params.min_visibility * 4 * reach.prod(1))
-        kept = (
+        kept = Kept.where(
             given.all(1)
             & (sides > _SLIVER).all(1)
             & (sides + _SLIVER >= (params.min_width, params.min_height)).all(1)

@@ -133,7 +133,7 @@ class HueSaturationValue(PerImageOp):
         return [draws.uniform(*limit) for limit in (self.hue_shift_limit, self.sat_shift_limit, self.val_shift_limit)]
 
     def _change(self, image: np.ndarray, hue: float, saturation: float, value: float) -> np.ndarray:
-        unit = level(image.dtype, (self.sat_shift_limit, self.val_shift_limit)) / full_scale(image.dtype)
+        unit = level(image.dtype) / full_scale(image.dtype)
         return _shifted_in_hsv(image, hue * 2, saturation * unit, value * unit)
 
 
@@ -159,8 +159,8 @@ class RGBShift(ImageOp):
         self._is_drawn = varies(*self.limits)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
-        low, high = np.transpose(self.limits) * level(stack.dtype, self.limits)
-        return rescaled(self, stack, shift=per_sample(draws.uniform(low, high, 3)))
+        low, high = np.transpose(self.limits) * level(stack.dtype)
+        return rescaled(stack, shift=per_sample(draws.uniform(low, high, 3)))
 
 
 class ChannelShuffle(ImageOp):
@@ -168,6 +168,7 @@ class ChannelShuffle(ImageOp):
 
     _is_drawn = True
     _dtypes = ()
+    _clips = False
     _fewest_channels = 2
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:

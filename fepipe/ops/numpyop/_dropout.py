@@ -34,6 +34,7 @@ class CoarseDropout(ImageOp):
     _is_drawn = True
     _kind = Kind.FILL
     _dtypes = ()
+    _clips = False
 
     def __init__(
         self,
@@ -87,6 +88,7 @@ class ChannelDropout(ImageOp):
     _is_drawn = True
     _kind = Kind.POINTWISE
     _dtypes = ()
+    _clips = False
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ class HorizontalFlip(GeometricOp):
     """Mirror left and right. It always applies; wrap it in `Sometimes` for a chance."""
 
     _kind = Kind.INDEX_MAP
+    _mirrors = True
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
         return Window(size, flip_columns=True)
@@ -20,6 +21,7 @@ class VerticalFlip(GeometricOp):
     """Mirror top and bottom. It always applies; wrap it in `Sometimes` for a chance."""
 
     _kind = Kind.INDEX_MAP
+    _mirrors = True
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
         return Window(size, flip_rows=True)
@@ -30,6 +32,7 @@ class Flip(GeometricOp):
 
     _is_drawn = True
     _kind = Kind.INDEX_MAP
+    _mirrors = True
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
         choice = draws.integers(0, 2)
@@ -40,6 +43,7 @@ class Transpose(GeometricOp):
     """Swap rows and columns."""
 
     _kind = Kind.INDEX_MAP
+    _mirrors = True
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
         return Window((size[1], size[0]), transposed=True)

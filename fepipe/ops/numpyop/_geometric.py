@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names, parse_keys
 from fepipe._core.values import facts_of
@@ -17,7 +16,7 @@ from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._boxes import FORMATS, BboxParams, Boxes
 from fepipe.ops.numpyop._collate import as_array
-from fepipe.ops.numpyop._keypoints import KeypointParams, Keypoints
+from fepipe.ops.numpyop._keypoints import KeypointParams, Keypoints, require_pairs
 from fepipe.ops.numpyop._levels import FillValue, in_native_order
 from fepipe.ops.numpyop._maps import CoordinateMap, Size, described, image_size
 from fepipe.ops.numpyop._parameters import with_parameters
@@ -60,6 +59,8 @@ class GeometricOp(BatchedOp):
     # True where the output size is drawn, so that `_map` is given one sample at a time.
     _one_at_a_time = False
     _boxes_as_ellipses = False
+    # True where left can become right.
+    _mirrors = False
     # Shared parameters that begin with one of these are keyword-only, or are not there at all.
     _keyword_only: tuple[str, ...] = ()
     _refused: tuple[str, ...] = ()
@@ -105,6 +106,8 @@ class GeometricOp(BatchedOp):
             raise ConfigError(f"bbox_in needs the boxes' format. Set bbox_params to one of {list(FORMATS)}.")
         self.bbox_params: Any = None if bbox_params is None else settings_from("bbox_params", bbox_params, BboxParams)
         self.keypoint_params = settings_from("keypoint_params", keypoint_params or "xy", KeypointParams)
+        if self._mirrors and keypoints_in is not None:
+            require_pairs(type(self).__name__, self.keypoint_params)
         outputs = [pairs[role][1] or key for role, key in self._keys.items()]
         settings: dict[str, Any] = {"bbox": self.bbox_params, "keypoints": self.keypoint_params}
         self._label_fields = [
@@ -149,6 +152,9 @@ class GeometricOp(BatchedOp):
 
     def _array_inputs(self) -> Sequence[bool]:
         return [role in ("image", "mask") for role in self._keys]
+
+    def _channels_last_inputs(self) -> Sequence[str]:
+        return [key for role, key in self._keys.items() if role in ("image", "mask")]
 
     def _varies_size(self, shape: Shape) -> bool:
         # A sample's masks are moved as a batch of their own, which needs the map of that sample alone.
@@ -211,13 +217,12 @@ class GeometricOp(BatchedOp):
             moved[f":{key}"] = [kept_labels(key, labels, kept, keys[role]) for labels, (_, kept) in pairs]
         if "bbox" in keys and "masks" in keys and self.bbox_params.instance_masks:
             masks, (_, kept) = scene.columns["masks"][0], results["bbox"][0]
-            if len(masks) == len(kept):
-                moved["masks"] = [thinned(masks, kept)]
-            elif not kept.all():
-                warn(
-                    f"A box left {keys['bbox']!r}, but {keys['masks']!r} keeps every mask, because there is not one "
-                    "for each box. If they do not belong together, say so with BboxParams(..., instance_masks=False)."
+            if len(masks) != kept.given:
+                raise ShapeError(
+                    f"{keys['masks']!r} must hold one mask for each box of {keys['bbox']!r}, but has {len(masks)} for "
+                    f"{kept.given}. If they do not belong together, say so with BboxParams(..., instance_masks=False)."
                 )
+            moved["masks"] = [thinned(masks, kept)]
         return moved
 
 

@@ -258,12 +258,18 @@ class MaskDropout(GeometricOp):
 def _numbered_objects(mask: np.ndarray) -> np.ndarray:
     """Number the connected areas of equal value from 1, and leave the background 0."""
     pixels = np.atleast_3d(mask)
-    present = pixels[pixels.any(2)]
-    values = np.unique(present) if pixels.shape[2] == 1 else np.unique(present, axis=0)
+    places = np.argwhere(pixels.any(2))
+    present = pixels[tuple(places.T)]
+    values, kinds = np.unique(present[:, 0] if pixels.shape[2] == 1 else present, return_inverse=True, axis=0)
+    # Each value is looked for only within its own bounds, since a mask may hold thousands of small instances.
+    starts, ends = np.full((len(values), 2), max(mask.shape)), np.zeros((len(values), 2), int)
+    for axis in range(2):
+        np.minimum.at(starts[:, axis], kinds, places[:, axis] & ~1)  # OpenCV numbers by blocks of two pixels.
+        np.maximum.at(ends[:, axis], kinds, places[:, axis] + 1)
     objects, found = np.zeros(mask.shape[:2], np.int32), 0
-    for value in values:
-        area = (pixels == value).all(2)
+    for value, (top, left), (bottom, right) in zip(values, starts, ends, strict=True):
+        area = (pixels[top:bottom, left:right] == value).all(2)
         count, numbers = cv2.connectedComponents(np.ascontiguousarray(area, np.uint8), connectivity=8)
-        objects[area] = numbers[area] + found
+        objects[top:bottom, left:right][area] = numbers[area] + found
         found += count - 1
     return objects

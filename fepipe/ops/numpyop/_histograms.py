@@ -39,7 +39,7 @@ class Contrast(Enhancement):
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         (factor,) = self._draw(draws)
         means = [mean_brightness(image) for image in as_pixels(stack.array())]
-        return rescaled(self, stack, per_sample(factor), per_sample((1 - factor) * means))
+        return rescaled(stack, per_sample(factor), per_sample((1 - factor) * means))
 
 
 class AutoContrast(ImageOp):

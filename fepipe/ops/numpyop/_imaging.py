@@ -5,16 +5,15 @@ from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from fepipe._core import checks
-from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
-from fepipe._core.keys import Names, title
+from fepipe._core.keys import Names
 from fepipe.errors import DataError, ShapeError
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._levels import full_scale, to_dtype
-from fepipe.ops.numpyop._maps import warn_if_channels_first
+from fepipe.ops.numpyop._maps import require_channels_last
 from fepipe.ops.numpyop._ranges import Range, narrowed, varies
 from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._sampling import Sampling
@@ -34,6 +33,13 @@ class ImageOp(UnivariateOp):
     _dtypes: Sequence[str] = IMAGE_DTYPES
     _channels: Sequence[int] = ()
     _fewest_channels = 1
+    # False for ops that only average or move values, and so take any range.
+    _clips = True
+    # True for ops that treat every value alike, wherever the channels are.
+    _any_layout = False
+
+    def _channels_last_inputs(self) -> Sequence[str]:
+        return () if self._any_layout else self.inputs
 
     def _apply(self, columns: list[Stack], draws: Draws) -> Sequence[Column]:
         for key, stack in zip(self.inputs, columns, strict=True):
@@ -56,15 +62,22 @@ class ImageOp(UnivariateOp):
                 f"{name} needs an image of dtype {' or '.join(self._dtypes)}, but {key!r} is {stack.dtype}. "
                 "Convert it with ToArray(dtype=...), ToFloat or FromFloat."
             )
-        if channels > 4:
-            warn_if_channels_first(key, stack.shape)
+        if not self._any_layout:
+            require_channels_last(key, stack.shape)
+        if self._clips and stack.dtype.kind == "f":
+            self._require_unit_range(key, stack.array())
+
+    def _require_unit_range(self, key: str, images: np.ndarray) -> None:
+        low, high = np.fmin.reduce(images, None), np.fmax.reduce(images, None)
+        if low < -_FLOAT_SLACK or high > 1 + _FLOAT_SLACK:
+            raise DataError(
+                f"{type(self).__name__} needs a float image in 0..1, but {key!r} runs from {low:.3g} to {high:.3g}. "
+                "Put it before Normalize, or scale the image first with ToFloat(max_value=...)."
+            )
 
 
 class PerImageOp(ImageOp):
     """An op that draws its parameters for all samples at once, and then changes one image at a time."""
-
-    # False for ops that only average or move values, and so take any range.
-    _clips = True
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         """Return the parameters of `_change`, each with one entry a sample."""
@@ -77,8 +90,6 @@ class PerImageOp(ImageOp):
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         images = as_pixels(stack.array())
         clips = self._clips and images.dtype.kind == "f"
-        if clips:
-            warn_if_off_scale(self, images)
         parameters = [each.tolist() if isinstance(each, np.ndarray) else each for each in self._draw(draws)]
         result = np.empty(images.shape, images.dtype)
         for out, image, *chosen in zip(result, images, *parameters, strict=True):
@@ -106,26 +117,14 @@ class Enhancement(ImageOp):
         return (1 + draws.uniform(*self.limit),)
 
 
-def warn_if_off_scale(op: ImageOp, images: np.ndarray) -> None:
-    if images.dtype.kind == "f" and (images.min() < -_FLOAT_SLACK or images.max() > 1 + _FLOAT_SLACK):
-        warn(
-            f"{title(op)} takes float images to be in 0..1, but got values far outside that range, which it ruins. "
-            "Put it before Normalize, or scale the image with ToFloat(max_value=...)."
-        )
-
-
 def per_sample(values: np.ndarray) -> np.ndarray:
     """Shape one value a sample, or one a sample and channel, to broadcast against (sample, row, column, channel)."""
     return values.reshape(len(values), 1, 1, -1)
 
 
-def level(dtype: np.dtype, limits: ArrayLike) -> float:
-    """Return the unit of an amount with these limits, in the values of an image of this dtype.
-
-    Amounts are in 8-bit levels for every dtype. Limits within ±1 would do next to nothing in that unit, so on a float
-    image they are taken in the image's own.
-    """
-    return 1.0 if dtype.kind == "f" and np.abs(limits).max() <= 1 else full_scale(dtype) / 255
+def level(dtype: np.dtype) -> float:
+    """Return one 8-bit level, the unit of every amount, in the values of an image of this dtype."""
+    return full_scale(dtype) / 255
 
 
 def mapped(stack: Stack, function: Callable[[np.ndarray], np.ndarray]) -> Stack:
@@ -134,19 +133,9 @@ def mapped(stack: Stack, function: Callable[[np.ndarray], np.ndarray]) -> Stack:
     return stack.then(Pointwise(function if dtype.kind == "f" else lambda x: to_dtype(function(x), dtype), dtype))
 
 
-class _Clipped(Linear):
-    def __init__(self, op: ImageOp, scale: np.ndarray | float, shift: np.ndarray | float, white: float) -> None:
-        super().__init__(0.0, scale, shift, 0.0, white)
-        self._op = op
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        warn_if_off_scale(self._op, pixels)
-        return super().__call__(pixels)
-
-
-def rescaled(op: ImageOp, stack: Stack, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Stack:
+def rescaled(stack: Stack, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Stack:
     """Compute `x * scale + shift`, clipped to the range from black to white."""
-    return mapped(stack, _Clipped(op, scale, shift, full_scale(stack.dtype)))
+    return mapped(stack, Linear(0.0, scale, shift, 0.0, full_scale(stack.dtype)))
 
 
 def to_unit(image: np.ndarray) -> np.ndarray:

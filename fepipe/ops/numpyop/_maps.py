@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fepipe._core.blame import warn
 from fepipe.errors import ShapeError
 from fepipe.ops.numpyop._levels import channel_values
 from fepipe.ops.numpyop._rows import Column
@@ -29,16 +28,16 @@ def image_size(key: str, shape: Shape) -> Size:
         raise ShapeError(
             f"{key!r} must be an image of shape (height, width) or (height, width, channels), but has shape {shape}."
         )
-    if shape[0] < 4:
-        warn_if_channels_first(key, shape)
+    require_channels_last(key, shape)
     return shape[0], shape[1]
 
 
-def warn_if_channels_first(key: str, shape: Shape) -> None:
+def require_channels_last(key: str, shape: Shape) -> None:
     if len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _FEWEST_TELLING_PIXELS:
-        warn(
+        raise ShapeError(
             f"{key!r} has the shape {shape}, which image ops read as {described(shape)} with {shape[2]} channels. "
-            "Put them before ChannelTranspose, or move the channels last with ChannelTranspose(axes=(1, 2, 0))."
+            "Move the channels last with ChannelTranspose(axes=(1, 2, 0)). If the image really is that flat, stand it "
+            "on end with axes=(1, 0, 2)."
         )
 
 

@@ -31,6 +31,7 @@ class GaussianNoise(PerImageOp):
         var_limit: a pair to draw the variance from, or a number L for (0, L). It and `mean` are in levels of 255.
     """
 
+    _any_layout = True
     _is_drawn = True
 
     def __init__(
@@ -50,7 +51,7 @@ class GaussianNoise(PerImageOp):
         return np.sqrt(draws.uniform(*self.var_limit)), draws.generators()
 
     def _change(self, image: np.ndarray, sigma: float, generator: np.random.Generator) -> np.ndarray:
-        unit = level(image.dtype, (*self.var_limit, self.mean))
+        unit = level(image.dtype)
         return image + (generator.standard_normal(image.shape, np.float32) * (sigma * unit) + self.mean * unit)
 
 
@@ -116,6 +117,7 @@ class MultiplicativeNoise(PerImageOp):
         self.multiplier = bounds("multiplier", multiplier, None, 0)
         self.per_channel = checks.flag("per_channel", per_channel)
         self.elementwise = checks.flag("elementwise", elementwise)
+        self._any_layout = per_channel == elementwise
         self._kind = Kind.OPAQUE if elementwise else Kind.POINTWISE
         self._is_drawn = varies(self.multiplier)
 
@@ -123,7 +125,7 @@ class MultiplicativeNoise(PerImageOp):
         if self.elementwise:
             return super()._apply_to(stack, draws)
         factors = draws.uniform(*self.multiplier, channels_of(stack.shape) if self.per_channel else 1)
-        return rescaled(self, stack, per_sample(factors))
+        return rescaled(stack, per_sample(factors))
 
     def _draw(self, draws: Draws) -> Sequence[Any]:
         return (draws.generators(),)

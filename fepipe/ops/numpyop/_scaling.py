@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fepipe._core import checks
+from fepipe._core.blame import warn
 from fepipe._core.draws import Draws
-from fepipe._core.keys import Names
+from fepipe._core.keys import Names, title
 from fepipe._core.values import facts_of
 from fepipe.errors import ConfigError, DataError, ShapeError
-from fepipe.ops._common import warn_if_scaled_already
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._collate import as_array
@@ -21,8 +21,8 @@ from fepipe.ops.numpyop._rows import Column
 from fepipe.ops.numpyop._stack import Fuser, Stack
 from fepipe.ops.numpyop._steps import Linear, Pointwise, Regroup, channels_of
 
-# Reading the values breaks a fused run, so each op does it once. It is noted here, which leaves the op unchanged.
-_HAVE_LOOKED: "WeakSet[Normalize]" = WeakSet()
+# Reading the values breaks a fused run, so an op stops once it knows their scale. Noting that here leaves it unchanged.
+_KNOW_THE_SCALE: "WeakSet[Normalize]" = WeakSet()
 
 
 class Minmax(UnivariateOp):
@@ -65,6 +65,10 @@ class Normalize(UnivariateOp):
     """Compute `(x - mean * max_pixel_value) / (std * max_pixel_value)` as float32.
 
     `mean` and `std` are numbers, or hold one number for each channel, which is the last axis.
+
+    Args:
+        max_pixel_value: the value of white. By default it is 65535 for uint16 and 255 for other dtypes, and floats that
+            seem to be scaled already are refused.
     """
 
     _kind = Kind.POINTWISE
@@ -77,20 +81,39 @@ class Normalize(UnivariateOp):
         ds_id: Names = None,
         mean: float | Sequence[float] = (0.485, 0.456, 0.406),
         std: float | Sequence[float] = (0.229, 0.224, 0.225),
-        max_pixel_value: float = 255.0,
+        max_pixel_value: float | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if not checks.mean_and_std(mean, std)[1].all():
             raise ConfigError(f"std must be above 0, but is {std!r}.")
         self.mean = mean
         self.std = std
-        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
+        self._is_told = max_pixel_value is not None
+        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30) if self._is_told else 255.0
+
+    def _channels_last_inputs(self) -> Sequence[str]:
+        return self.inputs if max(np.size(self.mean), np.size(self.std)) > 1 else ()
+
+    def _require_whole_levels(self, values: np.ndarray) -> None:
+        """Dark pixels and masks are below 2 as well, but they are whole, and tell nothing."""
+        if (np.abs(values) >= 2).any():
+            _KNOW_THE_SCALE.add(self)
+        elif (values % 1 > 0).any():
+            message = (
+                f"{title(self)} takes white to be {self.max_pixel_value:g}, but its values run only from "
+                f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}, so they seem to be scaled already. Pass "
+                "max_pixel_value=1, or leave out the ToFloat or Minmax before it."
+            )
+            if not self._is_told:
+                raise ConfigError(f"{message} If they really are that dark, pass max_pixel_value=255.")
+            _KNOW_THE_SCALE.add(self)
+            warn(message)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
-        if stack.dtype.kind == "f" and self not in _HAVE_LOOKED:
-            _HAVE_LOOKED.add(self)
-            warn_if_scaled_already(self, stack.array, self.max_pixel_value)
-        centre, spread = (np.ravel(term) * self.max_pixel_value for term in (self.mean, self.std))
+        if stack.dtype.kind == "f" and self.max_pixel_value >= 255 and self not in _KNOW_THE_SCALE:
+            self._require_whole_levels(stack.array())
+        white = full_scale(stack.dtype) if stack.dtype == np.uint16 and not self._is_told else self.max_pixel_value
+        centre, spread = (np.ravel(term) * white for term in (self.mean, self.std))
         step = Pointwise(Linear(centre, 1 / spread), FLOAT32)
         count = max(len(centre), len(spread))
         if count in (1, channels_of(stack.shape)):
@@ -175,7 +198,10 @@ class Binarize(UnivariateOp):
 
 
 class ToArray(UnivariateOp):
-    """Turn lists, tensors, pictures or text into arrays, and cast them to `dtype` as NumPy does."""
+    """Turn lists, tensors, pictures or text into arrays, and cast them to `dtype`.
+
+    An integer dtype cuts off fractions. A value that the dtype cannot hold is an error.
+    """
 
     _kind = Kind.POINTWISE
 
@@ -194,13 +220,30 @@ class ToArray(UnivariateOp):
     def _array(self, value: Any) -> np.ndarray:
         try:
             return np.array(value, self.dtype)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise DataError(f"ToArray cannot convert {facts_of(value)}: {error}") from error
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         if self.dtype is None or self.dtype == stack.dtype:
             return stack
+        if self.dtype.kind != "b" and not np.can_cast(stack.dtype, self.dtype):
+            _require_fit(stack.array(), self.dtype)
         return stack.then(Pointwise(Linear() if self.dtype == FLOAT32 else np.asarray, self.dtype))
+
+
+def _require_fit(values: np.ndarray, dtype: np.dtype) -> None:
+    if values.dtype.kind == "c":
+        raise DataError(f"ToArray cannot cast complex values to {dtype}. Take their real part or their size first.")
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            unfit = values[np.isinf(values.astype(dtype)) & np.isfinite(values)][:1].tolist()
+    else:
+        ends = [values.min().item(), values.max().item()] if values.size else []
+        unfit = [end for end in ends if not np.iinfo(dtype).min - 1 < end < np.iinfo(dtype).max + 1]
+    if unfit:
+        raise DataError(
+            f"ToArray got {unfit[0]}, which {dtype} cannot hold. Give a wider dtype, or clip the values first."
+        )
 
 
 def _dtype_named(dtype: Any) -> np.dtype:

@@ -7,6 +7,7 @@ from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._core.keys import Names
 from fepipe.errors import ConfigError, ShapeError
+from fepipe.ops._op import Op
 from fepipe.ops.numpyop._base import Kind
 from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._rows import Column
@@ -46,6 +47,11 @@ class ChannelTranspose(UnivariateOp):
         )
         if not rank or len(set(self.axes)) < rank:
             raise ConfigError(f"axes must name each axis once, as (2, 0, 1) does, but is {axes!r}.")
+
+    def _follow_channels(self, moved: dict[str, Op]) -> None:
+        super()._follow_channels(moved)
+        if self.axes == (2, 0, 1):
+            moved |= dict.fromkeys(self.outputs, self)
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         if len(stack.shape) != len(self.axes):

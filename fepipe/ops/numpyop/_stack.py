@@ -11,6 +11,9 @@ from fepipe.ops.numpyop._steps import Shape, Step
 Source = np.ndarray | Sequence[np.ndarray]
 Fuser = Callable[[Source, np.ndarray | None, Sequence[Step], np.ndarray], None]
 
+# A pass takes every earlier fill through each later step, so the cost of folding grows with the square of their number.
+_MOST_STEPS = 12
+
 
 class Stack:
     """Arrays of one shape and dtype, one for each sample: `source[indices]`, followed by `steps`.
@@ -53,6 +56,8 @@ class Stack:
     def then(self, step: Step) -> "Stack":
         if self.fuser is None:
             return Stack(step.apply(self.array()))
+        if len(self.steps) >= _MOST_STEPS:
+            self.array()
         following = Stack(self.source, self.indices, self.fuser)
         following.steps = (*self.steps, step)
         following.shape, following.dtype = step.output(self.shape, self.dtype)

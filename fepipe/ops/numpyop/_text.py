@@ -103,11 +103,12 @@ def _look_up(mapping: Mapping[Any, int], token: Any) -> int | None:
 
 
 class PadSequence(_SequenceOp):
-    """Bring a sequence to `max_len` items. A longer one keeps its first `max_len`.
+    """Bring a sequence to `max_len` items.
 
     Args:
         value: what fills a shorter one.
         append: fill at the end. False fills at the front.
+        truncate: keep the first `max_len` items of a longer sequence, which is otherwise an error.
     """
 
     def __init__(
@@ -119,8 +120,11 @@ class PadSequence(_SequenceOp):
         append: bool = True,
         mode: Names = None,
         ds_id: Names = None,
+        *,
+        truncate: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
+        self._truncate = checks.flag("truncate", truncate)
         self.max_len = checks.whole_number("max_len", max_len)
         if not isinstance(value, str) and value == value:  # NaN may pad too.
             checks.number("value", value)
@@ -136,6 +140,11 @@ class PadSequence(_SequenceOp):
             raise DataError(
                 f"value={self.value!r} cannot pad {key!r}, which is {facts_of(value)}. Give a value of the same type, "
                 "or turn tokens into ids with WordtoId first."
+            )
+        if len(items) > self.max_len and not self._truncate:
+            raise DataError(
+                f"{key!r} has {len(items)} items, and max_len is {self.max_len}. Raise max_len, or pass truncate=True "
+                f"to keep the first {self.max_len}."
             )
         fill = self.value if isinstance(self.value, str) else channel_values(self.value, 1, items.dtype)
         padding = np.full((max(self.max_len - len(items), 0), *items.shape[1:]), fill)

@@ -17,7 +17,6 @@ from fepipe.ops.numpyop._imaging import (
     mapped,
     per_sample,
     rescaled,
-    warn_if_off_scale,
 )
 from fepipe.ops.numpyop._levels import full_scale
 from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, varies, whole_bounds
@@ -30,6 +29,7 @@ class InvertImg(ImageOp):
     """Take each value from white: 255 for uint8, 65535 for uint16 and 1 for floats."""
 
     _kind = Kind.POINTWISE
+    _any_layout = True
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         return mapped(stack, Linear(scale=-1.0, shift=1.0) if stack.dtype.kind == "f" else np.invert)
@@ -39,6 +39,7 @@ class Solarize(ImageOp):
     """Invert the values at or above `threshold`, which is a level from 0 to 256 or a pair to draw it from."""
 
     _kind = Kind.POINTWISE
+    _any_layout = True
 
     def __init__(
         self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, threshold: Range = 128
@@ -49,21 +50,13 @@ class Solarize(ImageOp):
 
     def set_rua_level(self, magnitude_coef: float) -> None:
         """Move the threshold toward the one that inverts nothing."""
-        top = 256 if self.threshold[1] > 1 else 1
-        self.threshold = (
-            top - (top - self.threshold[0]) * magnitude_coef,
-            top - (top - self.threshold[1]) * magnitude_coef,
-        )
+        low, high = (256 - (256 - end) * magnitude_coef for end in self.threshold)
+        self.threshold = low, high
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         white = np.array(full_scale(stack.dtype), stack.dtype)
-        threshold = per_sample(draws.uniform(*self.threshold) * level(stack.dtype, self.threshold))
-
-        def solarize(x: np.ndarray) -> np.ndarray:
-            warn_if_off_scale(self, x)
-            return np.where(x < threshold, x, white - x)
-
-        return mapped(stack, solarize)
+        threshold = per_sample(draws.uniform(*self.threshold) * level(stack.dtype))
+        return mapped(stack, lambda x: np.where(x < threshold, x, white - x))
 
 
 class Posterize(ImageOp):
@@ -88,6 +81,7 @@ class Posterize(ImageOp):
         entries: Any = num_bits if by_channel else [num_bits]
         self.num_bits = [whole_bounds("num_bits", entry, None, 0, 8) for entry in entries]
         self._channels = (3,) if by_channel else ()
+        self._any_layout = not by_channel
         self._is_drawn = varies(*self.num_bits)
 
     def set_rua_level(self, magnitude_coef: float) -> None:
@@ -101,18 +95,14 @@ class Posterize(ImageOp):
         low, high = np.transpose(self.num_bits)
         whole = np.dtype(np.uint8) if stack.dtype.kind == "f" else stack.dtype
         kept = per_sample(-1 << 8 * whole.itemsize - draws.integers(low, high, len(low))).astype(whole)
-
-        def posterize(x: np.ndarray) -> np.ndarray:
-            warn_if_off_scale(self, x)
-            return converted(converted(x, whole) & kept, x.dtype)
-
-        return mapped(stack, posterize)
+        return mapped(stack, lambda x: converted(converted(x, whole) & kept, x.dtype))
 
 
 class RandomGamma(ImageOp):
     """Raise the values, as shares of white, to a power that is drawn from `gamma_limit` in hundredths."""
 
     _kind = Kind.POINTWISE
+    _any_layout = True
 
     def __init__(
         self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, gamma_limit: Range = (80, 120)
@@ -125,7 +115,6 @@ class RandomGamma(ImageOp):
         gamma, white = per_sample(draws.uniform(*self.gamma_limit) / 100), full_scale(stack.dtype)
 
         def bend(x: np.ndarray) -> np.ndarray:
-            warn_if_off_scale(self, x)
             # The last bit of a power depends on the array's layout. Narrowing the result hides that.
             return (np.clip(x / np.float64(white), 0, 1) ** gamma * white).astype(np.float32)
 
@@ -136,9 +125,10 @@ class Brightness(Enhancement):
     """Multiply the values by 1 plus a draw from ±`limit`, or from a pair."""
 
     _kind = Kind.POINTWISE
+    _any_layout = True
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
-        return rescaled(self, stack, per_sample(*self._draw(draws)))
+        return rescaled(stack, per_sample(*self._draw(draws)))
 
 
 class RandomBrightnessContrast(ImageOp):
@@ -147,6 +137,8 @@ class RandomBrightnessContrast(ImageOp):
     Args:
         brightness_by_max: False takes the mean of the scaled image in place of white.
     """
+
+    _any_layout = True
 
     def __init__(
         self,
@@ -171,4 +163,4 @@ class RandomBrightnessContrast(ImageOp):
             shift *= full_scale(stack.dtype)
         else:
             shift *= scale * [np.ascontiguousarray(image).mean(dtype=np.float64) for image in stack.array()]
-        return rescaled(self, stack, per_sample(scale), per_sample(shift))
+        return rescaled(stack, per_sample(scale), per_sample(shift))
