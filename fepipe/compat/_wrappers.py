@@ -99,7 +99,7 @@ class Estimator(_estimator.Estimator):
 class PadSequence(numpyop.PadSequence):
     """A `PadSequence` that cuts a longer sequence short without being asked."""
 
-    @functools.wraps(numpyop.PadSequence.__init__)
+    @functools.wraps(numpyop.PadSequence.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, truncate: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, truncate=truncate, **kwargs)
 

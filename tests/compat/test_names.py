@@ -131,6 +131,11 @@ def test_wrong_imports(fe, line, message):
         exec(line)
 
 
+def test_pad_sequence_truncates_as_fastestimators_does(fe):
+    op = pickle.loads(pickle.dumps(fe.op.numpyop.univariate.PadSequence("x", "x", 2)))
+    assert op.transform({"x": [1, 2, 3]})["x"].tolist() == [1, 2]
+
+
 def test_modules_behave_like_any_other(fe):
     exec("from fastestimator.op.tensorop.model import *", names := {})
     assert set(names) == {"__builtins__", "ModelOp", "UpdateOp"}

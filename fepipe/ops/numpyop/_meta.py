@@ -205,7 +205,8 @@ class Repeat(MetaOp):
     def _goes_on(self, node: Node, rows: Rows, state: State) -> bool:
         if not callable(self.repeat):
             return True
-        if any(inner.op._rests(mode_in(state)) for inner in walk(node.children)):
+        inside: list[Any] = [inner.op for inner in walk(node.children)]
+        if any(op._rests(mode_in(state)) for op in inside):
             return False  # With no fresh draws, the condition might hold for ever.
         seed_generators(int(rows.streams[0]) ^ node.stream, node.generators)
         return bool(self.repeat(**{key: rows.columns[key][0] for key in self._condition_keys}))
