@@ -361,7 +361,11 @@ class Count(Trace):
 
 
 def own_metrics(backend):
-    return define(backend, traces=[Count("merged", True), Count("local", False)])
+    return define(backend, traces=[Count("merged", True)])
+
+
+def metric_of_one_rank(backend):
+    return define(backend, traces=[Count("local", False)])
 
 
 def nan_stops(backend):
@@ -392,7 +396,7 @@ def more_epochs_on_rank_0(backend):
     return estimator
 
 
-REFUSED = ["other_data_on_each_rank", "saver_on_rank_0_alone", "more_epochs_on_rank_0"]
+REFUSED = ["other_data_on_each_rank", "saver_on_rank_0_alone", "more_epochs_on_rank_0", "metric_of_one_rank"]
 
 
 def resumable(backend, folder, traces=(), noisy=True):

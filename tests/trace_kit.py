@@ -37,7 +37,7 @@ class Script(Trace):
     """Logs a given "score" after each evaluation, and notes the model's state then."""
 
     def __init__(self, scores, model=None):
-        super().__init__(outputs="score", mode="eval")
+        super().__init__(outputs="score", mode="eval", direction="min")
         self.scores, self.model, self.states = scores, model, {}
 
     def on_epoch_end(self, data):

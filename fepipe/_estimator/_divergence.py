@@ -1,15 +1,21 @@
-"""The last line of defence: a run whose weights have turned non-finite must not end as a success."""
+"""The last line of defence: a run whose weights or evaluation have turned non-finite must not go on."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fepipe._estimator._data import Data
 from fepipe._estimator._system import System
+from fepipe._estimator._warmup import name_samples
 from fepipe._network._network import Network
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model
 from fepipe.errors import NonFiniteError
+
+_STEPS_BETWEEN_LOOKS = 100
 
 
 def _non_finite(model: Model) -> dict[str, Any]:
@@ -28,6 +34,38 @@ class Divergence:
             {name for name, tensor in _non_finite(model).items() if not np.isnan(to_number(tensor)).any()}
             for model in network.models
         ]
+        self._losses = sorted(network.get_loss_keys())
+        self._next_look = _STEPS_BETWEEN_LOOKS
+        self._on_gpu = any(built(model).backend.is_gpu(built(model).device) for model in network.models)
+
+    def after_step(self, system: System, values: Mapping[str, Any], data: Data) -> None:
+        """Look at the losses wherever that needs no wait for a GPU, and no word with other ranks."""
+        if system.step_dropped:
+            return
+        if system.mode == "eval":
+            self._require_eval_losses(system, values)
+        elif system.mode == "train":
+            at_hand = data.read_logs() if self._on_gpu or system.world_size > 1 else values
+            finite = all(math.isfinite(to_number(at_hand[key]).sum()) for key in self._losses if key in at_hand)
+            # The weights decide. Float16 skips a step whose loss is not finite, and Keras's ReLU hides a NaN weight.
+            if not finite or (system.is_logging_step and (system.global_step or 0) >= self._next_look):
+                self._next_look = (system.global_step or 0) + _STEPS_BETWEEN_LOOKS
+                self.check(system)
+
+    def _require_eval_losses(self, system: System, values: Mapping[str, Any]) -> None:
+        for key in self._losses if system.batch_size else ():
+            if key in values and (broken := np.isnan(to_number(values[key]))).any():
+                error = NonFiniteError(
+                    f"The loss {key!r} is NaN in eval mode, so this epoch cannot be compared with others. Add "
+                    "NaNTrace() to the traces: it names the samples, op and layer. NaNTrace('skip') leaves them out."
+                )
+                if broken.shape == (system.batch_size,):
+                    error.rows = np.flatnonzero(broken).tolist()  # type: ignore[attr-defined]
+                if system._delivery is not None:
+                    name_samples(
+                        error, system._delivery, f"at eval batch {system.batch_idx} of epoch {system.epoch_idx}"
+                    )
+                raise error
 
     def check(self, system: System) -> None:
         advice = "Add NaNTrace() to the traces: it stops before the first bad update, and names the step and samples."

@@ -11,12 +11,13 @@ import numpy as np
 from fepipe._estimator._data import Data
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import PerDSTrace
+from fepipe.errors import printable, printable_lines
 
 _REDRAW_SECONDS = 0.1
 
 
 def _natural(key: str) -> list[Any]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", key)]
 
 
 def format_line(label: str, counters: Mapping[str, int], logs: Mapping[str, Any]) -> str:
@@ -30,7 +31,7 @@ def format_line(label: str, counters: Mapping[str, int], logs: Mapping[str, Any]
             arrays.append(f"\n{key}:\n{value.rstrip()};")
         else:
             fields.append(f"{key}: {value:.7g};" if isinstance(value, float) else f"{key}: {value};")
-    return f"fepipe-{label}: {' '.join(fields)}{''.join(arrays)}"
+    return printable_lines(f"fepipe-{label}: {' '.join(fields)}{''.join(arrays)}")
 
 
 class _Bar:
@@ -38,12 +39,13 @@ class _Bar:
 
     def __init__(self, label: str, total: int | None, done: int) -> None:
         from rich.console import Console
+        from rich.markup import escape
         from rich.progress import MofNCompleteColumn, Progress
 
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         self._console = Console(file=sys.stdout)
         self._progress = Progress(*columns, console=self._console)
-        self._task = self._progress.add_task(label, total=total, completed=done)
+        self._task = self._progress.add_task(escape(label), total=total, completed=done)
         self._drawn_at = 0.0
         self._stream = sys.stdout
         sys.stdout = _Clearing(self._stream, self)
@@ -94,10 +96,11 @@ class Logger(PerDSTrace):
         self._progress_steps: set[int] = set()
 
     def _log(self, label: str, data: Data, step: int, epoch: int | None = None) -> None:
-        logs = {key: plain(value) for key, value in data.read_logs().items()}
+        logs = data.read_logs()
         for key, value in (logs if epoch is None else {"epoch": epoch} | logs).items():
             self.system.write_summary(key, value)
         if self.system._prints:
+            logs = {key: plain(value) for key, value in logs.items()}
             print(format_line(label, {"step": step} | ({} if epoch is None else {"epoch": epoch}), logs), flush=True)
 
     def on_begin(self, data: Data) -> None:
@@ -107,7 +110,7 @@ class Logger(PerDSTrace):
     def on_ds_begin(self, data: Data) -> None:
         system = self.system
         self._batches_before, total = system._loop.batches_before_dataset, system._batches
-        name = f" ({system.ds_id})" if system.ds_id else ""
+        name = f" ({printable(system.ds_id)})" if system.ds_id else ""
         if system._prints and sys.stdout.isatty():
             label = f"{system.mode}{name} {system.epoch_idx}/{system.total_epochs}"
             self._bar = _Bar(label, total, (system.batch_idx or 0) - self._batches_before)

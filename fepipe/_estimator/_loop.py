@@ -158,9 +158,10 @@ class Loop:
             self.team.pool(traces)
         self._advance()
         at_end, self.dataset_logs = self.dataset_logs, Data()
-        self._notify(handlers(traces, "on_epoch_end"), at_end)
-        if self.team is not None:
-            self.team.doubt_own_metrics(traces, at_end)
+        self._notify(handlers([trace for trace in traces if trace._order <= 1], "on_epoch_end"), at_end)
+        if self.team is not None:  # Before anything logs or stores them.
+            self.team.require_same_figures(traces, at_end)
+        self._notify(handlers([trace for trace in traces if trace._order > 1], "on_epoch_end"), at_end)
         self._stop_if_asked(to_tell=traces)
 
     def _after_training(self) -> None:
@@ -241,6 +242,7 @@ class Loop:
         if logs:
             data._logs |= logs
         self._notify(self._listening(self._after, delivery), data)
+        self.divergence.after_step(system, values, data)
         if self.team is not None and system.mode == "train":
             self.team.after_training_step()
         elif self.team is None and system.stop_training:

@@ -1,7 +1,7 @@
 """The built-in Trace that reports losses, monitored keys and times."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,25 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._trace import Trace
 from fepipe.backends import get_lr, to_number
 from fepipe.errors import DataError
+
+
+def flattened(values: Mapping[str, Any], keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Yield those of the keys that are there. A dict, such as one of losses, gives "key/name" for each entry."""
+    for key in keys:
+        if key in values:
+            if isinstance(value := values[key], Mapping):
+                inner = {f"{key}/{name}": item for name, item in value.items()}
+                yield from flattened(inner, inner)
+            else:
+                yield key, value
+
+
+def require_numbers(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, np.ndarray]:
+    numbers = {key: to_number(value) for key, value in flattened(values, keys)}
+    for key, value in numbers.items():
+        if value.dtype.kind not in "biuf":
+            raise DataError(f"{key!r} is monitored, so it must be a number, but it is {value.dtype}.")
+    return numbers
 
 
 class Monitor(Trace):
@@ -21,6 +40,8 @@ class Monitor(Trace):
         super().__init__(outputs=sorted(keys))
         # For each dataset and key: the sum over its samples, and their count.
         self._totals: dict[str, dict[str, list[Any]]] = {}
+        # The keys whose first axis is not the batch's, however long a later batch is.
+        self._not_by_sample: set[str] = set()
 
     def on_begin(self, data: Data) -> None:
         self._run_start = time.perf_counter()
@@ -51,8 +72,9 @@ class Monitor(Trace):
 
     def _of_the_batch(self, data: Data) -> dict[str, Any]:
         size = self.system.batch_size
-        values = {key: to_number(data[key]) for key in self.outputs if key in data and size}
-        own = {key: value.mean(0) if self._by_sample(value) else value for key, value in values.items()}
+        values = {key: to_number(value) for key, value in flattened(data, self.outputs) if size}
+        self._not_by_sample |= {key for key, value in values.items() if not self._by_sample(value)}
+        own = {key: value if key in self._not_by_sample else value.mean(0) for key, value in values.items()}
         if self.system._exchange is None:
             return own
         parts, sizes = zip(*(part for part in self.system.gather((own, size)) if part[1]), strict=True)
@@ -69,24 +91,19 @@ class Monitor(Trace):
 
     def _accumulate(self, data: Data) -> None:
         totals, size = self._totals.setdefault(self.system.ds_id, {}), self.system.batch_size
-        for key in self.outputs:
-            if key in data:
-                value = to_number(data[key])
-                if value.dtype.kind not in "biuf":
-                    raise DataError(f"{key!r} is monitored, so it must be a number, but it is {value.dtype}.")
-                # Which of a value's axes is the batch's cannot be told when their sizes happen to agree, so only the
-                # overall mean is the same at every batch size.
-                total = totals.setdefault(key, [0.0, 0])
-                total[0] += float(value.mean(dtype=np.float64)) * size
-                total[1] += size
+        for key, value in require_numbers(data, self.outputs).items():
+            # Which of a value's axes is the batch's cannot be told when their sizes happen to agree, so only the
+            # overall mean is the same at every batch size.
+            total = totals.setdefault(key, [0.0, 0])
+            total[0] += float(value.mean(dtype=np.float64)) * size
+            total[1] += size
 
     def on_epoch_end(self, data: Data) -> None:
         if self.system.mode == "train":
             data.write_with_log("epoch_time(sec)", round(time.perf_counter() - self._epoch_start, 2))
-        for key in self.outputs:
+        for key in sorted({key for totals in self._totals.values() for key in totals}):
             found = {ds_id: totals[key] for ds_id, totals in self._totals.items() if key in totals}
-            if found:
-                data.write_with_log(key, sum(total for total, _ in found.values()) / sum(n for _, n in found.values()))
+            data.write_with_log(key, sum(total for total, _ in found.values()) / sum(n for _, n in found.values()))
             for ds_id, (total, count) in found.items():
                 if ds_id:
                     data.write_with_log(f"{key}|{ds_id}", total / count)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fepipe._core.blame import warn
 from fepipe._core.digest import digest
 from fepipe._core.draws import stream_of
 from fepipe._core.keys import Declaration, title
@@ -22,7 +21,7 @@ from fepipe._pipeline._visits import Delivery
 from fepipe.backends._built import built
 from fepipe.backends._exchange import Exchange
 from fepipe.backends._registry import adapter
-from fepipe.errors import DataError
+from fepipe.errors import ConfigError, DataError
 from fepipe.ops._observing import Part
 from fepipe.ops.tensorop._step import own_batch
 
@@ -52,7 +51,6 @@ class Team:
         self._stand_in: tuple[Wiring, Delivery] | None = None
         self._steps = self.signal = 0
         self.stops_before_steps = False
-        self._doubted: set[str] = set()
 
     @contextmanager
     def working(self, trains: bool) -> Iterator[None]:
@@ -165,17 +163,16 @@ class Team:
         for trace, states in zip(pooling, zip(*everyone, strict=True), strict=True):
             trace.load_state_dict(trace._pooled(trace.state_dict(), states))
 
-    def doubt_own_metrics(self, traces: Sequence[Trace], data: Data) -> None:
+    def require_same_figures(self, traces: Sequence[Trace], data: Data) -> None:
         """A user's Trace that adds up over batches has seen only this rank's samples."""
         counting = (
             trace for trace, _ in handlers(traces, "on_batch_end") if trace.inputs and users_classes(type(trace))
         )
         owners = {key: trace for trace in counting for key in trace.outputs if key in data.read_logs()}
-        everyone = self._exchange.gather({key: digest(plain(data[key])) for key in owners})
-        for key in owners.keys() - self._doubted if self._system.rank == 0 else ():
-            if len({marks.get(key) for marks in everyone}) > 1:
-                self._doubted.add(key)
-                warn(
-                    f"{title(owners[key])} gives another {key!r} on each rank, and the log has only that of rank 0. "
-                    "Merge what it counts with self.system.gather(...) in on_epoch_end."
+        everyone = self._exchange.gather({key: [title(owners[key]), digest(plain(data[key]))] for key in owners})
+        for key, (owner, mark) in (entry for marks in everyone for entry in marks.items()):
+            if any(key not in marks or marks[key][1] != mark for marks in everyone):
+                raise ConfigError(
+                    f"{owner} gives another {key!r} on each rank, since each sees only its share of the samples. Merge "
+                    "what it counts with self.system.gather(...) in on_epoch_end, and write the result on every rank."
                 )

@@ -1,9 +1,11 @@
 """The Trace base class, and the order in which Traces run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from fepipe._core import checks
+from fepipe._core.blame import quoted
 from fepipe._core.keys import EVERY_KEY, Declaration, Names, require_initialised, title, to_list
 from fepipe._estimator._data import Data
 from fepipe.errors import ConfigError
@@ -22,6 +24,8 @@ class Trace(Declaration):
         outputs: the keys that it writes.
         mode: where it runs, as for an op.
         ds_id: the named datasets whose batches it sees, as for an op.
+        direction: "max" if its outputs are better when higher, "min" if lower, or a dict of these by key.
+            BestModelSaver, EarlyStopping and ReduceLROnPlateau follow it.
 
     Attributes:
         fe_monitor_names: keys to be averaged and logged, as with the Estimator's `monitor_names`.
@@ -37,9 +41,26 @@ class Trace(Declaration):
     # It is fepipe's own, and may stop the run after a batch, as any Trace of the user's may.
     _may_stop = False
 
-    def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:
+    def __init__(
+        self,
+        inputs: Names = None,
+        outputs: Names = None,
+        mode: Names = None,
+        ds_id: Names = None,
+        *,
+        direction: str | Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         self.fe_monitor_names: set[str] = set()
+        by_key = direction if isinstance(direction, Mapping) else dict.fromkeys(self.outputs, direction)
+        if unknown := by_key.keys() - set(self.outputs):
+            raise ConfigError(f"direction names {quoted(unknown)}, but the outputs are: {quoted(self.outputs)}.")
+        self._directions = {
+            key: checks.one_of("direction", way, ("min", "max")) for key, way in by_key.items() if way is not None
+        }
+
+    def _rehearse(self, system: "System", values: Mapping[str, Any]) -> None:
+        """Raise for what it would fail on later, given the values of a warm-up step. It counts and writes nothing."""
 
     def _before_begin(self, cleanup: ExitStack) -> None:
         """Act before any Trace's `on_begin`. `cleanup` is closed after the last `on_end`."""

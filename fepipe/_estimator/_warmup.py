@@ -6,6 +6,7 @@ from typing import Any
 
 from fepipe._core.blame import add_context, did_you_mean, quoted, warn
 from fepipe._core.keys import EVERY_KEY, title
+from fepipe._estimator._monitor import require_numbers
 from fepipe._estimator._state import ops_in
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import base_key
@@ -55,7 +56,9 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
                 # Keys that a Trace adds to the batch are not there yet, since warm-up fires no event.
                 if wiring.plan.keys_needed(()) <= delivery.data.keys():
                     try:
-                        system.network._look(wiring.plan, delivery.data, epoch, StepOptions(True, True, warmup=True))
+                        options = StepOptions(True, True, warmup=True)
+                        values = system.network._look(wiring.plan, delivery.data, epoch, options)
+                        _rehearse(system, wiring, monitored, values)
                     except Exception as error:
                         name_samples(error, delivery, f"in the warm-up for {mode} mode, epoch {epoch}")
                         if getattr(delivery.source, "is_unbatched", False):
@@ -65,6 +68,15 @@ def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], 
         raise MissingKeyError(
             f"monitor_names has {key!r}, which nothing writes. Keys: {quoted(produced)}.{did_you_mean(key, produced)}"
         )
+
+
+def _rehearse(system: System, wiring: Wiring, monitored: Collection[str], values: dict[str, Any]) -> None:
+    """Refuse now what the log or a Trace would refuse after an epoch of training."""
+    values = {key: value for key, value in values.items() if key not in wiring.from_traces}
+    if wiring.mode != "train":
+        require_numbers(values, monitored)
+    for trace in wiring.traces:
+        trace._rehearse(system, values)
 
 
 def name_samples(error: Exception, delivery: Delivery, when: str) -> None:

@@ -1,6 +1,7 @@
 """Traces that change the learning rate, or end the run."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import PerDSTrace, Trace
 from fepipe._estimator._warmup import name_samples
+from fepipe._estimator._wiring import active_traces
 from fepipe.backends import get_lr, set_lr, to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model
@@ -45,6 +47,8 @@ def _clock_of(lr_fn: Callable[..., Any]) -> inspect.Parameter:
 class LRScheduler(PerDSTrace):
     """Set the learning rate before each training step or epoch, and log it as "<model name>_lr".
 
+    The cuts that a ReduceLROnPlateau has made multiply the rate.
+
     Args:
         lr_fn: returns the rate. Its argument counts from 1, and is named `step` or `epoch`.
     """
@@ -55,12 +59,17 @@ class LRScheduler(PerDSTrace):
         self._clock = _clock_of(lr_fn)
         # An epoch that is resumed begins twice, and lr_fn may build on the present rate.
         self._applied: list[Any] = []
+        self._scale = 1.0
 
     def _apply(self, time: int) -> None:
-        if self.model.current_optimizer is not None:
-            by_name = self._clock.kind is not self._clock.POSITIONAL_ONLY
-            rate = self.lr_fn(**{self._clock.name: time}) if by_name else self.lr_fn(time)
-            set_lr(self.model, checks.number(f"The rate from lr_fn({self._clock.name}={time})", plain(rate), 0))
+        if self.model.current_optimizer is None:
+            return
+        if 0 < self._scale < 1:  # lr_fn may read the present rate, and would then cut it twice.
+            set_lr(self.model, get_lr(self.model) / self._scale)
+        by_name = self._clock.kind is not self._clock.POSITIONAL_ONLY
+        rate = self.lr_fn(**{self._clock.name: time}) if by_name else self.lr_fn(time)
+        rate = checks.number(f"The rate from lr_fn({self._clock.name}={time})", plain(rate), 0)
+        set_lr(self.model, rate * self._scale)
 
     def on_begin(self, data: Data) -> None:
         self._applied = []
@@ -72,6 +81,8 @@ class LRScheduler(PerDSTrace):
             self._applied = now
 
     def on_epoch_begin(self, data: Data) -> None:
+        others = active_traces(self.system, "eval", self.system.epoch_idx)
+        self._scale = math.prod(t.scale for t in others if isinstance(t, ReduceLROnPlateau) and t.model is self.model)
         if not self.ds_id:
             self.on_ds_begin(data)
 
@@ -95,7 +106,7 @@ class EarlyStopping(BestWatcher):
 
     Args:
         min_delta: an epoch is better only by more than this.
-        compare: "min" or "max".
+        compare: "min" or "max". By default, the direction that the loss or metric declares.
         baseline: the value to beat at first.
         restore_best: end with the best epoch's weights and buffers in all models, whatever ends the run.
 
@@ -103,18 +114,19 @@ class EarlyStopping(BestWatcher):
         best_epoch: the best epoch so far, or None.
     """
 
+    _ARGUMENT = "compare"
+
     def __init__(
         self,
         monitor: str = "loss",
         min_delta: float = 0.0,
         patience: int = 0,
-        compare: str = "min",
+        compare: str | None = None,
         baseline: float | None = None,
         mode: str = "eval",
         *,
         restore_best: bool = False,
     ) -> None:
-        checks.one_of("compare", compare, ("min", "max"))
         super().__init__(monitor, compare, None, checks.one_of("mode", mode, ("train", "eval")), min_delta, baseline)
         self.monitor, self.patience = monitor, checks.whole_number("patience", patience, 0)
         self.restore_best = checks.one_of("restore_best", restore_best, (False, True))
@@ -145,8 +157,8 @@ class EarlyStopping(BestWatcher):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"best_epoch": self.best_epoch, "weights": self._weights}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _load_best(self, state: dict[str, Any]) -> None:
+        super()._load_best(state)
         self.best_epoch, self._weights = state["best_epoch"], state["weights"] if self.restore_best else []
         if self._is_spent():
             self.system.stop_training = True
@@ -157,8 +169,13 @@ class ReduceLROnPlateau(BestWatcher):
 
     Args:
         metric: the key to follow. By default, the model's only loss.
-        best_mode: "min" or "max".
+        best_mode: "min" or "max". By default, the direction that the loss or metric declares.
+
+    Attributes:
+        scale: the product of its cuts so far, by which an LRScheduler of the same model multiplies its rates.
     """
+
+    _ARGUMENT = "best_mode"
 
     def __init__(
         self,
@@ -166,22 +183,33 @@ class ReduceLROnPlateau(BestWatcher):
         metric: str | None = None,
         patience: int = 10,
         factor: float = 0.1,
-        best_mode: str = "min",
+        best_mode: str | None = None,
         min_lr: float = 1e-6,
     ) -> None:
         self.model, self.metric = model, metric_or_loss(model, metric, "ReduceLROnPlateau")
-        checks.one_of("best_mode", best_mode, ("min", "max"))
         super().__init__(self.metric, best_mode, _rate_key(model, "ReduceLROnPlateau"), "eval")
         self.patience = checks.whole_number("patience", patience, 0)
         self.factor = checks.number("factor", factor, 0, 1)
         self.min_lr = checks.number("min_lr", min_lr, 0)
 
+    def _reset(self) -> None:
+        super()._reset()
+        self.scale = 1.0
+
     def _judged(self, better: bool, data: Data) -> None:
         if not better and self.wait >= self.patience and self.model.current_optimizer is not None:
             self.wait = 0
             if (rate := get_lr(self.model)) > self.min_lr:
-                set_lr(self.model, max(rate * self.factor, self.min_lr))
+                set_lr(self.model, lowered := max(rate * self.factor, self.min_lr))
+                self.scale *= lowered / rate
             data.write_with_log(self.outputs[0], get_lr(self.model))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"scale": self.scale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.scale = state.get("scale", 1.0)
 
 
 class TerminateOnNaN(Trace):

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from fepipe._core import checks
-from fepipe._core.blame import did_you_mean, quoted, warn
+from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.keys import Names, title
 from fepipe._estimator._data import Data
-from fepipe._estimator._trace import Trace
+from fepipe._estimator._state import ops_in
+from fepipe._estimator._system import System
+from fepipe._estimator._trace import Trace, base_key
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model
 from fepipe.errors import ConfigError, MissingKeyError
+from fepipe.ops.tensorop import LossOp
+from fepipe.schedule import _items_ever
 
 
 def metric_or_loss(model: Model, metric: str | None, user: str) -> str:
@@ -25,6 +30,14 @@ def metric_or_loss(model: Model, metric: str | None, user: str) -> str:
     return next(iter(model.loss_name)) if metric is None else metric
 
 
+def _declared_directions(system: System, key: str) -> set[str]:
+    """Return what the Traces and losses that write a key say of it."""
+    of_traces = (entry for trace in _items_ever(system.traces) for entry in trace._directions.items())
+    losses = {name for op in ops_in(system.network.ops) if isinstance(op, LossOp) for name in op.outputs[:1]}
+    of_losses = ((name, "min") for name in losses | system.network.get_loss_keys())
+    return {direction for name, direction in (*of_traces, *of_losses) if name in (key, base_key(key))}
+
+
 class BestWatcher(Trace):
     """Reads a key at the end of each epoch. For one that only batches have, it takes the mean. NaN is never best.
 
@@ -33,13 +46,23 @@ class BestWatcher(Trace):
         wait: how many epochs in a row have not been better.
     """
 
+    # The argument that gives the direction.
+    _ARGUMENT: str
+
     def __init__(
-        self, key: str, compare: str, outputs: Names, mode: Names, min_delta: float = 0, baseline: float | None = None
+        self,
+        key: str,
+        direction: str | None,
+        outputs: Names,
+        mode: Names,
+        min_delta: float = 0,
+        baseline: float | None = None,
     ) -> None:
         if not isinstance(key, str):
             raise ConfigError(f"{type(self).__name__} follows one key, but was given {key!r}.")
         super().__init__(key, outputs, mode)
-        self._key, self._sign = key, {"min": 1, "max": -1}[compare]
+        self._key = key
+        self._asked = self._direction = checks.one_of(self._ARGUMENT, direction, ("min", "max", None))
         self.min_delta = abs(checks.number("min_delta", min_delta))
         self.baseline = None if baseline is None else checks.number("baseline", baseline)
         self._reset()
@@ -52,10 +75,23 @@ class BestWatcher(Trace):
         """Act on the epoch that has just ended."""
         raise NotImplementedError
 
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        if not self.mode & self.system.pipeline.get_modes():
+            (mode,) = self.mode
+            raise ConfigError(
+                f"{title(self)} follows {self._key!r} in {mode} mode, but the Pipeline has no {mode}_data. "
+                "Give it some, or leave this Trace out."
+            )
+        directions = {self._asked} if self._asked else _declared_directions(self.system, self._key)
+        if len(directions) != 1:
+            raise ConfigError(
+                f"{title(self)} cannot know whether {self._key!r} is better when it is lower or higher. "
+                f"Pass {self._ARGUMENT}='min' or 'max'. A Trace that writes the key can also say so, with direction=."
+            )
+        (self._direction,) = directions
+
     def on_begin(self, data: Data) -> None:
         self._reset()
-        if self.mode and not self.mode & self.system.pipeline.get_modes():
-            warn(f"{title(self)} will do nothing: it runs in {quoted(self.mode)} mode, for which there is no data.")
 
     def on_epoch_begin(self, data: Data) -> None:
         self._sum, self._samples = 0.0, 0
@@ -85,15 +121,23 @@ class BestWatcher(Trace):
     def on_epoch_end(self, data: Data) -> None:
         # A user's own figure may differ from rank to rank, and all must judge alike.
         value = self.system.gather(None if self.system.rank else self._value(data))[0]
-        better = math.isfinite(value) and (self.best is None or self._sign * (self.best - value) > self.min_delta)
+        sign = 1 if self._direction == "min" else -1
+        better = math.isfinite(value) and (self.best is None or sign * (self.best - value) > self.min_delta)
         self.best, self.wait = (value, 0) if better else (self.best, self.wait + 1)
         self._judged(better, data)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "wait": self.wait, "sum": self._sum, "samples": self._samples}
+        judged = {"best": self.best, "wait": self.wait, "direction": self._direction}
+        return judged | {"sum": self._sum, "samples": self._samples}
 
     def _pooled(self, own: dict[str, Any], states: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return own | {name: sum(state[name] for state in states) for name in ("sum", "samples")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.wait, self._sum, self._samples = (state[name] for name in ("best", "wait", "sum", "samples"))
+        # What was best in the other direction counts for nothing. A state that names none had "min" for its default.
+        if state.get("direction", self._asked or "min") == self._direction:
+            self._load_best(state)
+        self._sum, self._samples = state["sum"], state["samples"]
+
+    def _load_best(self, state: dict[str, Any]) -> None:
+        self.best, self.wait = state["best"], state["wait"]

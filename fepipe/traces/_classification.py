@@ -10,21 +10,15 @@ from fepipe._core import checks
 from fepipe._core.blame import quoted, warn
 from fepipe._core.keys import Names, title
 from fepipe._core.labels import require_labels
-from fepipe.errors import ConfigError, LabelError
-from fepipe.traces._decisions import NO_CLASS, align, check_labels, decide
-from fepipe.traces._metric import Metric, Tally
+from fepipe.errors import ConfigError, LabelError, printable
+from fepipe.traces._decisions import NO_CLASS, check_labels, decide
+from fepipe.traces._metric import Metric, Tally, joined
 
 _RATIOS = ("precision", "recall", "f1_score")
 
 
 class _ClassMetric(Metric):
-    """The keyword arguments that all of them take.
-
-    Args:
-        from_logits: a one-column prediction is a logit, not a probability.
-        ignore_label: a true label that is not scored, such as that of padding or of unlabelled pixels.
-        class_axis: the prediction's class axis. By default the framework's channel axis, or else the last that fits.
-    """
+    """The keyword arguments that all of them take are those of Accuracy."""
 
     def __init__(
         self,
@@ -35,7 +29,7 @@ class _ClassMetric(Metric):
         output_name: str,
         per_ds: bool,
         *,
-        from_logits: bool = False,
+        from_logits: bool | None = None,
         ignore_label: int | None = None,
         class_axis: int | None = None,
         **unknown: Any,
@@ -43,10 +37,10 @@ class _ClassMetric(Metric):
         if unknown:
             advice = " ClassificationReport logs macro and weighted averages." if "average" in unknown else ""
             raise ConfigError(f"{type(self).__name__} does not take {quoted(unknown)}.{advice}")
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
-        self.from_logits = checks.one_of("from_logits", from_logits, (False, True))
+        super().__init__(
+            true_key, pred_key, mode, ds_id, output_name, per_ds, from_logits=from_logits, class_axis=class_axis
+        )
         self.ignore_label = None if ignore_label is None else checks.whole_number("ignore_label", ignore_label, -np.inf)
-        self.class_axis = checks.one_of("class_axis", class_axis, (None, 1, -1))
 
     def _check(self, labels: np.ndarray, predicted: np.ndarray) -> None:
         """Raise for classes that this metric has no place for."""
@@ -55,24 +49,33 @@ class _ClassMetric(Metric):
         return {}
 
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
-        aligned = align(y_true, y_pred, [self.class_axis] if self.class_axis else [self._channel_axis, -1])
+        aligned, logits = self._axis.align(y_true, y_pred), bool(self._logits)
         labels, columns = aligned.labels, aligned.scores.shape[-1]
         scored = np.ones(labels.shape, bool) if self.ignore_label is None else labels != self.ignore_label
-        labels, predicted = np.where(scored, labels, 0), np.where(scored, decide(aligned.scores, self.from_logits), 0)
-        check_labels(labels, columns, self.from_logits)
+        labels, predicted = np.where(scored, labels, 0), np.where(scored, decide(aligned.scores, logits), 0)
+        check_labels(labels, columns, logits)
         self._check(labels, predicted)
         truth, predicted = labels[scored].astype(np.int64), predicted[scored]
-        classes = max(truth.max(initial=1), predicted.max(initial=1)) + 1
+        classes = max(truth.max(initial=1), predicted.max(initial=1), columns - 1) + 1
         decided = predicted != NO_CLASS
         is_score = columns == 1 and y_pred.dtype.kind == "f"
+        scores = aligned.scores[scored] if is_score else np.empty(0)
         return {
             "true": np.bincount(truth, minlength=classes),
             "predicted": np.bincount(predicted[decided], minlength=classes),
             "right": np.bincount(truth[truth == predicted], minlength=classes),
             "one_score": int(is_score),
             "one_column": int(is_score and y_pred.ndim > 1),
+            "not_probabilities": int((np.isfinite(scores) & ((scores < 0) | (scores > 1))).sum()),
             **self._more_counts(truth[decided], predicted[decided]),
         }
+
+    def _refuse(self, tally: Tally) -> None:
+        if self._logits is None and tally.get("not_probabilities") and not tally["true"][2:].any():
+            raise LabelError(
+                f"{self.pred_key!r} has one column, with values outside 0 to 1, so it holds no probabilities. "
+                "Pass from_logits=True if they are logits, or from_logits=False to have them rounded."
+            )
 
     def _review(self, tally: Tally) -> None:
         total = tally["true"].sum()
@@ -80,7 +83,7 @@ class _ClassMetric(Metric):
             warn(f"{title(self)} has nothing to score: every label is ignore_label, {self.ignore_label}.")
         if undecided := total - tally["predicted"].sum():
             cause = "NaN or infinite. NaNTrace finds where that begins"
-            if tally["one_score"] and not self.from_logits:
+            if tally["one_score"] and not self._logits:
                 cause = "NaN, infinite or negative. If they are logits, pass from_logits=True"
             warn(f"{title(self)} counts {undecided} of {total} predictions in {self.pred_key!r} as wrong: {cause}.")
         elif tally["one_score"] and tally["true"][2:].any() and not tally["predicted"][2:].any():
@@ -113,10 +116,10 @@ class Accuracy(_ClassMetric):
     """The share of samples, pixels or tokens whose class is right. Several columns are arg-maxed, and one is rounded.
 
     Args:
-        from_logits: a one-column prediction is a logit, not a probability.
+        from_logits: a one-column prediction is a logit. By default, as the loss of the same prediction says.
         per_ds: also log each named dataset's figure, as "accuracy|name".
         ignore_label: a true label that is not scored, such as that of padding or of unlabelled pixels.
-        class_axis: 1 or -1. By default the framework's channel axis is tried first, and then the last.
+        class_axis: 1 or -1. By default, the one that fits the truth's shape.
     """
 
     def __init__(
@@ -125,7 +128,7 @@ class Accuracy(_ClassMetric):
         pred_key: str,
         mode: Names = ("eval", "test"),
         ds_id: Names = None,
-        from_logits: bool = False,
+        from_logits: bool | None = None,
         output_name: str = "accuracy",
         per_ds: bool = True,
         *,
@@ -159,7 +162,7 @@ class _Ratio(_ClassMetric):
 
     def _results(self, tally: Tally) -> dict[str, Any]:
         if not tally["one_column"]:
-            classes = _seen(tally) if self.labels is None else np.array(self.labels, int)
+            classes = np.arange(len(tally["true"])) if self.labels is None else np.array(self.labels, int)
             return {self.output_name: _ratio(self._NAME, tally, classes, self.zero_division)}
         if (largest := _seen(tally).max(initial=0)) > 1:
             raise LabelError(
@@ -170,7 +173,7 @@ class _Ratio(_ClassMetric):
 
 
 class Precision(_Ratio):
-    """The share of each class's predictions that are right, over the classes seen. One column gives class 1's alone.
+    """The share of each class's predictions that are right, as an array by class. One column gives class 1's alone.
 
     Args:
         kwargs: `labels`, `pos_label` and `zero_division` as in scikit-learn, and `from_logits`, `ignore_label` and
@@ -277,17 +280,34 @@ class ConfusionMatrix(_ClassMetric):
         super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, **kwargs)
         self.num_classes = checks.whole_number("num_classes", num_classes, 2)
         self.normalize = checks.one_of("normalize", normalize, (None, "true", "pred", "all"))
+        self._directions = {}
 
     def _check(self, labels: np.ndarray, predicted: np.ndarray) -> None:
         require_labels(labels, self.num_classes, f"num_classes is {self.num_classes}")
         require_labels(predicted.clip(0), self.num_classes, f"it was predicted, and num_classes is {self.num_classes}")
 
     def _more_counts(self, truth: np.ndarray, predicted: np.ndarray) -> Tally:
-        size = self.num_classes
-        return {"matrix": np.bincount(truth * size + predicted, minlength=size**2).reshape(size, size)}
+        return {"cells": [truth * self.num_classes + predicted]}
+
+    def _matrix(self, tally: Tally) -> np.ndarray:
+        size, cells = self.num_classes, np.concatenate([np.empty(0, np.int64), *tally.get("cells", ())])
+        matrix = np.bincount(cells, minlength=size**2).reshape(size, size)
+        if "matrix" in tally:
+            matrix += tally["matrix"]
+        return matrix
+
+    def _merge(self, first: Tally, second: Tally) -> Tally:
+        """Cells wait until they are as many as the matrix has, so that a batch costs no more than its own size."""
+        counts = [{name: t[name] for name in t.keys() - {"cells", "matrix"}} for t in (first, second)]
+        merged = super()._merge(*counts) | {"cells": joined(first.get("cells", []), second.get("cells", []))}
+        if matrices := [tally["matrix"] for tally in (first, second) if "matrix" in tally]:
+            merged["matrix"] = sum(matrices[1:], matrices[0])
+        if sum(map(len, merged["cells"])) >= self.num_classes**2:
+            merged |= {"matrix": self._matrix(merged), "cells": []}
+        return merged
 
     def _results(self, tally: Tally) -> dict[str, Any]:
-        matrix = tally["matrix"].copy()
+        matrix = self._matrix(tally)
         if self.normalize:
             matrix = matrix / matrix.sum({"true": 1, "pred": 0, "all": None}[self.normalize], keepdims=True).clip(1)
         return {self.output_name: matrix}
@@ -296,7 +316,8 @@ class ConfusionMatrix(_ClassMetric):
 class ClassificationReport(_ClassMetric):
     """A table of each class's precision, recall, F1 score and support, logged as text.
 
-    The averages are logged as numbers too, from "report_macro_precision" to "report_weighted_f1_score".
+    The averages are logged as numbers too, from "report_macro_precision" to "report_weighted_f1_score". As in
+    scikit-learn, they cover the classes that were labelled or predicted. `ignore_label` is none of them.
 
     Args:
         class_names: a list in the order of the classes, or a dict from name to class or from class to name.
@@ -324,10 +345,11 @@ class ClassificationReport(_ClassMetric):
         if isinstance(class_names, str) or len(set(self.class_names.values())) < len(class_names):
             raise ConfigError(f"class_names must give each class a name of its own, but is {class_names!r}.")
         self.outputs += [f"{output_name}_{kind}_{name}" for kind in ("macro", "weighted") for name in _RATIOS]
+        self._directions = dict.fromkeys(self.outputs[1:], "max")
         self.rows: dict[str, dict[str, float]] = {}
 
     def _rows(self, tally: Tally) -> dict[str, dict[str, float]]:
-        classes = _seen(tally)
+        classes = np.array([number for number in _seen(tally) if number != self.ignore_label], int)
         columns = {name: _ratio(name, tally, classes) for name in _RATIOS} | {"support": tally["true"][classes]}
         return {
             self.class_names.get(number, str(number)): {name: column[row].item() for name, column in columns.items()}
@@ -341,7 +363,7 @@ class ClassificationReport(_ClassMetric):
     def _results(self, tally: Tally) -> dict[str, Any]:
         if not (rows := self._rows(tally)):
             return {}
-        support, lines = [row["support"] for row in rows.values()], list(rows.items())
+        support, lines = [row["support"] for row in rows.values()], [(printable(n), row) for n, row in rows.items()]
         results: dict[str, Any] = {}
         for kind, weights in (("macro", None), ("weighted", support)):
             means = {name: float(np.average([row[name] for row in rows.values()], None, weights)) for name in _RATIOS}

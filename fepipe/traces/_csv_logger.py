@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from fepipe._core.blame import warn
 from fepipe._core.files import PathLike, flush_to_disk, path_argument, replacing
 from fepipe._core.keys import EVERY_KEY, Names, parse_keys
 from fepipe._estimator._data import Data
+from fepipe._estimator._monitor import flattened
 from fepipe._estimator._state import storable
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import Trace, base_key
 from fepipe.errors import ConfigError, ShapeError
-from fepipe.traces._saving import make_folder
+from fepipe.traces._own_files import make_folder, set_aside, tell_of, versions_of
 from fepipe.traces._unseen import Unseen
 
 _COUNTERS = ["mode", "step", "epoch"]
@@ -41,54 +43,72 @@ def _record(cells: Iterable[str]) -> bytes:
     return ",".join(quoted).encode(errors="backslashreplace")
 
 
+def _records(path: Path) -> Iterator[bytes]:
+    """A row cut short by a kill is passed over."""
+    if path.exists():
+        with path.open("rb") as file:
+            lines, quotes = [], 0
+            for line in file:
+                lines.append(line)
+                quotes += line.count(b'"')
+                if line.endswith(b"\n") and quotes % 2 == 0:
+                    yield b"".join(lines).rstrip(b"\r\n")
+                    lines = []
+
+
+def _rows(path: Path, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    return itertools.islice(_records(path), 1 + start, None if stop is None else 1 + stop)
+
+
+def _checksum(records: Iterable[bytes], checksum: int = 0) -> int:
+    """Columns that are added later do not change it."""
+    for record in records:
+        checksum = zlib.crc32(record.rstrip(b","), checksum)
+    return checksum
+
+
+def _columns(path: Path) -> list[str]:
+    if not path.exists() or not path.stat().st_size:
+        return list(_COUNTERS)
+    header = next(_records(path), b"").decode("utf-8-sig", "replace")
+    if not re.match(",".join(_COUNTERS) + "(,|$)", header):
+        raise ConfigError(f"{path} is not a CSVLogger's file, so it is left as it is. Choose another filename.")
+    return next(csv.reader([header]))
+
+
 class _Table:
-    """A CSV file that grows by rows and, by being rewritten, by columns. A row cut short by a kill is passed over."""
+    """A CSV file that grows by rows and, by being rewritten, by columns."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.columns, self.rows = path, list(_COUNTERS), 0
+        self.path, self.columns, self.rows, self.checksum = path, list(_COUNTERS), 0, 0
 
-    def _records(self) -> Iterator[bytes]:
-        if self.path.exists():
-            with self.path.open("rb") as file:
-                record = b""
-                for line in file:
-                    record += line
-                    if record.endswith(b"\n") and record.count(b'"') % 2 == 0:
-                        yield record.rstrip(b"\r\n")
-                        record = b""
-
-    def open(self) -> None:
-        """Take up the file that is there."""
-        header = next(self._records(), None)
-        self.columns = next(csv.reader([header.decode("utf-8-sig", "replace")])) if header else list(_COUNTERS)
-        if self.columns[: len(_COUNTERS)] != _COUNTERS:
-            raise ConfigError(f"{self.path} is not a CSVLogger's file, so nothing can be added. Choose another name.")
-
-    def rewrite(self, columns: Sequence[str], rows: int | None) -> None:
-        """Keep the first rows, or all, with columns added or empty ones taken off at the right."""
-        extra, self.rows = len(columns) - len(self.columns), 0
+    def rewrite(self, source: Path, columns: Sequence[str], rows: int | None) -> None:
+        """Take the first rows of `source`, or all, with columns added or empty ones taken off at the right."""
+        extra, self.rows, self.checksum = len(columns) - len(_columns(source)), 0, 0
         with replacing(self.path) as temporary, temporary.open("wb") as file:
             file.write(_record(columns) + b"\n")
-            for record in itertools.islice(self._records(), 1, None if rows is None else 1 + rows):
+            for record in _rows(source, 0, rows):
                 file.write(record.removesuffix(b"," * -extra) + b"," * extra + b"\n")
-                self.rows += 1
+                self.rows, self.checksum = self.rows + 1, _checksum([record], self.checksum)
         self.columns = list(columns)
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         texts = [{_text(key): _text(value) for key, value in row.items()} for row in rows]
         new = sorted({key for row in texts for key in row}.difference(self.columns))
         if new or not self.path.exists():
-            self.rewrite([*self.columns, *new], None)
+            self.rewrite(self.path, [*self.columns, *new], None)
+        records = [_record(row.get(key, "") for key in self.columns) for row in texts]
         with self.path.open("ab") as file:
-            file.write(b"".join(_record(row.get(key, "") for key in self.columns) + b"\n" for row in texts))
-        self.rows += len(rows)
+            file.write(b"".join(record + b"\n" for record in records))
+        self.rows, self.checksum = self.rows + len(rows), _checksum(records, self.checksum)
 
 
 class CSVLogger(Trace):
     """Write a row at each logging step and epoch end: mode, step, epoch and the logged keys.
 
-    `fit` starts the file anew, unless it is resumed, and `test` adds to it. Text that a spreadsheet would run as a
-    formula gets a leading apostrophe. Arrays are written as JSON lists.
+    `fit` moves an earlier run's log into the folder "earlier", unless it is resumed, and `test` adds to the log. A file
+    that is no log is refused. Text that a spreadsheet would run as a formula gets a leading apostrophe. Arrays are
+    written as JSON lists.
 
     Args:
         monitor_names: write only these keys.
@@ -120,13 +140,25 @@ class CSVLogger(Trace):
         make_folder(self.filename.parent)
         # A call of `fit` is finished from the start when a later call is the one to be resumed.
         adds = self.system.resumed or self.system.mode == "test" or self.system._loop.is_finished
-        if adds:
-            self._table.open()
-        self._table.rewrite(self._table.columns, None if adds else 0)
+        columns = _columns(self.filename)
+        if not adds:
+            self._keep_what_is_there()
+        self._table.rewrite(self.filename, columns if adds else _COUNTERS, None if adds else 0)
+
+    def _keep_what_is_there(self) -> Path:
+        """Return where the rows are afterwards."""
+        if not any(_rows(self.filename)):
+            return self.filename
+        tell_of(kept := set_aside(self.filename), self.system)
+        return kept
 
     def _wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        names = self.monitor_names
-        return {key: value for key, value in values.items() if not names or key in names or base_key(key) in names}
+        names, dicts = self.monitor_names, tuple(f"{name}/" for name in self.monitor_names)
+        return {
+            key: value
+            for key, value in values.items()
+            if not names or key in names or base_key(key) in names or key.startswith(dicts)
+        }
 
     def _write(self, rows: Iterable[Mapping[str, Any]]) -> None:
         system = self.system
@@ -156,7 +188,7 @@ class CSVLogger(Trace):
         self._unseen.look_in(data)
         if self.instance_id_key is None and not self.system.is_logging_step:
             return
-        named = {key: plain(data[key]) for key in self.monitor_names if key in data}
+        named = {key: plain(value) for key, value in flattened(data, self.monitor_names)}
         if self.instance_id_key is not None:
             by_sample = {key: value for key, value in named.items() if self._by_sample(value)}
             rows = self._instances(self.instance_id_key, data, by_sample) if self.system.batch_size else []
@@ -169,7 +201,7 @@ class CSVLogger(Trace):
 
     def on_epoch_end(self, data: Data) -> None:
         self._unseen.look_in(data)
-        named = {key: data[key] for key in self.monitor_names if key in data}
+        named = dict(flattened(data, self.monitor_names))
         self._write([named | self._wanted(data.read_logs())])
 
     def on_end(self, data: Data) -> None:
@@ -180,13 +212,22 @@ class CSVLogger(Trace):
             return {}
         if self.filename.exists():
             flush_to_disk(self.filename)
-        return {"rows": self._table.rows, "columns": list(self._table.columns)}
+        return {"rows": self._table.rows, "columns": list(self._table.columns), "checksum": self._table.checksum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.system.rank:
             return
-        table, columns = self._table, state["columns"]
-        table.open()
-        table.rewrite(columns if table.columns[: len(columns)] == columns else table.columns, state["rows"])
-        if table.rows < state["rows"]:
-            warn(f"{self.filename} had {state['rows']} rows at the checkpoint, and only {table.rows} are left.")
+        path, rows, checksum = self.filename, state["rows"], state.get("checksum")
+        # Another run may have come in between, and have set this one's log aside.
+        own = next((file for file in versions_of(path) if checksum in (None, _checksum(_rows(file, 0, rows)))), None)
+        # The rows after the checkpoint will be written again, if they are surely those of this call of `fit`.
+        if own != path or not rows or any(row.startswith(b"test,") for row in _rows(path, rows)):
+            kept = self._keep_what_is_there()
+            own = kept if own == path else own
+        if own is None:
+            self._table.rewrite(path, _COUNTERS, 0)
+        else:
+            columns, present = state["columns"], _columns(own)
+            self._table.rewrite(own, columns if present[: len(columns)] == columns else present, rows)
+        if self._table.rows < rows:
+            warn(f"{path} had {rows} rows at the checkpoint, and only {self._table.rows} of them are left in it.")

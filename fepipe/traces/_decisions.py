@@ -1,6 +1,5 @@
 """Read a truth and a prediction as one class number each for every sample, pixel or token."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,44 +20,72 @@ class Aligned:
     scores: np.ndarray
 
 
-def _one_hot_labels(y_true: np.ndarray, axes: Sequence[int]) -> tuple[np.ndarray, int]:
-    for axis in axes:
-        if y_true.min(initial=0) >= 0 and np.allclose(y_true.sum(axis, dtype=np.float64), 1, atol=0.02):
-            return y_true.argmax(axis), axis
-    raise LabelError(
-        f"The truth has shape {y_true.shape}, so it is read as one-hot, but its entries do not add up to 1 over the "
-        "classes. For several independent yes-or-no labels, give the prediction an extra last axis of length 1."
-    )
+def _is_one_hot(y_true: np.ndarray, axis: int) -> bool:
+    return y_true.min(initial=0) >= 0 and np.allclose(y_true.sum(axis, dtype=np.float64), 1, atol=0.02)
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return tuple(np.delete(shape, axis).tolist())
 
 
-def align(y_true: np.ndarray, y_pred: np.ndarray, axes: Sequence[int]) -> Aligned:
-    """Take as the class axis the first of `axes` for which the shapes fit."""
-    shapes = f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}."
-    if y_pred.ndim == 1 or (y_pred.dtype.kind != "f" and y_pred.shape == y_true.shape):
-        y_pred, axes = y_pred[..., None], [-1]
-    axes = [axis for axis in axes if -y_pred.ndim < axis < y_pred.ndim]
-    for axis in axes:
-        rest = _without(y_pred.shape, axis)
-        has_unit_axis = y_true.ndim == y_pred.ndim and y_true.shape[axis] == 1
-        if rest == (_without(y_true.shape, axis) if has_unit_axis else y_true.shape):
-            return Aligned(y_true.reshape(rest), np.moveaxis(y_pred, axis, -1))
-    fitting = [
-        axis
-        for axis in (axes if y_true.ndim == y_pred.ndim else ())
-        if _without(y_true.shape, axis) == _without(y_pred.shape, axis)
-        and y_pred.shape[axis] in (1, y_true.shape[axis])
-    ]
-    if not fitting:
-        raise ShapeError(
-            f"{shapes} The truth needs the prediction's shape less its class axis, or the same shape if it is one-hot. "
-            "Check that the truth's key comes first."
-        )
-    labels, axis = _one_hot_labels(y_true, fitting)
-    return Aligned(labels, np.moveaxis(y_pred, axis, -1))
+def _holds_labels(truth: tuple[int, ...], prediction: tuple[int, ...], axis: int) -> bool:
+    rest = _without(prediction, axis)
+    # A mask comes from its file as (H, W, 1), wherever the framework has its channels.
+    masks = [(*rest, 1)] * (len(prediction) > 3)
+    return truth in (rest, (rest[0], 1, *rest[1:]) if axis == 1 else (*rest, 1), *masks)
+
+
+def _holds_columns(truth: tuple[int, ...], prediction: tuple[int, ...], axis: int) -> bool:
+    same_rest = len(truth) == len(prediction) and _without(truth, axis) == _without(prediction, axis)
+    return same_rest and prediction[axis] in (1, truth[axis])
+
+
+class ClassAxis:
+    """Where a prediction has its classes. The first batch settles it for the run, and the axis settles the rest."""
+
+    def __init__(self, given: int | None, usual: int) -> None:
+        self._choices = [given] if given else list(dict.fromkeys([usual, -1]))
+        # By the prediction's number of axes.
+        self._settled: dict[int, int] = {}
+
+    def align(self, y_true: np.ndarray, y_pred: np.ndarray) -> Aligned:
+        shapes = f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}."
+        if y_pred.ndim == 1 or (y_pred.dtype.kind != "f" and y_pred.shape == y_true.shape):
+            y_pred, axes = y_pred[..., None], [-1]
+        elif y_pred.ndim in self._settled:
+            axes = [self._settled[y_pred.ndim]]
+            shapes += f" Earlier batches had the classes on axis {axes[0]}."
+        else:
+            axes = self._choices if y_pred.ndim > 2 else [-1]
+        if fitting := [axis for axis in axes if _holds_labels(y_true.shape, y_pred.shape, axis)]:
+            axis = self._choose(fitting, y_pred.shape, len(axes) > 1)
+            return Aligned(y_true.reshape(_without(y_pred.shape, axis)), np.moveaxis(y_pred, axis, -1))
+        if not (fitting := [axis for axis in axes if _holds_columns(y_true.shape, y_pred.shape, axis)]):
+            raise ShapeError(
+                f"{shapes} The truth needs the prediction's shape less its class axis, or the same shape if it is "
+                "one-hot. Check that the truth's key comes first."
+            )
+        if not (fitting := [axis for axis in fitting if _is_one_hot(y_true, axis)]):
+            raise LabelError(
+                f"The truth has shape {y_true.shape}, so it is read as one-hot, but its entries do not add up to 1 "
+                "over the classes. For several independent yes-or-no labels, give the prediction an extra last axis "
+                "of length 1."
+            )
+        axis = self._choose(fitting, y_pred.shape, len(axes) > 1)
+        return Aligned(y_true.argmax(axis), np.moveaxis(y_pred, axis, -1))
+
+    def _choose(self, fitting: list[int], shape: tuple[int, ...], is_open: bool) -> int:
+        if len(fitting) > 1 and shape[1] == shape[-1] == 1:
+            return -1  # Both read alike, so this batch settles nothing.
+        # An image has its channels where the framework says. Sequences come in both layouts.
+        if len(fitting) > 1 and len(shape) == 3:
+            raise ShapeError(
+                f"The classes of a prediction of shape {shape} could be on either axis. Pass class_axis=-1 for "
+                "(batch, length, classes), or class_axis=1 for (batch, classes, length)."
+            )
+        if is_open:
+            self._settled[len(shape)] = fitting[0]
+        return fitting[0]
 
 
 def decide(scores: np.ndarray, from_logits: bool) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Tensor statistics and the check for non-finite values, as Traces."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
@@ -15,11 +15,12 @@ from fepipe.backends._built import built
 from fepipe.backends._conversion import to_number
 from fepipe.backends._protocol import Model
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
-from fepipe.debug._diagnostics._hooks import Hooks, InfCheck
+from fepipe.debug._diagnostics._hooks import Hooks, InfCheck, is_switched_on
 from fepipe.debug._diagnostics._model import ModelDiagnostic
 from fepipe.debug._diagnostics._statistics import TensorDiagnosticOptions
 from fepipe.debug._taps import backend_of_models
 from fepipe.errors import ConfigError
+from fepipe.traces._own_files import OwnFiles
 
 
 class _HookingTrace(Trace):
@@ -82,6 +83,7 @@ class DiagnosticsTrace(_HookingTrace):
         self._options = TensorDiagnosticOptions(max_eig_dim)
         self.diagnostics: ModelDiagnostic | None = None
         self.summary: DiagnosticsSummary | None = None
+        self._files = OwnFiles()
 
     def on_begin(self, data: Data) -> None:
         if not (models := self._models or self.system.network.models):
@@ -118,8 +120,12 @@ class DiagnosticsTrace(_HookingTrace):
 
     def _report(self, collected: ModelDiagnostic) -> None:
         self._collector, self.diagnostics, self.summary = None, collected, collected.summary()
-        if self.output_file is not None:
-            collected._dump(None if self.output_file == "-" else self.output_file)
+        if isinstance(self.output_file, Path):
+            self._files.begin(self.system)
+            with self._files.writing(self.output_file.resolve()):
+                collected._dump(self.output_file)
+        elif self.output_file == "-":
+            collected._dump(None)
         print(
             f"Diagnostics of {self._watched_mode} steps {self.start + 1} to {self._steps_begun}:\n{self.summary}",
             # A printed dump is usually sent to a file, and the summary should still be seen.
@@ -138,7 +144,7 @@ class _InfCheckTrace(_HookingTrace):
 
 def switched_on() -> list[Trace]:
     """Return the Traces that the environment asks for."""
-    traces: list[Trace] = [_InfCheckTrace()] if os.environ.get("INF_CHECK") else []
-    if os.environ.get("DUMP_DIAGNOSTICS"):
+    traces: list[Trace] = [_InfCheckTrace()] if is_switched_on("INF_CHECK") else []
+    if is_switched_on("DUMP_DIAGNOSTICS"):
         traces.append(DiagnosticsTrace(output_file="-", stop=True, mode=None))
     return traces

@@ -1,19 +1,24 @@
 """The base of metrics, which keep a small tally for each dataset and merge them for the overall figure."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.keys import Names
+from fepipe._core.blame import add_context
+from fepipe._core.keys import Names, runs_in, title
 from fepipe._estimator._data import Data
+from fepipe._estimator._state import ops_in
+from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
 from fepipe._estimator._warmup import name_samples
 from fepipe.backends import to_number
-from fepipe.backends._registry import tensors_of
-from fepipe.errors import DataError
+from fepipe.errors import DataError, FepipeError
+from fepipe.ops.tensorop import LossOp
+from fepipe.schedule import _items_ever
+from fepipe.traces._decisions import ClassAxis
 
 Tally = dict[str, Any]
 
@@ -26,27 +31,75 @@ def _sum(first: Any, second: Any) -> Any:
     return first + second
 
 
+def joined(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
+    """Keep a few pieces of falling size, so that neither the list nor the copying grows with every batch."""
+    pieces = [*first, *second]
+    while len(pieces) > 1 and len(pieces[-2]) <= len(pieces[-1]):
+        pieces[-2:] = [np.concatenate(pieces[-2:])]
+    return pieces
+
+
 class Metric(Trace):
     """A figure over all samples of an epoch, which therefore does not depend on the batch size.
 
     A tally is a dict of numbers and arrays. Any two can be merged, in any order.
     """
 
-    def __init__(self, true_key: str, pred_key: str, mode: Names, ds_id: Names, output_name: str, per_ds: bool) -> None:
-        super().__init__((true_key, pred_key), output_name, mode, ds_id)
+    def __init__(
+        self,
+        true_key: str,
+        pred_key: str,
+        mode: Names,
+        ds_id: Names,
+        output_name: str,
+        per_ds: bool,
+        *,
+        from_logits: bool | None = None,
+        class_axis: int | None = None,
+    ) -> None:
+        super().__init__((true_key, pred_key), output_name, mode, ds_id, direction="max")
         self.true_key = true_key
         self.pred_key = pred_key
         self.output_name = output_name
         self.per_ds = checks.flag("per_ds", per_ds)
+        self.from_logits = None if from_logits is None else checks.flag("from_logits", from_logits)
+        self.class_axis = checks.one_of("class_axis", class_axis, (None, 1, -1))
         self._tallies: dict[str, Tally] = {}
-        # Where the framework of the present prediction keeps channels and classes.
-        self._channel_axis = -1
+        self._settled_for: System | None = None
+
+    def _settle(self, system: System) -> None:
+        """Take from the definition how the prediction is to be read."""
+        if system is self._settled_for:
+            return
+        self._settled_for, backend = system, system.network._backend
+        self._logits = self._setting(system, "from_logits")
+        self._stated_axis = self._setting(system, "class_axis")
+        # Where the framework keeps channels and classes.
+        self._channel_axis = -1 if backend is None else backend.tensors.channel_axis
+        self._axis = ClassAxis(self._stated_axis, self._channel_axis)
+
+    def _setting(self, system: System, name: str) -> Any:
+        """Return this metric's argument, or else what all losses of the very same prediction say, or else None."""
+        if (own := getattr(self, name)) is not None:
+            return own
+        network = system.network
+        ops = ops_in([*network.ops, *network.postprocessing])
+        if sum(self.pred_key in writer.outputs for writer in (*ops, *_items_ever(system.traces))) > 1:
+            return None
+        losses = [op for op in ops if isinstance(op, LossOp) and op.inputs[:1] == [self.pred_key]]
+        # A model may give logits only while it trains.
+        alongside = [op for op in losses if any(runs_in(op, mode) for mode in self.mode or ("eval",))]
+        said = {getattr(op, name, None) for op in alongside} - {None}
+        return said.pop() if len(said) == 1 else None
 
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
         raise NotImplementedError
 
     def _merge(self, first: Tally, second: Tally) -> Tally:
-        return {name: _sum(first[name], second[name]) for name in first}
+        return {name: _sum(first.get(name, 0), second.get(name, 0)) for name in first | second}
+
+    def _refuse(self, tally: Tally) -> None:
+        """Raise if the predictions of the warm-up's batch, or of the whole epoch, cannot be read."""
 
     def _review(self, tally: Tally) -> None:
         """Look once at the whole epoch's tally, to warn of what is amiss."""
@@ -55,7 +108,7 @@ class Metric(Trace):
         """Return what to log, by key."""
         raise NotImplementedError
 
-    def _numbers(self, data: Data, key: str) -> np.ndarray:
+    def _numbers(self, data: Mapping[str, Any], key: str) -> np.ndarray:
         array = to_number(data[key])
         if array.dtype.kind not in "biuf" or not array.ndim:
             found = f"it is {array.dtype} of shape {array.shape}"
@@ -63,6 +116,16 @@ class Metric(Trace):
                 f"{key!r} must hold numbers for each sample, but {found}. Map names to class numbers first."
             )
         return array
+
+    def _rehearse(self, system: System, values: Mapping[str, Any]) -> None:
+        # A subclass may change the values before it passes them on.
+        if type(self).on_batch_end.__module__.startswith("fepipe.") and values.keys() >= set(self.inputs):
+            self._settle(system)
+            try:
+                self._refuse(self._tally(self._numbers(values, self.true_key), self._numbers(values, self.pred_key)))
+            except FepipeError as error:
+                add_context(error, f"Raised in {title(self)}.")
+                raise
 
     def on_begin(self, data: Data) -> None:
         self._tallies = {}
@@ -74,7 +137,7 @@ class Metric(Trace):
         system = self.system
         if system.step_dropped:
             return
-        self._channel_axis = tensors_of(data[self.pred_key]).channel_axis
+        self._settle(system)
         try:
             tally = self._tally(self._numbers(data, self.true_key), self._numbers(data, self.pred_key))
         except DataError as error:
@@ -87,6 +150,8 @@ class Metric(Trace):
     def on_epoch_end(self, data: Data) -> None:
         if self._tallies:
             overall = functools.reduce(self._merge, self._tallies.values())
+            self._settle(self.system)
+            self._refuse(overall)
             self._review(overall)
             data.update(self._results(overall))
         for ds_id, tally in self._tallies.items():

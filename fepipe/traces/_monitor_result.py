@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.files import PathLike, replacing
+from fepipe._core.files import PathLike, path_argument, replacing
 from fepipe._core.keys import EVERY_KEY, Names
 from fepipe._core.seeds import SampleRef
 from fepipe._core.values import Facts, facts_of, leaves, map_leaves
@@ -21,6 +21,7 @@ from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
 from fepipe.backends._conversion import to_numpy
 from fepipe.errors import ConfigError
+from fepipe.traces._own_files import OwnFiles
 
 _MOST_BYTES_KEPT, _MOST_NUMBERS_SHOWN, _MOST_SAMPLES_SHOWN = 2**20, 100, 16
 
@@ -81,12 +82,14 @@ class MonitorResult(Trace):
         self.when = None if when is None else _condition(when)
         self._may_stop = when is not None
         self.max_hits = checks.whole_number("max_hits", max_hits)
-        self.save_dir = None if save_dir is None else Path(save_dir).expanduser()
+        self.save_dir = None if save_dir is None else path_argument("save_dir", save_dir)
         self.debug = checks.flag("debug", debug)
         self.hits: list[Hit] = []
         self.hit_count = 0
+        self._files = OwnFiles()
 
     def on_begin(self, data: Data) -> None:
+        self._files.begin(self.system)
         if self.system.mode == "train":
             self.hits, self.hit_count = [], 0
 
@@ -130,13 +133,14 @@ class MonitorResult(Trace):
         system = self.system
         name = f"{system.mode}-epoch{system.epoch_idx}-batch{system.batch_idx}-step{system.global_step or 0}"
         name += f"-rank{system.rank}" * (system.world_size > 1) + ".npz"
+        path = self.save_dir / name
         # numpy.savez would take a key named "file" for its own argument.
-        with replacing(self.save_dir / name) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        with self._files.writing(path), replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for key in data:
                 for place, array in _arrays(key, data[key]):
                     with archive.open(f"{place}.npy", "w", force_zip64=True) as file:
                         np.save(file, array, allow_pickle=False)
-        return self.save_dir / name
+        return path
 
 
 def _condition(when: Any) -> Callable[[Data, System], Any]:

@@ -45,7 +45,7 @@ class NaNTrace(PerDSTrace):
         action: "stop" raises NonFiniteError with the report. "skip" warns, drops the step and goes on.
         max_skips: stop after more than this many skipped steps in a row.
         save_dir: leave a capsule here for each incident, for `fepipe replay`.
-        max_capsules: how many capsules the folder keeps. The oldest go first.
+        max_capsules: how many of its capsules a run keeps. The oldest go first.
 
     Attributes:
         reports: one NaNReport for each incident of the latest `fit`, and of `test` after it.
@@ -194,7 +194,8 @@ class NaNTrace(PerDSTrace):
             warn(str(error))
             return
         report.capsule = str(path)
-        for old in sorted(folder.glob("nan-*.capsule"), key=lambda file: file.stat().st_mtime_ns)[: -self.max_capsules]:
+        own = folder.glob(f"nan-{system.experiment_time}-*.capsule")
+        for old in sorted(own, key=lambda file: file.stat().st_mtime_ns)[: -self.max_capsules]:
             old.unlink()
 
     def state_dict(self) -> dict[str, Any]:

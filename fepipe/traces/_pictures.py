@@ -1,6 +1,7 @@
 """Traces that draw batches, and that show or save the pictures that other Traces make."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from fepipe.display._displays import Display
 from fepipe.display._output import FORMATS
 from fepipe.errors import ConfigError
 from fepipe.traces._frequency import Frequency
-from fepipe.traces._saving import file_name, make_folder
+from fepipe.traces._own_files import OwnFiles, file_name, make_folder
 
 
 def _present(value: Any, path: Path | None, verbose: bool, interactive: bool = False) -> None:
@@ -72,15 +73,18 @@ class ImageSaver(_PictureReader):
     def __init__(self, inputs: Names, save_dir: PathLike = ".", mode: Names = ("eval", "test")) -> None:
         super().__init__(inputs, mode)
         self.save_dir = path_argument("save_dir", save_dir)
+        self._files = OwnFiles()
 
     def on_begin(self, data: Data) -> None:
         super().on_begin(data)
+        self._files.begin(self.system)
         make_folder(self.save_dir)
 
     def _take(self, key: str, value: Any) -> None:
         system = self.system
-        name = file_name(f"{key}_{system.mode}_epoch_{system.epoch_idx}.png")
-        _present(value, self.save_dir / name, system.log_steps is not None)
+        path = self.save_dir / file_name(f"{key}_{system.mode}_epoch_{system.epoch_idx}.png")
+        with self._files.writing(path):
+            _present(value, path, system.log_steps is not None)
 
 
 class ImageViewer(_PictureReader):
@@ -113,12 +117,13 @@ class _BatchDrawer(Trace):
         self.batch_limit = None if batch_limit is None else checks.whole_number("batch_limit", batch_limit)
         self._frequency = None if frequency is None else Frequency.parse("frequency", frequency)
         self.save_dir = None if save_dir is None else path_argument("save_dir", save_dir)
-        self._batches = 0
+        self._batches, self._files = 0, OwnFiles()
 
     def _display(self, data: Data, limit: int | None) -> Display:
         raise NotImplementedError
 
     def on_begin(self, data: Data) -> None:
+        self._files.begin(self.system)
         if self.save_dir is not None:
             make_folder(self.save_dir)
 
@@ -128,11 +133,13 @@ class _BatchDrawer(Trace):
     def on_batch_end(self, data: Data) -> None:
         system = self.system
         self._batches += 1
-        frequency = self._frequency or Frequency(100 if system.log_steps is None else system.log_steps, True)
+        steps = 100 if system.log_steps is None else system.log_steps
+        frequency = self._frequency or (Frequency(steps, by_step=True) if steps else Frequency(1, by_step=False))
         if frequency.at_batch(system, self._batches == 1):
             name = f"{self._name}_{system.mode}_epoch_{system.epoch_idx}_batch_{system.batch_idx}.{self.file_format}"
             path = self.save_dir and self.save_dir / file_name(name)
-            _present(self._display(data, self.batch_limit), path, system.log_steps is not None)
+            with nullcontext() if path is None else self._files.writing(path):
+                _present(self._display(data, self.batch_limit), path, system.log_steps is not None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches": self._batches}
@@ -147,7 +154,8 @@ class BatchDisplay(_BatchDrawer):
     Args:
         masks: a key, or `(key, names)`. So is `keypoints`.
         batch_limit: draw at most this many samples.
-        frequency: as for TensorBoard, and by default `log_steps`. Outside training, an epoch's first batch is drawn.
+        frequency: as for TensorBoard, and by default as often as the log is printed. Outside training, an epoch's
+            first batch is drawn.
         save_dir: save there, as "<title>_<mode>_epoch_<n>_batch_<n>.html", instead of showing.
         file_format: "html", "png", "jpg", "svg" or "pdf".
     """

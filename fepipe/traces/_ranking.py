@@ -3,25 +3,17 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.blame import warn
-from fepipe._core.keys import Names, title
+from fepipe._core.keys import Names, runs_in, title
 from fepipe._core.labels import require_labels
 from fepipe.errors import ConfigError, DataError
-from fepipe.traces._decisions import align
-from fepipe.traces._metric import Metric, Tally
-
-
-def _joined(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
-    """Keep a few pieces of falling size, so that neither the list nor the copying grows with every batch."""
-    pieces = [*first, *second]
-    while len(pieces) > 1 and len(pieces[-2]) <= len(pieces[-1]):
-        pieces[-2:] = [np.concatenate(pieces[-2:])]
-    return pieces
+from fepipe.traces._metric import Metric, Tally, joined
 
 
 class AUCScore(Metric):
@@ -30,7 +22,9 @@ class AUCScore(Metric):
     Where it is not defined, as with only one class or a NaN among the scores, it is NaN, with a warning.
 
     Args:
-        from_logits: with more than two classes, apply a softmax first.
+        from_logits: with more than two classes, apply a softmax first. By default, as the loss of the same
+            prediction says.
+        class_axis: as in Accuracy.
     """
 
     def __init__(
@@ -47,21 +41,30 @@ class AUCScore(Metric):
         labels: Sequence[int] | None = None,
         per_ds: bool = True,
         *,
-        from_logits: bool = False,
+        from_logits: bool | None = None,
+        class_axis: int | None = None,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
+        super().__init__(
+            true_key, pred_key, mode, ds_id, output_name, per_ds, from_logits=from_logits, class_axis=class_axis
+        )
         self.average = checks.one_of("average", average, ("macro", "micro", "weighted", "samples", None))
         self.max_fpr = None if max_fpr is None else checks.number("max_fpr", max_fpr, 1e-30, 1)
         self.multi_class = checks.one_of("multi_class", multi_class, ("raise", "ovr", "ovo"))
         self.sample_weight = sample_weight
         self.labels = labels
-        self.from_logits = checks.flag("from_logits", from_logits)
+
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        if self.sample_weight is not None and (runs_in(self, "train") or self.system.world_size > 1):
+            raise ConfigError(
+                f"The sample_weight of {title(self)} goes by the data's order, which is lost in train mode and among "
+                "several ranks. Use it in eval or test mode, on one process."
+            )
 
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
         if y_true.shape == y_pred.shape and y_true.ndim == 2 and y_true.shape[1] > 1 and self.multi_class == "raise":
             require_labels(y_true, 2, "each column of the truth says yes or no")
             return {"truth": [y_true.astype(bool)], "scores": [y_pred.copy()]}
-        aligned = align(y_true, y_pred, [self._channel_axis, -1])
+        aligned = self._axis.align(y_true, y_pred)
         columns = aligned.scores.shape[-1]
         if columns > 2 and self.multi_class == "raise":
             raise ConfigError(f"{self.pred_key!r} has {columns} classes, so choose multi_class='ovr' or 'ovo'.")
@@ -73,16 +76,21 @@ class AUCScore(Metric):
         return {"truth": [aligned.labels.flatten()], "scores": [scores.copy() if columns > 2 else scores.flatten()]}
 
     def _merge(self, first: Tally, second: Tally) -> Tally:
-        return {name: _joined(first[name], second[name]) for name in first}
+        return {name: joined(first[name], second[name]) for name in first}
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         scores = scores.astype(np.float64)
-        if self.from_logits:
+        if self._logits:
             scores = np.exp(scores - scores.max(1, keepdims=True))
         elif scores.min() < 0 or not np.allclose(scores.sum(1), 1, atol=0.02):
             raise DataError(f"The rows of {self.pred_key!r} are not probabilities. For logits, pass from_logits=True.")
         # Half-precision probabilities do not add up closely enough for scikit-learn.
         return scores if np.allclose(scores.sum(1), 1) else scores / scores.sum(1, keepdims=True)
+
+    def _refuse(self, tally: Tally) -> None:
+        truth, scores = tally["truth"][0], tally["scores"][0]
+        if scores.ndim > truth.ndim and np.isfinite(scores).all():
+            self._probabilities(scores)
 
     def _results(self, tally: Tally) -> dict[str, Any]:
         from sklearn.metrics import roc_auc_score

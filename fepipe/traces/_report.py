@@ -12,15 +12,16 @@ from fepipe._estimator._trace import Trace
 from fepipe.debug._report._page import Report, page_path
 from fepipe.debug._report._run import first_line
 from fepipe.display._output import in_notebook
-from fepipe.traces._saving import make_folder
+from fepipe.traces._own_files import OwnFiles, make_folder
 
 
 class ReportTrace(Trace):
     """Write `fepipe.debug.report` at the end of `fit` and `test`, also after an error or Ctrl-C.
 
     Args:
-        path: the .html file, which each run replaces.
+        path: the .html file. An earlier run's moves into the folder "earlier".
         show: in a notebook, also show the page.
+        samples: also put records of the data into the page, as `report` does.
 
     Attributes:
         report: the latest Report, or None.
@@ -29,10 +30,12 @@ class ReportTrace(Trace):
     # The first to join the run's clean-up is the last to leave it, and so sees every Trace's results and errors.
     _order, _lead_only = -3, True
 
-    def __init__(self, path: PathLike = "report.html", *, show: bool = True) -> None:
+    def __init__(self, path: PathLike = "report.html", *, show: bool = True, samples: bool = False) -> None:
         super().__init__()
         self.path, self.show = page_path(path), checks.flag("show", show)
+        self.samples = checks.flag("samples", samples)
         self.report: Report | None = None
+        self._files = OwnFiles()
 
     def _before_begin(self, cleanup: ExitStack) -> None:
         make_folder(self.path.parent)
@@ -45,7 +48,7 @@ class ReportTrace(Trace):
     def _finish(self, estimator: Estimator, kind: Any, error: BaseException | None, traceback: Any) -> None:
         complain = warn if error is None else error.add_note
         try:
-            self.report = Report(estimator, error)
+            self.report = Report(estimator, error, self.samples)
             self._deliver(self.report)
         except Exception as failure:
             if error is None:
@@ -57,7 +60,9 @@ class ReportTrace(Trace):
                 complain(self.report._shortfall())
 
     def _deliver(self, report: Report) -> None:
-        report.save(self.path)
+        self._files.begin(self.system)
+        with self._files.writing(self.path):
+            report.save(self.path)
         if self.system.log_steps is not None:
             print(f"Saved {self.path}", flush=True)
         if self.show and in_notebook():

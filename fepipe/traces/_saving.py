@@ -1,11 +1,12 @@
 """Traces that save a model's weights."""
 
-import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.files import PathLike
+from fepipe._core.keys import title
 from fepipe._estimator._data import Data
 from fepipe._estimator._replicas import share_weights
 from fepipe._estimator._trace import Trace
@@ -13,25 +14,15 @@ from fepipe.backends import load_model, save_model
 from fepipe.backends._built import built
 from fepipe.backends._models import weights_file
 from fepipe.backends._protocol import Model
-from fepipe.errors import ConfigError
+from fepipe.errors import CheckpointError, NonFiniteError
 from fepipe.traces._best import BestWatcher, metric_or_loss
-
-
-def file_name(text: str) -> str:
-    """Replace what some file system would not take in a name."""
-    return re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", text)
-
-
-def make_folder(folder: Path) -> None:
-    """Fail at the start of a run, and not after its first epoch."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot make the folder {folder}: {error.strerror}. Choose another place.") from error
+from fepipe.traces._own_files import OwnFiles, file_name, make_folder
 
 
 class ModelSaver(Trace):
     """Save the weights as "<name>_epoch_<n>" after every `frequency`-th training epoch.
+
+    A file of that name from an earlier run moves into the folder "earlier".
 
     Args:
         max_to_keep: once a new file is whole, delete this run's oldest ones beyond this many.
@@ -58,36 +49,46 @@ class ModelSaver(Trace):
         self.max_to_keep = None if max_to_keep is None else checks.whole_number("max_to_keep", max_to_keep, 0)
         self.save_architecture = checks.flag("save_architecture", save_architecture)
         self._epochs: list[int] = []
+        self._files = OwnFiles()
 
     def _name(self, epoch: int) -> str:
         return f"{self.weights_name}_epoch_{epoch}"
 
+    def _path(self, epoch: int) -> Path:
+        return weights_file(self.model, self.save_dir, self._name(epoch), self.save_architecture, "ModelSaver")
+
     def on_begin(self, data: Data) -> None:
         self._epochs = []
+        self._files.begin(self.system)
         make_folder(self.save_dir)
 
     def on_epoch_end(self, data: Data) -> None:
         if (epoch := self.system.epoch_idx) % self.frequency:
             return
-        save_model(self.model, self.save_dir, self._name(epoch), save_architecture=self.save_architecture)
+        with self._files.writing(self._path(epoch)):
+            save_model(self.model, self.save_dir, self._name(epoch), save_architecture=self.save_architecture)
         self._epochs.append(epoch)
         while self.max_to_keep and len(self._epochs) > self.max_to_keep:
-            oldest = self._name(self._epochs.pop(0))
-            weights_file(self.model, self.save_dir, oldest, self.save_architecture, "ModelSaver").unlink(True)
+            self._files.delete(self._path(self._epochs.pop(0)))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epochs": list(self._epochs)}
+        return {"epochs": list(self._epochs), "checksums": dict(self._files.checksums)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epochs = list(state["epochs"])
+        self._epochs, self._files.checksums = list(state["epochs"]), dict(state.get("checksums", {}))
+        for epoch in () if "checksums" in state else self._epochs:
+            self._files.adopt(self._path(epoch))
 
 
 class BestModelSaver(BestWatcher):
-    """Save the weights whenever an evaluation is the best so far. It logs "since_best_<metric>" and "min_<metric>".
+    """Save the weights whenever an evaluation is the best so far.
+
+    It logs "since_best_<metric>", and "min_<metric>" or "max_<metric>". A file of the same name from an earlier run
+    moves into the folder "earlier".
 
     Args:
         metric: the key to follow. By default, the model's only loss.
-        save_best_mode: "min" or "max".
+        save_best_mode: "min" or "max". By default, the direction that the loss or metric declares.
         weights_name: by default, "<model name>_best_<metric>".
         load_best_final: load the best weights when the run ends.
         save_architecture: on Keras, save the whole model as a .keras file.
@@ -96,53 +97,90 @@ class BestModelSaver(BestWatcher):
         model_path: the file, or None before this run has written it.
     """
 
+    _ARGUMENT = "save_best_mode"
+
     def __init__(
         self,
         model: Model,
         save_dir: PathLike,
         metric: str | None = None,
-        save_best_mode: str = "min",
+        save_best_mode: str | None = None,
         weights_name: str | None = None,
         load_best_final: bool = False,
         save_architecture: bool = False,
     ) -> None:
         self.model, self.metric = model, metric_or_loss(model, metric, "BestModelSaver")
-        self.save_best_mode = checks.one_of("save_best_mode", save_best_mode, ("min", "max"))
-        outputs = [f"since_best_{self.metric}", f"{save_best_mode}_{self.metric}"]
+        self.save_best_mode = save_best_mode
+        # Other Traces may read either, until the run has settled the direction.
+        outputs = [f"since_best_{self.metric}", *(f"{way}_{self.metric}" for way in ("min", "max"))]
         super().__init__(self.metric, save_best_mode, outputs, "eval")
+        self._settle_outputs()
         self.weights_name = weights_name or file_name(f"{model.model_name}_best_{self.metric}")
         self.save_dir = weights_file(model, save_dir, self.weights_name, save_architecture, "BestModelSaver").parent
         self.load_best_final = checks.flag("load_best_final", load_best_final)
         self.save_architecture = checks.flag("save_architecture", save_architecture)
+        self._files = OwnFiles()
+
+    def _settle_outputs(self) -> None:
+        if self._direction:
+            self.outputs[1:] = [f"{self._direction}_{self.metric}"]
 
     def _reset(self) -> None:
         super()._reset()
         self.model_path: str | None = None
 
+    def _before_begin(self, cleanup: ExitStack) -> None:
+        super()._before_begin(cleanup)
+        self._settle_outputs()
+
     def on_begin(self, data: Data) -> None:
         super().on_begin(data)
+        self._files.begin(self.system)
         if self.system.rank == 0:
             make_folder(self.save_dir)
 
+    def _save(self) -> str:
+        path = weights_file(self.model, self.save_dir, self.weights_name, self.save_architecture, "BestModelSaver")
+        with self._files.writing(path):
+            return save_model(self.model, self.save_dir, self.weights_name, save_architecture=self.save_architecture)
+
     def _judged(self, better: bool, data: Data) -> None:
         if better:
-            arguments = self.model, self.save_dir, self.weights_name, False, self.save_architecture
-            self.model_path = self.system.gather(None if self.system.rank else save_model(*arguments))[0]
+            self.model_path = self.system.gather(None if self.system.rank else self._save())[0]
         data.write_with_log(self.outputs[0], self.wait)
         data.write_with_log(self.outputs[1], float("nan") if self.best is None else self.best)
 
     def on_end(self, data: Data) -> None:
-        if self.load_best_final and self.model_path is not None:
-            system = self.system
-            if system.rank == 0:
-                load_model(self.model, self.model_path)
-            if system._exchange is not None and system._failure is None:
-                share_weights([self.model], system._exchange)
+        system = self.system
+        if self.model_path is None:
+            if self.wait and system._failure is None:
+                raise NonFiniteError(f"{title(self)} has saved nothing: {self.metric!r} was never finite.")
+            return
+        if system.rank == 0:
+            self._find_and_load(Path(self.model_path))
+        if self.load_best_final and system._exchange is not None and system._failure is None:
+            share_weights([self.model], system._exchange)
+
+    def _find_and_load(self, written: Path) -> None:
+        if (path := self._files.find(written)) is not None:
+            self.model_path = str(path)
+            if self.load_best_final:
+                load_model(self.model, path)
+        elif self.load_best_final:
+            raise CheckpointError(f"The best weights cannot be loaded: {written} is gone, or holds others by now.")
 
     def state_dict(self) -> dict[str, Any]:
         # A model's default name, and so the file's, may be another when the run is resumed.
-        return super().state_dict() | {"file": self.model_path and Path(self.model_path).name}
+        return super().state_dict() | {"file": self.model_path, "checksums": dict(self._files.checksums)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.model_path = state["file"] and str(self.save_dir / Path(state["file"]).name)
+    def _load_best(self, state: dict[str, Any]) -> None:
+        super()._load_best(state)
+        self._files.checksums = dict(state.get("checksums", {}))
+        if not state["file"] or state["file"] == self.model_path:
+            return
+        written = Path(state["file"])
+        here = self.save_dir / written.name
+        if "checksums" not in state:
+            self._files.adopt(here)
+        # The folder has been moved, or the script names another one now.
+        self.model_path = str(here if self._files.find(here) or not written.is_absolute() else written)

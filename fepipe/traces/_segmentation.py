@@ -22,8 +22,8 @@ def _mean(sums: Any, counts: Any) -> np.ndarray:
 class Dice(Metric):
     """The overlap of true and predicted masks: the mean over samples for each channel, and then over channels.
 
-    Channels are axis 1 on torch, and otherwise the last. The truth has the prediction's shape, or is a map of class
-    numbers. A sample's channel in which both masks are empty is passed over.
+    The truth has the prediction's shape, or is a map of class numbers. A sample's channel in which both masks are empty
+    is passed over.
 
     Args:
         threshold: values above it belong to the mask.
@@ -31,6 +31,8 @@ class Dice(Metric):
         exclude_channels: channels to leave out, such as the background.
         channel_mapping: names for channels, each of which is then logged as "Dice_name".
         include_std: also log the standard deviation over samples, as "Dice_std" and "Dice_name_std".
+        class_axis: where the channels are, 1 or -1. By default axis 1 on torch, and otherwise the last. A single mask
+            may keep its channel last on both.
     """
 
     def __init__(
@@ -46,8 +48,10 @@ class Dice(Metric):
         ds_id: Names = None,
         output_name: str = "Dice",
         per_ds: bool = True,
+        *,
+        class_axis: int | None = None,
     ) -> None:
-        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds)
+        super().__init__(true_key, pred_key, mode, ds_id, output_name, per_ds, class_axis=class_axis)
         self.threshold = checks.number("threshold", threshold, 0, 1)
         self.mask_overlap = checks.flag("mask_overlap", mask_overlap)
         self.include_std = checks.flag("include_std", include_std)
@@ -59,16 +63,32 @@ class Dice(Metric):
             if channel not in self.exclude_channels
         }
         self.outputs += parse_keys(self._keys.values())
+        self._directions = dict.fromkeys(self.outputs, "max")
         self.outputs += [f"{key}_std" for key in self.outputs if include_std]
         self._by_sample = np.empty(0)
 
+    def _axis_of(self, y_true: np.ndarray, y_pred: np.ndarray) -> int:
+        if self._stated_axis:
+            return self._stated_axis
+        if y_pred.ndim > 3 and y_pred.shape[-1] == 1:
+            return -1
+        names_channels = self.exclude_channels or self._keys or not self.mask_overlap
+        has_several = y_pred.ndim == 3 and y_pred.shape[self._channel_axis] > 1
+        if has_several and y_true.shape == y_pred.shape and not names_channels:
+            raise ShapeError(
+                f"Masks of shape {y_pred.shape} could be images with no channel axis, or signals with channels. Give "
+                f"images that axis, as with ExpandDims. For signals, pass class_axis={self._channel_axis}."
+            )
+        return self._channel_axis
+
     def _by_channel(self, y_true: np.ndarray, y_pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return both as (samples, channels, pixels)."""
+        axis = self._axis_of(y_true, y_pred)
         if y_pred.ndim > 2:
-            pred = np.moveaxis(y_pred, self._channel_axis, 1)
+            pred = np.moveaxis(y_pred, axis, 1)
             if y_true.shape == (len(pred), *pred.shape[2:], 1):
                 y_true = y_true[..., 0]
-            truth = np.moveaxis(y_true, self._channel_axis, 1) if y_true.ndim == pred.ndim else y_true[:, None]
+            truth = np.moveaxis(y_true, axis, 1) if y_true.ndim == pred.ndim else y_true[:, None]
             samples, channels = pred.shape[:2]
             if channels > 1 and truth.shape == (samples, 1, *pred.shape[2:]):
                 require_labels(truth, channels, f"the prediction has {channels} channels")
@@ -77,7 +97,7 @@ class Dice(Metric):
                 return truth.reshape(samples, channels, -1), pred.reshape(samples, channels, -1)
         raise ShapeError(
             f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. Dice needs masks "
-            f"with channels on axis {self._channel_axis}, and a truth of that shape or with a class for each pixel."
+            f"with channels on axis {axis}, and a truth of that shape or with a class for each pixel."
         )
 
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
@@ -108,6 +128,7 @@ class Dice(Metric):
         return {"sum": scores.sum(0), "squares": (scores**2).sum(0), "count": counts, "nan": int(broken.any(1).sum())}
 
     def on_batch_end(self, data: Data) -> None:
+        self._by_sample = np.full(self.system.batch_size, math.nan)  # It stays so for a step that was dropped.
         super().on_batch_end(data)
         data.write_per_instance_log(self.output_name, self._by_sample)
 

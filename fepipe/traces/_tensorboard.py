@@ -14,6 +14,7 @@ from fepipe._core import checks
 from fepipe._core.files import PathLike, flush_to_disk, path_argument
 from fepipe._core.keys import MODES, Names, parse_keys
 from fepipe._estimator._data import Data
+from fepipe._estimator._monitor import flattened
 from fepipe._estimator._system import plain
 from fepipe._estimator._trace import Trace
 from fepipe.backends import to_number
@@ -24,7 +25,7 @@ from fepipe.errors import ConfigError
 from fepipe.schedule import _items_at_epoch
 from fepipe.traces import _events as events
 from fepipe.traces._frequency import Frequency
-from fepipe.traces._saving import file_name, make_folder
+from fepipe.traces._own_files import file_name, make_folder
 from fepipe.traces._unseen import Unseen
 
 _IMAGES_OF_A_BATCH = 3
@@ -163,7 +164,7 @@ class TensorBoard(Trace):
 
     def _step_logs(self, data: Data) -> dict[str, Any]:
         """The losses are logged only on logging steps, which need not be this Trace's."""
-        found = {key: to_number(data[key]) for key in sorted(self.system._loop.monitored) if key in data}
+        found = {key: to_number(value) for key, value in flattened(data, sorted(self.system._loop.monitored))}
         return {key: value.mean() for key, value in found.items() if value.dtype.kind in "biuf"} | data.read_logs()
 
     def on_begin(self, data: Data) -> None:
@@ -216,7 +217,7 @@ class TensorBoard(Trace):
         self._latest = dict(state["latest"])
         if state["run"]:
             self.run_dir = self.log_dir / file_name(state["run"])
-            for mode in MODES:
+            for mode in ("train", "eval"):
                 path, size = self._file(mode), state["sizes"].get(mode, 0)
                 if path.exists() and path.stat().st_size > size:
                     os.truncate(path, size)

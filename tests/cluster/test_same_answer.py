@@ -64,7 +64,7 @@ def test_each_rank_loads_only_its_own_samples(job):
 
 
 def test_only_rank_0_prints_the_log(job):
-    assert job.output.count("fepipe-Start") == len(SAME) + len(OTHERS.split())
+    assert job.output.count("fepipe-Start") == len([*SAME, *OTHERS.split(), "metric_of_one_rank"])
     assert f"ranks: {job.ranks};" in job.output
 
 
@@ -103,10 +103,11 @@ def test_the_profile_shows_communication_and_the_slowest_rank(job):
     assert job.output.count("The slowest rank is 1") == 1
 
 
-def test_a_users_metric_can_gather_and_is_warned_of_if_it_does_not(job):
+def test_a_users_metric_can_gather_and_is_refused_if_it_does_not(job):
     first = job["own_metrics"][0]
     assert list(first["history"]["eval"]["merged"].values()) == [19, 19]
-    assert len(first["warnings"]) == 1 and "another 'local' on each rank" in first["warnings"][0]
+    for rank in job["metric_of_one_rank"]:
+        assert "another 'local' on each rank" in rank["error"] and "eval" not in rank["history"]
 
 
 def test_a_nan_stops_every_rank_and_names_the_rank_and_the_sample(job):

@@ -17,7 +17,7 @@ from PIL import Image
 import fepipe as fe
 from fepipe.datasets import GeneratorDataset, NumpyDataset
 from fepipe.debug import report
-from fepipe.errors import ConfigError, FepipeWarning, NonFiniteError
+from fepipe.errors import ConfigError, FepipeWarning, LabelError, NonFiniteError
 from fepipe.ops.numpyop import LambdaOp
 from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
 from fepipe.traces import (
@@ -105,7 +105,7 @@ def test_every_section_holds_the_figures_of_the_run(backend, tmp_path):
     estimator = on_pictures(backend, traces, bad=[5])
     with pytest.warns(FepipeWarning, match="Skipped a step"):
         history = estimator.fit("first try", warmup=False, eager=True).history
-    made = report(estimator, tmp_path / "deep" / "run.html")
+    made = report(estimator, tmp_path / "deep" / "run.html", samples=True)
     assert (made.sections, list(made.missing), made.failures) == (EVERYTHING, ["Findings"], {})
     assert [path.name for path in made.path.parent.iterdir()] == ["run.html"]
     page = Page(made.path)
@@ -139,6 +139,30 @@ def test_every_section_holds_the_figures_of_the_run(backend, tmp_path):
     assert "Model net: 547 parameters" in page.text["graph"] and "The graph of net" in page.pictures["graph"]
 
 
+@pytest.mark.parametrize("samples", [False, True])
+def test_records_are_in_the_page_only_on_request(tmp_path, samples):
+    class Notes(Trace):
+        def on_epoch_end(self, data):
+            data["note"] = "Ada earns well"
+
+    x = np.tile(np.float32([1.25, 3.625, 7.125, 9.875]), (8, 1))
+    x[5, 0] = np.nan
+    data = NumpyDataset({"x": x, "y": np.arange(8) % 3, "file": [f"/scans/patient{n}.png" for n in range(8)]})
+    trace = ReportTrace(tmp_path / "run.html", samples=samples)
+    estimator = small([NaNTrace("skip", 1), Notes("file"), trace], data=data)
+    estimator.system.total_epochs = 2
+    with pytest.warns(FepipeWarning, match="Skipped a step"), pytest.raises(NonFiniteError):
+        estimator.fit()
+    records = ["3.625", "9.875", "patient5", "Ada earns"]
+    assert [record in trace.report.html for record in records] == [samples] * 4
+    assert "index 5" in Page(trace.path).text["nan-incidents"]
+
+    data["x"], data["y"] = np.ones((8, 4), "f"), np.full(8, 7)
+    with pytest.raises(LabelError, match="patient") as raised:
+        (estimator := small([Notes("file")], data=data)).fit()
+    assert ("patient" in report(estimator, error=raised.value, samples=samples).html) == samples
+
+
 def test_it_leaves_the_run_unchanged(backend, tmp_path):
     def outcome(*traces):
         fe.enable_deterministic(0)
@@ -148,7 +172,7 @@ def test_it_leaves_the_run_unchanged(backend, tmp_path):
             estimator.fit(warmup=False, eager=True)
         return [*state_of(estimator.network.models[0]), random.random(), np.random.random()]
 
-    trace = ReportTrace(tmp_path / "run.html")
+    trace = ReportTrace(tmp_path / "run.html", samples=True)
     for plain, watched in zip(outcome(), outcome(trace), strict=True):
         np.testing.assert_array_equal(plain, watched)
     assert trace.report.sections == ["Curves", "Samples", "Graph"]
@@ -166,7 +190,7 @@ def test_a_one_shot_source_loses_no_sample():
     seen = []
     estimator = small([Seen(inputs="x")], data=GeneratorDataset(samples(), 16))
     estimator.fit()
-    assert "Samples" in report(estimator).sections
+    assert "Samples" in report(estimator, samples=True).sections
     estimator.fit()
     assert sorted(seen) == list(range(32))
 
@@ -177,7 +201,7 @@ def test_it_says_how_to_get_what_is_missing():
     assert "fit()" in before.missing["Curves"] and "has seen no step" in before.missing["Profile"]
     estimator.fit()
     after = report(estimator)
-    assert list(after.missing) == ["Findings", "NaN incidents", "Layers", "Memory"]
+    assert list(after.missing) == ["Findings", "NaN incidents", "Layers", "Memory", "Samples"]
     for name in ("NaNTrace", "DiagnosticsTrace", "MemoryTrace"):
         assert f"Add fepipe.traces.{name}()" in Page(after.html).text["missing"] and name in repr(after)
 
@@ -192,7 +216,7 @@ def test_the_trace_sees_results_from_the_very_end_and_adds_the_test(tmp_path):
 
 
 def test_a_run_stopped_by_a_nan_gets_its_report(backend, tmp_path):
-    estimator = on_pictures(backend, [NaNTrace(), ReportTrace(tmp_path / "run.html")], bad=[5])
+    estimator = on_pictures(backend, [NaNTrace(), ReportTrace(tmp_path / "run.html", samples=True)], bad=[5])
     with pytest.raises(NonFiniteError) as raised:
         estimator.fit()
     page = Page(tmp_path / "run.html")
@@ -217,7 +241,7 @@ def test_after_any_other_error_no_op_runs_again(event, kind, outcome, tmp_path):
 
     calls, error = [], kind("out of luck")
     count = LambdaOp(lambda x: calls.append(1) or x, "x", "x")
-    estimator = small([Noting(event, error), ReportTrace(tmp_path / "run.html")], [count])
+    estimator = small([Noting(event, error), ReportTrace(tmp_path / "run.html", samples=True)], [count])
     with pytest.raises(kind) as raised:
         estimator.fit()
     page = Page(tmp_path / "run.html")
@@ -238,7 +262,7 @@ def test_a_part_that_fails_loses_no_other(tmp_path):
     estimator.fit()
     broken = True
     with warnings.catch_warnings(action="error"), pytest.raises(FepipeWarning, match="the disk has gone"):
-        report(estimator, tmp_path / "run.html")
+        report(estimator, tmp_path / "run.html", samples=True)
     page = Page(tmp_path / "run.html")
     assert "the disk has gone" in page.text["samples"] and "Profile of" in page.text["profile"]
     assert b"LambdaOp" in page.pictures["graph"]["Keys in train"][0]
@@ -328,7 +352,7 @@ def hostile_page(tmp_path_factory):
     estimator = fe.Estimator(pipeline, network, 2, traces=traces, log_steps=1)
     with pytest.warns(FepipeWarning), contextlib.redirect_stdout(io.StringIO()):
         estimator.fit(Markup(HOSTILE))
-    return report(estimator, path, error=NonFiniteError(HOSTILE))
+    return report(estimator, path, error=NonFiniteError(HOSTILE), samples=True)
 
 
 def test_names_and_values_stay_text(hostile_page):

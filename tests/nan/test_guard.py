@@ -91,9 +91,10 @@ def test_too_many_skips_in_a_row_stop_the_run_and_capsules_are_bounded(tmp_path)
     assert sorted(map(str, tmp_path.iterdir())) == [report.capsule for report in trace.reports[2:]]
 
 
-def test_without_it_the_run_fails_by_the_end_of_the_epoch(backend):
+def test_without_it_the_run_fails_once_the_weights_are_ruined(backend):
     run = estimator(fe.build(lambda: mlp(backend), "sgd"), data_with("x", [17], np.nan), trace=Trace(), epochs=3)
-    with pytest.raises(NonFiniteError, match=r"non-finite by step 5 of epoch 1.*NaNTrace"):
+    step = 2 if backend == "torch" else 5  # Keras's ReLU keeps the NaN from the loss, until the epoch ends.
+    with pytest.raises(NonFiniteError, match=rf"non-finite by step {step} of epoch 1.*NaNTrace"):
         run.fit()
 
 

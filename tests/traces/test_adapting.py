@@ -106,7 +106,7 @@ def test_a_key_that_cannot_be_followed_is_named():
         small_run(model, [EarlyStopping()]).fit()
     with pytest.raises(ConfigError, match="one number"):
         small_run(model, [F1Score("y", "p"), EarlyStopping("f1_score")]).fit()
-    with pytest.warns(FepipeWarning, match="no data"):
+    with pytest.raises(ConfigError, match="no eval_data"):
         fe.Estimator(fe.Pipeline(blobs(4), batch_size=4), classifier(model), 1, traces=EarlyStopping("ce")).fit()
 
 

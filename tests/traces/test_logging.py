@@ -49,6 +49,7 @@ def test_the_csv_holds_the_log_and_test_adds_to_it(backend, tmp_path):
     history = run.fit("run").history
     run.test()
     rows = rows_of(path)
+    assert [len(rows_of(kept)) for kept in (path.parent / "earlier").iterdir()] == [4]
     places = [(row["mode"], int(row["step"]), int(row["epoch"])) for row in rows]
     assert places == [("train", 1, 1), ("train", 2, 1), ("train", 3, 1), ("eval", 3, 1), ("test", 3, 1)]
     assert [float(row["ce"]) for row in rows[:2]] == list(history["train"]["ce"].values())

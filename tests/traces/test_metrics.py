@@ -63,11 +63,10 @@ def test_class_metrics_agree_with_scikit_learn_overall_and_per_dataset(seed, cla
     found = scoring(metrics, {name[1:]: {"y": y[s], "p": p[s]} for name, s in parts.items() if name}, batch_size)
     for suffix, part in parts.items():
         pair = y[part], p[part].argmax(1)
+        by_class = oracle.precision_recall_fscore_support(*pair, labels=range(classes))
         expected = {
             "accuracy": oracle.accuracy_score(*pair),
-            **dict(
-                zip(("precision", "recall", "f1_score"), oracle.precision_recall_fscore_support(*pair), strict=False)
-            ),
+            **dict(zip(("precision", "recall", "f1_score"), by_class, strict=False)),
             "mcc": oracle.matthews_corrcoef(*pair),
             "confusion_matrix": oracle.confusion_matrix(*pair, labels=range(classes)),
             "shares": oracle.confusion_matrix(*pair, labels=range(classes), normalize="true"),
@@ -139,7 +138,7 @@ def test_a_column_is_not_broadcast_against_a_row(shapes, batch_size):
         (Accuracy("y", "p"), [[np.nan, np.nan], [0.0, 1.0]], 0.5),
         (Accuracy("y", "p"), [[np.nan], [1.0]], 0.5),
         (Accuracy("y", "p", from_logits=True), [[np.nan], [1.0]], 0.5),
-        (Accuracy("y", "p"), [[-3.0], [1.0]], 0.5),
+        (Accuracy("y", "p", from_logits=False), [[-3.0], [1.0]], 0.5),
         (Recall("y", "p"), [[np.nan, 0.0], [0.0, 1.0]], [0, 1]),
         (MCC("y", "p"), [[np.nan, 0.0], [0.0, 1.0]], oracle.matthews_corrcoef([0, 1], [9, 1])),
         (ConfusionMatrix("y", "p", 2), [[np.inf, np.inf], [-np.inf, 1.0]], [[0, 0], [0, 1]]),

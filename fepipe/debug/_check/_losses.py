@@ -184,7 +184,7 @@ def metrics(probe: Probe) -> Iterator[Finding]:
 
 
 def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str, Any]) -> Iterator[Finding]:
-    metric._channel_axis = probe._backend.tensors.channel_axis
+    metric._settle(probe._system)
     # Predictions that are only just right show a threshold meant for probabilities being used on logits.
     barely = 0.3 * np.sign(head.perfect("values") - 0.5) if head.takes == "logits" else head.perfect()
     try:
@@ -197,6 +197,6 @@ def _score_of_perfection(probe: Probe, head: Head, metric: Any, place: dict[str,
         return
     if np.array_equal(sure, wrong) and not np.array_equal(head.truth, np.roll(head.truth, 1, 0)):
         yield found("wrong-metric", f"Perfect predictions and those of other samples both score {sure}.", **place)
-    elif getattr(metric, "from_logits", None) is False and not same(sure, right):
+    elif not metric._logits and not same(sure, right):
         evidence = f"{head.key!r} holds logits, which it reads as probabilities: right answers score {right}."
         yield found("wrong-metric", evidence, fix="Give the metric from_logits=True.", **place)

@@ -18,6 +18,10 @@ from fepipe.debug._taps import Tap, backend_of_models, tapping
 _attached: list["weakref.ref[Hooks]"] = []
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 class Hooks:
     """Subclasses hear of each tensor, under its name in the dump, between `_attach` and `remove`."""
 
@@ -107,5 +111,5 @@ def register_inf_check_hooks(model: Model) -> InfCheck:
 
 
 def maybe_register_inf_check_hooks(model: Model) -> InfCheck | None:
-    """Do so if the environment variable INF_CHECK is not empty."""
-    return register_inf_check_hooks(model) if os.environ.get("INF_CHECK") else None
+    """Do so if the environment variable INF_CHECK is on."""
+    return register_inf_check_hooks(model) if is_switched_on("INF_CHECK") else None

@@ -1,6 +1,5 @@
 """The statistics of a whole model, in any training loop."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -14,7 +13,7 @@ from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._registry import backend_of_model
 from fepipe.debug._diagnostics._format import write_text
 from fepipe.debug._diagnostics._health import DiagnosticsSummary, LayerWatch, summarize_layers
-from fepipe.debug._diagnostics._hooks import Hooks
+from fepipe.debug._diagnostics._hooks import Hooks, is_switched_on
 from fepipe.debug._diagnostics._statistics import TensorDiagnostic, TensorDiagnosticOptions, Vectors, options_from
 from fepipe.debug._taps import Tap
 
@@ -117,13 +116,13 @@ def attach_diagnostics(model: Model, opts: TensorDiagnosticOptions | None = None
 
 
 def maybe_attach_diagnostics(model: Model, max_eig_dim: int = 512, ddp_unwrap: bool = True) -> ModelDiagnostic | None:
-    """Do so if the environment variable DUMP_DIAGNOSTICS is not empty.
+    """Do so if the environment variable DUMP_DIAGNOSTICS is on.
 
     Args:
         ddp_unwrap: look at `model.module`, where that is a model, as in DistributedDataParallel.
     """
     opts = TensorDiagnosticOptions(max_eig_dim)
-    if not os.environ.get("DUMP_DIAGNOSTICS"):
+    if not is_switched_on("DUMP_DIAGNOSTICS"):
         return None
     unwrap = ddp_unwrap and backend_of_model(model).is_model(getattr(model, "module", None))
     return attach_diagnostics(model.module if unwrap else model, opts)

@@ -75,7 +75,13 @@ def curves(run: Run) -> Iterator[Block]:
         yield Paragraph("Nothing was logged twice. For curves, lower the Estimator's log_steps.", "muted")
     rows = [_figures(name, curve) for name in names for curve in metrics[name]]
     yield Listing("", ["logged", "in", "last", "at step", "lowest", "highest"], rows, [2, 3, 4, 5])
+    # A metric's tables are totals. Any other text or array may be a record.
+    totals = {key for trace in run.traces("Metric") for key in trace.outputs}
     for mode, keys in history.items():
         for key, values in keys.items():
             if values and (mode, key) not in plotted:
-                yield Folded(f"{key} in {mode}, at step {max(values):,}", [Code(str(values[max(values)]))])
+                title = f"{key} in {mode}, at step {max(values):,}"
+                if run.samples or key.partition("|")[0] in totals:
+                    yield Folded(title, [Code(str(values[max(values)]))])
+                else:
+                    yield Paragraph(f"{title}, is shown with samples=True.", "muted")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import fepipe
+from fepipe._core import checks
 from fepipe._core.blame import warn
 from fepipe._core.files import PathLike, path_argument, replacing
 from fepipe._core.generators import generators_kept
@@ -81,8 +82,8 @@ class Report:
         path: where it was last saved, or None.
     """
 
-    def __init__(self, estimator: Estimator, error: BaseException | None) -> None:
-        run, sections = Run(estimator, error), {}
+    def __init__(self, estimator: Estimator, error: BaseException | None, samples: bool = False) -> None:
+        run, sections = Run(estimator, error, samples), {}
         self.missing: dict[str, str] = {}
         self.path: Path | None = None
         # Importing a library may draw from `random`.
@@ -131,22 +132,26 @@ class Report:
         return path
 
 
-def report(estimator: Estimator, path: PathLike | None = None, *, error: BaseException | None = None) -> Report:
+def report(
+    estimator: Estimator, path: PathLike | None = None, *, error: BaseException | None = None, samples: bool = False
+) -> Report:
     """Make one self-contained HTML page about the Estimator's latest run. Nothing changes.
 
-    It has the curves, sample batches and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace,
+    It has the curves and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace,
     MemoryTrace and `check` found. A part that fails gives a warning, and leaves the others whole.
 
     Args:
         path: the .html file to write. Without one, `.save` the result or show it in a notebook.
         error: the exception that ended the run, to be shown first.
+        samples: also show records of the data: a batch of each dataset, the samples behind a NaN with their files and
+            values, and text or arrays that the run has logged.
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"report needs the Estimator that has run, but got {type(estimator).__name__}.")
     if not isinstance(error, BaseException | None):
         raise ConfigError(f"error must be the exception that ended the run, but is {error!r:.60}.")
     path = None if path is None else page_path(path)
-    made = Report(estimator, error)
+    made = Report(estimator, error, checks.flag("samples", samples))
     if path is not None:
         made.save(path)
     if made.failures:

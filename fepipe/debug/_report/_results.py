@@ -1,12 +1,15 @@
 """The sections on what went wrong, and on what the debugging Traces found."""
 
+import re
 import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fepipe._core.blame import counted
+from fepipe._core.values import Facts
 from fepipe.debug._check._findings import Finding
 from fepipe.debug._check._running import LATEST
 from fepipe.debug._diagnostics._health import DiagnosticsSummary
@@ -14,23 +17,54 @@ from fepipe.debug._listing import Listing
 from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._report._blocks import Bar, Block, Code, Folded, Gallery, Paragraph
 from fepipe.debug._report._history import chart
-from fepipe.debug._report._run import NotCollectedError, Run, described, first_line, traceback_of
+from fepipe.debug._report._run import NotCollectedError, Run, described, first_line
 from fepipe.debug._report._samples import guilty_samples
 from fepipe.debug._speed._profile import PartTime, Profile
 
 _MOST_INCIDENTS, _MOST_OPEN_LAYERS = 5, 40
+# As a SampleRef names them.
+_SAMPLE_FILES = re.compile(r"(\(epoch \d+, position \d+), files? .*\)")
+
+
+def _story(run: Run, report: NaNReport) -> str:
+    """Unless samples are asked for, tell an incident without their files and values."""
+    if run.samples:
+        return str(report)
+
+    def counts(facts: Facts) -> Facts:
+        return replace(facts, low=None, high=None, preview="")
+
+    return str(
+        replace(
+            report,
+            samples=[replace(sample, path=None, other_paths=()) for sample in report.samples],
+            inputs=[counts(facts) for facts in report.inputs],
+            output=report.output and counts(report.output),
+        )
+    )
+
+
+def _traceback(run: Run, error: BaseException) -> Folded:
+    text = "".join(traceback.format_exception(error))
+    if hasattr(error, "report"):
+        text = text.replace(str(error.report), _story(run, error.report))
+    return Folded("Traceback", [Code(_without_files(run, text))])
+
+
+def _without_files(run: Run, text: str) -> str:
+    return text if run.samples else _SAMPLE_FILES.sub(r"\1)", text)
 
 
 def error(run: Run) -> Iterator[Block]:
     if run.error is not None:
-        yield Paragraph(first_line(run.error), "bad")
+        yield Paragraph(_without_files(run, first_line(run.error)), "bad")
         _, *rest = described(run.error).splitlines()
         if hasattr(run.error, "report"):  # The incident has a section of its own.
             told = set(str(run.error.report).splitlines())
             rest = [line for line in rest if line not in told]
         if rest:
-            yield Code("\n".join(rest))
-        yield traceback_of(run.error)
+            yield Code(_without_files(run, "\n".join(rest)))
+        yield _traceback(run, run.error)
 
 
 def _finding(finding: Finding, when: str = "") -> Iterator[Block]:
@@ -61,7 +95,7 @@ def findings(run: Run) -> Iterator[Block]:
 
 
 def _incident(run: Run, report: NaNReport) -> list[Block]:
-    story = Code(textwrap.dedent(str(report).removeprefix(report.headline)).strip("\n"))
+    story = Code(textwrap.dedent(_story(run, report).removeprefix(report.headline)).strip("\n"))
     return [story, *run.attempt(f"The picture of step {report.step}'s samples", guilty_samples, report)]
 
 

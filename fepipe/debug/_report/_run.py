@@ -22,11 +22,13 @@ class Run:
 
     Attributes:
         error: what ended the run, if that is known.
+        samples: whether the page may hold records of the data.
         failures: what went wrong in making the report, by part.
     """
 
     estimator: Estimator
     error: BaseException | None
+    samples: bool
     failures: dict[str, Exception] = field(default_factory=dict)
 
     @property

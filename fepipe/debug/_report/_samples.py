@@ -62,9 +62,11 @@ def _batch(run: Run, mode: str, ds_id: str) -> Iterator[Block]:
 
 
 def batches(run: Run) -> Iterator[Block]:
+    if not run.samples:
+        raise NotCollectedError("Pass samples=True to put records of your data into the page.")
     if not run.may_run_again:
         raise NotCollectedError(
-            "The data is not loaded again after an error. fepipe.debug.report(estimator, path) does load it."
+            "The data is not loaded again after an error. fepipe.debug.report(estimator, path, samples=True) loads it."
         )
     yield Paragraph("As the Pipeline hands them to the Network. NaN and infinity are magenta.", "muted")
     for mode, ds_id in run.datasets[:_MOST_DATASETS]:
@@ -76,7 +78,7 @@ def batches(run: Run) -> Iterator[Block]:
 def guilty_samples(run: Run, report: NaNReport) -> Iterator[Block]:
     """Show an incident's samples after the Pipeline's ops, with the draws that they had."""
     pipeline, refs = run.estimator.pipeline, report.samples[:_MOST_SAMPLES]
-    if not refs or not run.may_run_again or any(map(is_loader, pipeline._every_source())):
+    if not refs or not run.samples or not run.may_run_again or any(map(is_loader, pipeline._every_source())):
         return
     with looking(None, [], ops_in(pipeline.ops), weights=False):
         stages = [pipeline.inspect(ref, verbose=False).stages for ref in refs]

@@ -1,0 +1,99 @@
+"""A run replaces and deletes only what it has written itself. Any other file in its way moves into "earlier"."""
+
+import hashlib
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fepipe._estimator._system import System
+from fepipe.errors import ConfigError
+
+_EARLIER = "earlier"
+
+
+def file_name(text: str) -> str:
+    """Replace what some file system would not take in a name."""
+    return re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", text)
+
+
+def make_folder(folder: Path) -> None:
+    """Fail at the start of a run, and not after its first epoch."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot make the folder {folder}: {error.strerror}. Choose another place.") from error
+
+
+def set_aside(path: Path) -> Path:
+    """Move a file to "earlier/<when it was written>_<name>" beside it."""
+    make_folder(folder := path.parent / _EARLIER)
+    written = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
+    places = (folder / f"{written}{f'-{number}' * (number > 1)}_{path.name}" for number in itertools.count(1))
+    return path.rename(next(place for place in places if not place.exists()))
+
+
+def tell_of(kept: Path, system: System) -> None:
+    if system._prints:
+        print(f"Kept the earlier {kept.name.partition('_')[2]} as {kept}", flush=True)
+
+
+def versions_of(path: Path) -> list[Path]:
+    """List the file, if it is there, and then those of its name that were set aside, newest first."""
+    kept = (file for file in (path.parent / _EARLIER).glob("*") if file.name.partition("_")[2] == path.name)
+    return [file for file in (path, *sorted(kept, reverse=True)) if file.is_file()]
+
+
+def _checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class OwnFiles:
+    """What one Trace has written in the present run: a call of `fit`, with the `test` after it.
+
+    Attributes:
+        checksums: by file name. A Trace that comes back to a file keeps them in its state.
+    """
+
+    def __init__(self) -> None:
+        self.checksums: dict[str, str | None] = {}
+        self._run: int | None = None
+
+    def begin(self, system: System) -> None:
+        if system.exp_id != self._run:
+            self.checksums = {}
+        self._system, self._run = system, system.exp_id
+
+    def adopt(self, path: Path) -> None:
+        self.checksums[path.name] = _checksum(path)
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        """Clear the way for a block that writes `path`."""
+        found = _checksum(path)
+        kept = None if found in (None, self.checksums.get(path.name)) else set_aside(path)
+        try:
+            yield
+            self.adopt(path)
+        finally:
+            # A resumed run writes again what it wrote after its checkpoint.
+            if kept is not None and (not path.exists() or (self._system.resumed and _checksum(path) == found)):
+                kept.replace(path)
+                with suppress(OSError):  # Other files are kept there.
+                    kept.parent.rmdir()
+            elif kept is not None:
+                tell_of(kept, self._system)
+
+    def find(self, path: Path) -> Path | None:
+        """Return where the file that was written to `path` is now, since another run may have set it aside."""
+        own = self.checksums.get(path.name)
+        return next((file for file in versions_of(path) if _checksum(file) == own), None)
+
+    def delete(self, path: Path) -> None:
+        if self.checksums.pop(path.name, None) == _checksum(path):
+            path.unlink(missing_ok=True)
