@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.values import NUMERIC_KINDS, map_leaves
+from fepipe.datasets._nesting import refuse_deep_values
 
 _FINGERPRINT_BYTES = 2**24
 _FINGERPRINT_ROWS = 256
@@ -96,6 +97,7 @@ def pack(values: list[Any]) -> Any:
         dtypes = {array.dtype for array in arrays if array.size}
         if len(dtypes) == 1 and dtypes.pop().kind in NUMERIC_KINDS:
             return Ragged(arrays, as_lists=True)
+    refuse_deep_values(values)
     return values
 
 

@@ -57,6 +57,8 @@ class StoredDataset(ColumnDataset):
     """The indexing, splitting and summary of every dataset that holds its samples as columns."""
 
     def __init__(self, columns: dict[str, Column]) -> None:
+        if not columns:
+            raise DataError(f"{type(self).__name__} needs at least one key, as in {{'x': images}}, but has none.")
         self._columns = columns
         self._length = len(next(iter(columns.values())))
 
@@ -164,8 +166,6 @@ class NumpyDataset(StoredDataset):
             if key in columns:
                 raise DataError(f"The DataFrame has two columns named {key!r}. Rename or drop one.")
             columns[key] = _column(key, values)
-        if not columns:
-            raise DataError("NumpyDataset needs at least one key, as in {'x': images}, but the data has none.")
         if len({len(column) for column in columns.values()}) > 1:
             lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in columns.items())
             raise DataError(f"Every key needs one value a sample, but the lengths differ: {lengths}.")

@@ -1,7 +1,9 @@
 """Hold many strings for a while, without one object for each."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 _CHUNKS_A_BLOCK = 16
 
@@ -28,6 +30,19 @@ class Strings:
 
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self.blocks())
+
+    @property
+    def last(self) -> str:
+        return self._chunks[-1].rpartition("\0")[2]
+
+    def map(self, function: Callable[[str], str]) -> "Strings":
+        mapped = Strings()
+        for chunk in self._chunks:
+            mapped.extend(list(map(function, chunk.split("\0"))))
+        return mapped
+
+    def count_distinct(self) -> int:
+        return len(np.unique(np.fromiter(map(hash, self), np.int64)))
 
     def at(self, place: int) -> str:
         """Return one string, at the cost of reading all before it."""

@@ -1,6 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
+import json
+import lzma
 import math
 import re
 import tracemalloc
@@ -42,10 +45,10 @@ VARIANTS = {
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "decimal comma": european(CLEAN),
-    "decimal comma and groups": european(CLEAN).replace("1250", "1.250").replace("12000", "12.000"),
+    "decimal comma and groups": european(CLEAN).replace("1250", "1.250"),
     "quoted decimal comma": re.sub(r"(-?\d+)\.(\d+)", r'"\1,\2"', CLEAN),
-    "groups": CLEAN.replace("1250.5", '"1,250.5"').replace("12000", '"12,000"'),
-    "spaced groups": CLEAN.replace("1250", "1\u202f250").replace("12000", "12 000"),
+    "groups": CLEAN.replace("1250.5", '"1,250.5"'),
+    "spaced groups": CLEAN.replace("1250", "1 250").replace("12000", "12\u202f000"),
     "bracketed negative": CLEAN.replace("-3.75", "(3.75)"),
     "trailing minus": CLEAN.replace("-3.75", "3.75-"),
     "typographic number": CLEAN.replace("-3.75", "−３.75"),
@@ -54,8 +57,12 @@ VARIANTS = {
     "no last line end": CLEAN.rstrip(),
     "DOS end mark": CLEAN + "\x1a",
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 big-endian, unmarked": CLEAN.encode("utf-16-be"),
-    "UTF-16 little-endian, unmarked": CLEAN.encode("utf-16-le"),
+    "UTF-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "joined files": "\ufeff" + CLEAN.replace("dogs/c", "\ufeffimage,label,weight,count\ndogs/c"),
+    "group names above the header": "photo,,size,more\n" + CLEAN,
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "empty rows": "\n\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "padding": CLEAN.replace(",", "  , ").replace("\n", " \n"),
@@ -116,6 +123,24 @@ def test_a_table_of_text_alone_is_found_under_a_title(read, delimiter, title, co
         ("ok,n\nTRUE,1.234\nfalse,2.345\n", {"ok": [True, False], "n": [1.234, 2.345]}),
         ("tex,n\n\\alpha + x.y,1\nplain,2\n", {"tex": ["\\alpha + x.y", "plain"], "n": [1, 2]}),
         ("t,n\n10²,1\n", {"t": ["10²"], "n": [1]}),
+        ("a,b,c\n1,2,x\n3,4\n", {"a": [1, 3], "b": [2, 4], "c": ["x", ""]}),
+        ("a,b,c\np,q,r\ns\nt,u,v\n", {"a": ["p", "s", "t"], "b": ["q", "", "u"], "c": ["r", "", "v"]}),
+        ("# a note\na,b\n5,1\n6,0\n", {"a": [5, 6], "b": [1, 0]}),
+        ("my a,b\r\r\nx,y\r\r\n", {"my a": ["x"], "b": ["y"]}),
+        ("a,a,a\n1,2,3\n", {"a": [1], "a.1": [2], "a.2": [3]}),
+        ("land,2019,2020\nx,1,2\n", {"land": ["x"], "2019": [1], "2020": [2]}),
+        ("#name,label\ntom,cat\nrex,dog\n", {"#name": ["tom", "rex"], "label": ["cat", "dog"]}),
+        ("#,name\nI,tom\nII,rex\n", {"#": ["I", "II"], "name": ["tom", "rex"]}),
+        ("t,y,\np,u,\nq,v,see\nr,w,\n", {"t": ["p", "q", "r"], "y": ["u", "v", "w"], "Unnamed 2": ["", "see", ""]}),
+        ("t,y\np,total\nq,total\n", {"t": ["p", "q"], "y": ["total", "total"]}),
+        ("n,t\n3,a\n3.0,b\n-0.0,c\n0,d\n", {"n": [3, 3, 0, 0], "t": ["a", "b", "c", "d"]}),
+        ("g,n\n1-,1\n1,2\n(1),3\nA,4\nB,5\nC,6\n", {"g": ["1-", "1", "(1)", "A", "B", "C"], "n": [1, 2, 3, 4, 5, 6]}),
+        # As R's write.table, write.csv and write.csv2 save them.
+        ('"t" "x"\n"1" "p q" 0.5\n"2" "r" 2\n', {"Unnamed 0": [1, 2], "t": ["p q", "r"], "x": [0.5, 2]}),
+        ('"","t","ok"\n"1","p",TRUE\n"2","q",FALSE\n', {"Unnamed 0": [1, 2], "t": ["p", "q"], "ok": [True, False]}),
+        ('"";"x"\n"1";0,5\n"2";1e-04\n', {"Unnamed 0": [1, 2], "x": [0.5, 0.0001]}),
+        # Raw text between tabs, whose quotes would join two rows into one.
+        ('t\tn\n"open\t1\nclosed"\t2\n', {"t": ['"open', 'closed"'], "n": [1, 2]}),
     ],
 )
 def test_small_tables(read, content, columns):
@@ -149,11 +174,50 @@ def test_numbers_equal_those_that_pandas_wrote(read):
         np.testing.assert_array_equal(dataset["b"], frame["b"], strict=True)
 
 
-def test_other_encodings_are_read_as_windows_1252_with_a_warning(read):
-    content = ("a,b\n" + "x,1\n" * 9000 + "€ größe,2\n").encode("cp1252")
-    with pytest.warns(FepipeWarning, match="Windows-1252"):
-        assert read(content)[-1]["a"] == "€ größe"
-    assert read("a,b\n猫,1\n".encode("shift_jis"), encoding="shift_jis")[0]["a"] == "猫"
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "€ größe"), ("cp1250", "Łódź"), ("cp932", "猫")])
+def test_a_code_page_is_asked_for(read, encoding, word):
+    content = ("a,b\n" + "x,1\n" * 9000 + f"{word},2\n").encode(encoding)
+    with pytest.raises(DataError, match=f"not text in UTF-8. Pass encoding=.*'{encoding}'"):
+        read(content)
+    assert read(content, encoding=encoding)[-1]["a"] == word
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("word", ["€ 5", "猫", "∑∫≈", "½ × ¾", "\x1b[31mred", "encoding: cp1252 é"])
+def test_unicode_is_read_however_odd_its_text(read, encoding, word):
+    assert read(("name;y\r\n" + f"{word};1\r\nplain;2\r\n" * 40).encode(encoding))["name"] == [word, "plain"] * 40
+
+
+@pytest.mark.parametrize("delimiter", " ,\t;")
+@pytest.mark.parametrize("fmt", ["%d", "%.18e"])
+def test_what_numpy_saves_is_read_back(read, delimiter, fmt):
+    values, saved = np.arange(24).reshape(8, 3), io.StringIO()
+    np.savetxt(saved, values, fmt, delimiter, header="A note\n" + delimiter.join("abc"))
+    np.testing.assert_array_equal(np.transpose([read(saved.getvalue())[key] for key in "abc"]), values)
+    np.savetxt(bare := io.StringIO(), values, fmt, delimiter)
+    with pytest.raises(DataError, match="names="):
+        read(bare.getvalue())
+    assert read(bare.getvalue(), names=["a", "b", "c"])["c"].tolist() == values[:, 2].tolist()
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_frame_with_numbered_columns_is_read_back(read, index):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(5, 3)))
+    np.testing.assert_array_equal(read(frame.to_csv(index=index))["2"], frame[2])
+
+
+@pytest.mark.parametrize("other", ["x", "10.2024", "1.2", "0,5", "1.000,5"])
+def test_no_other_column_decides_a_decimal_mark(read, other):
+    with pytest.raises(DataError, match="column 'kg'.*1250 or 1.25.*decimal="):
+        read(f"kg;other\n1,250;{other}\n")
+    assert read(f"kg;other\n1,25;{other}\n")[0]["kg"] == 1.25
+
+
+def test_a_row_of_totals_is_left_out(read):
+    content = "id;kg\n1;0,5\n2;2,25\nTotal;2,75\n"
+    with pytest.warns(FepipeWarning, match="Line 4 .*adds up"):
+        assert read(content)[:] == [{"id": 1, "kg": 0.5}, {"id": 2, "kg": 2.25}]
+    assert len(read(content, skipfooter=0, dtype={"id": str})) == 3
 
 
 def test_a_missing_key_lists_the_real_ones_with_invisible_characters_shown(read):
@@ -164,7 +228,7 @@ def test_a_missing_key_lists_the_real_ones_with_invisible_characters_shown(read)
 
 def test_an_empty_number_is_reported_by_row_and_column(read):
     content = "name,age\nann,31\n\nbob,\n,NA\ndan,#DIV/0!\n"
-    with pytest.warns(FepipeWarning, match=r"column 'age': row 2 \(line 4\), row 3 \(line 5\), row 4"):
+    with pytest.warns(FepipeWarning, match=r"3 in 'age' from row 2 \(line 4\)"):
         dataset = read(content)
     np.testing.assert_array_equal(dataset["age"], [31, math.nan, math.nan, math.nan])
     assert dataset["name"] == ["ann", "bob", "", "dan"]
@@ -189,6 +253,7 @@ def test_column_types_can_be_declared(read):
         ('a,b\n# note\n1,"#2" # why\n', {"comment": "#"}, [{"a": 1, "b": "#2"}]),
         ('a,b\n"x\\"y",p\\,q\n', {"escapechar": "\\"}, [{"a": 'x"y', "b": "p,q"}]),
         ("a,b;c\n1,2;3\n", {"delimiter": ";"}, [{"a,b": 1.2, "c": 3}]),
+        ("a, b\n1, -999\n2, 5\n", {"na_values": [-999], "fill_na": 0}, [{"a": 1, "b": 0}, {"a": 2, "b": 5}]),
         ("a::b\n1::2\n", {"sep": "::"}, [{"a": 1, "b": 2}]),
         ('a b\n"p q"  2 \n', {"sep": r"\s+"}, [{"a": "p q", "b": 2}]),
         ("a;b\n1.234;x\n", {"decimal": ","}, [{"a": 1234, "b": "x"}]),
@@ -211,43 +276,66 @@ def test_include_if_numbers_the_kept_rows_from_zero(read, tmp_path, include_if):
 
 
 @pytest.mark.parametrize(
-    ("content", "message", "length"),
+    ("content", "message", "options", "column"),
     [
-        ("a,b,c\n1,2,x\n3,4\n", "fewer than 3 cells, first on line 3", 2),
-        ("a,b\n1,2\na,b\n3,4\n", "repeats its header", 2),
-        ("\ufeffa,b\n1,2\n\ufeffa,b\n3,4\n", "repeats its header", 2),
-        ("a,a\n1,2\n", "becomes 'a.1'", 1),
-        ("a,b\n1,x\n2,x\n3,x\nabout 4,x\n", r"row 4 \(line 5\) holds 'about 4'", 4),
-        ("a,b\nx,1\ny,2\nTotal,3\n", "skipfooter=1", 3),
-        ("land,2019,2020\nx,1,2\n", "It is read as the header", 1),
-        ('a,b\n"1,2",0.5\n', "commas between digits", 1),
-        ("Some cats, dogs\n\nname,kind\ntom,cat\n", "may be a title", 2),
-        ("p,q\na,b,c\nd,e,f\n", "taken for a title", 1),
+        ("a,b\n1,x\n2,x\nabout 4,x\n", r"row 3 \(line 4\), 'about 4'", {"dtype": {"a": str}}, ["1", "2", "about 4"]),
+        ("a,b\n1,x\n2,x\nlost,x\n", "na_values=", {"na_values": ["lost"], "fill_na": 0}, [1, 2, 0]),
+        ("a,b\nkg,x\n1,x\n2,x\n", "skiprows=", {"skiprows": [1]}, [1, 2]),
+        ("a;b\n1.5;x\n2,5;x\n", "'2,5' does not fit", {"dtype": str}, ["1.5", "2,5"]),
+        ("a,b\n12 345,x\n7,x\n3 101,x\n", "'12 345'", {"thousands": " "}, [12345, 7, 3101]),
+        ("a,b\n1-,x\n1,x\n(1),x\n", "'1-'.*dtype=", {"dtype": str}, ["1-", "1", "(1)"]),
+        ('a,b\n"1,2",0.5\n', "a number or a list", {"dtype": {"a": str}}, ["1,2"]),
+        ("a,b\n1.1,x\n1.10,x\n", "would be equal.*dtype=", {"dtype": {"a": float}}, [1.1, 1.1]),
+        (
+            "a,b\n9007199254740993,x\n9007199254740992,x\n,x\n",
+            "would be equal",
+            {"fill_na": 0, "nrows": 1},
+            [2**53 + 1],
+        ),
+        ("a\tb\n12.000\t0,5\n7\t1\n", "12.0 or 12000.*decimal=", {"decimal": ","}, [12000, 7]),
+        ("a,b\nthe,1\n the,2\n", "skipinitialspace=", {"skipinitialspace": False}, ["the", " the"]),
+        ("a,b\ncat,1\ncat ,2\n", "skipinitialspace=", {"skipinitialspace": True}, ["cat", "cat"]),
+        ("a,b\nx,1\ny,2\nTotal,4\n", "skipfooter=0", {"skipfooter": 0}, ["x", "y", "Total"]),
+        ("a,b\nx,1\ny,2\nSource: us,\n", "skipfooter=1", {"skipfooter": 1}, ["x", "y"]),
+        ("a,b\nx,1\n# note\ny,2\n", "comment=", {"comment": "#"}, ["x", "y"]),
+        ("Some cats, dogs\n\na,b\ntom,cat\n", "a title .*header=1", {"header": 1}, ["tom"]),
+        ("a,\nfoo,pos\nbar,neg\n", "line above .*header=0", {"header": 0}, ["foo", "bar"]),
+        ("b,a\n\nann,lost\nbob,3\ncy,4\n", "'lost'", {"dtype": str}, ["lost", "3", "4"]),
+        ("a,b\nx,1\ny,2\nz,4\n,7\n", "totals .*skipfooter=1", {"skipfooter": 1}, ["x", "y", "z"]),
+        ("p,q\na,b,c\nd,e,f\n", "a title .*header=1", {"header": 1}, ["d"]),
+        ("a\nfine, thanks\nno, sorry\n", "line above .*header=0", {"header": 0}, ["fine, thanks", "no, sorry"]),
+        ('a,b\n"Hi" she said,1\n', "Line 2 .*quotechar=None", {"quotechar": None}, ['"Hi" she said']),
     ],
 )
-def test_a_doubtful_reading_warns(read, content, message, length):
-    with pytest.warns(FepipeWarning, match=message):
-        assert len(read(content)) == length
+def test_two_readings_are_refused_until_an_argument_settles_them(read, content, message, options, column):
+    with pytest.raises(DataError, match=message):
+        read(content)
+    assert list(read(content, **options)["a"]) == column
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
         ("a,b;c\n1,2;3\n", {}, "two ways.*delimiter="),
-        ("a;b\n1,234;x\n", {}, r"'a'.*row 1.*1234 or as 1\.234.*decimal="),
-        ("a.png\nb.png\n", {}, "header or the first sample"),
-        ("a.png,0\nb.png,1\n", {}, "header or the first sample"),
+        ("a;b\n1,234;x\n", {}, r"'a'.*row 1.*1234 or 1\.234.*decimal="),
+        ("a.png\nb.png\n", {}, "header=0.* or the first sample .*names="),
+        ("a.png,0\nb.png,1\n", {}, "header=0.* or the first sample .*names="),
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "Line 3 .* 3 cell"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "Line 2 .* 3 cell"),
-        ("a,b,c\n1,2,3\n4,5,6\nthe end\n", {}, "Line 4 .*skipfooter="),
+        ("a,b,c\n1,2,3\n4,5,6\n\nthe end\n", {}, "Line 5 .*skipfooter="),
         ('a,b\n1,2\n3,"open\n4,5\n', {}, "Line 3 .*never closed"),
         ("", {}, "no rows"),
         ("a,b\n", {}, "no rows below"),
         (b"PK\x03\x04....", {}, "Excel"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", {}, "not text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], {}, "cannot be read"),
-        (b"a,b\n\xff,1\n", {"encoding": "utf-8"}, "not valid utf-8"),
-        ("a,b\n1,2\n300,3\n", {"dtype": {"a": "uint8"}}, "uint8, but row 2 .*'300'"),
+        (b"a,b\n\xff,1\n", {"encoding": "utf-8"}, "cannot be read with encoding='utf-8'"),
+        ("a,b\n1,2\n", {"encoding": "nonsense"}, "unknown encoding"),
+        ("a,b\n1,2\n", {"max_file_size": 5}, "limit of 5 bytes.*max_file_size="),
+        pytest.param("," * 2**21 + "a\n", {"delimiter": ","}, "more cells than the limit", id="endless row"),
+        pytest.param("a," * 2**16 + "\n" + "x,y\n" * 300, {"header": 0}, "short rows .* limit", id="mostly padding"),
+        (f"a,b\n1,{'[' * 101}\n", {"converters": {"b": json.loads}}, "deeper than the limit of 100, in row 1"),
+        ("a,b\n1,2\n300,3\n", {"dtype": {"a": "uint8"}}, "row 2 .*'300' is no uint8"),
         ("a,b\n1,2\nx,3\n", {"dtype": {"a": float}}, "row 2 .*'x'"),
         ("a,b\n1,2\n,3\n", {"dtype": {"a": int}}, "row 2 .*fill_na="),
         ("a,b\n1,2\n", {"include_if": {"a": "1"}}, "keeps none"),
@@ -266,14 +354,20 @@ def test_a_refusal_names_the_cause(read, content, options, message):
         ({"dtype": {"lable": str}}, "Did you mean 'label'"),
         ({"include_if": "cuont > 1"}, "The columns are"),
         ({"include_if": "count + 1"}, "true or false"),
-        ({"encoding": "nonsense"}, "encoding must"),
         ({"names": ["a"]}, "names has 1"),
+        ({"header": [0, 1]}, "header must"),
         ({"chunksize": 3}, "does not take 'chunksize'"),
     ],
 )
 def test_wrong_arguments(read, options, message):
     with pytest.raises(ConfigError, match=message):
         read(CLEAN, **options)
+
+
+def test_a_converters_exception_keeps_its_type(read):
+    with pytest.raises(ZeroDivisionError) as raised:
+        read(CLEAN, converters={"count": lambda cell: 1 / 0})
+    assert "'converters'" in raised.value.__notes__[0]
 
 
 def test_a_long_document_fits_in_a_cell(read):
@@ -286,9 +380,9 @@ def test_an_endless_field_is_refused_before_it_is_in_memory(tmp_path):
     path.write_bytes(gzip.compress(b"a,b\n1,") + gzip.compress(b"x" * 2**24, compresslevel=1) * 64)
     tracemalloc.start()
     try:
-        with pytest.raises(DataError, match="Line 2 .*limit"):
+        with pytest.raises(DataError, match="limit .*max_file_size="):
             CSVDataset(path)
-        assert tracemalloc.get_traced_memory()[1] < 2**28
+        assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
 
@@ -321,20 +415,22 @@ def test_a_stray_nul_is_not_taken_for_utf_16(tmp_path, place):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("word", ["cat", "Домашняя кошка", "上海的猫咪们", "बिल्लियाँ"])
-def test_utf_16_needs_no_mark_in_any_script(tmp_path, encoding, word):
+def test_utf_16_with_no_mark_is_asked_for(tmp_path, encoding, word):
     (tmp_path / "a.csv").write_bytes(f"{word},y\n{word},1\n".encode(encoding))
-    assert CSVDataset(tmp_path / "a.csv")[0] == {word: word, "y": 1}
+    with pytest.raises(DataError, match="encoding=.*UTF-16 with no byte-order mark"):
+        CSVDataset(tmp_path / "a.csv")
+    assert CSVDataset(tmp_path / "a.csv", encoding=encoding)[0] == {word: word, "y": 1}
 
 
 def test_an_empty_cell_among_truths_is_reported(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n1,True\n2,\n3,False\n")
-    with pytest.warns(FepipeWarning, match="column 'b': row 2"):
+    with pytest.warns(FepipeWarning, match="1 in 'b' from row 2"):
         np.testing.assert_array_equal(CSVDataset(tmp_path / "a.csv")["b"], [1, np.nan, 0])
     filled = CSVDataset(tmp_path / "a.csv", fill_na=False)["b"]
     assert (filled.dtype, filled.tolist()) == (bool, [True, False, False])
 
 
-@pytest.mark.parametrize(("text", "kind"), [('{"a": 1, "b": 2}\n' * 2, "JSON"), ("<!DOCTYPE html>\n<p>", "a web page")])
+@pytest.mark.parametrize(("text", "kind"), [('{"a": 1, "b": 2}\n' * 2, "JSON"), ("<!DOCTYPE html>\n<p>", "HTML")])
 def test_other_kinds_of_text_are_named(tmp_path, text, kind):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(DataError, match=f"not a CSV file but {kind}"):

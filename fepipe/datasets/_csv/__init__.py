@@ -1,1 +1,1 @@
-"""Read CSV files as people really have them: bytes to records, records to a table, and cells to values."""
+"""Read CSV files: bytes to text, text to rows, rows to a table, and cells to values."""

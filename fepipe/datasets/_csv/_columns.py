@@ -1,183 +1,89 @@
-"""Turn a table of text into typed columns."""
+"""Turn one column into truths, numbers or text: the first that fits all of its cells. No other column has a say."""
 
-import os
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fepipe._core.blame import did_you_mean, quoted, warn
 from fepipe.datasets._columns import Texts, pack
-from fepipe.datasets._csv import _values as values
-from fepipe.datasets._csv._layout import Table
-from fepipe.datasets._strings import Strings
-from fepipe.errors import ConfigError, DataError
+from fepipe.datasets._csv._numbers import Notation, is_missing, is_number
+from fepipe.datasets._csv._table import Table
+from fepipe.errors import DataError
 
-KEEP_NAN = "pandas_default"
-_TEXT = np.dtype(object)
-_TOTAL = re.compile(r"(grand )?(total|sum|gesamt)", re.IGNORECASE)
+_PATH = re.compile(r'[^\n{}*?"<>]*\.(?=\d*[A-Za-z])[A-Za-z0-9]{1,5}|')
+_LONG_LIST, _PAIR = re.compile(r"\d{3}([.,]\d{3}){2,}|"), re.compile(r"\d*(,0|,[1-9]\d*)?")
 
 
-def column_key(name: Any) -> str:
-    """Drop the characters that have a meaning of their own in keys."""
-    return str(name).translate(dict.fromkeys(map(ord, ":;|\ufeff\u200b"))).strip()
-
-
-def declared_types(dtype: Any, keys: list[str]) -> dict[str, np.dtype]:
-    if dtype is None:
-        return {}
-    declared = {}
-    for name, kind in (dtype if isinstance(dtype, Mapping) else dict.fromkeys(keys, dtype)).items():
-        key = keys[name] if isinstance(name, int) and 0 <= name < len(keys) else column_key(name)
-        if key not in keys:
-            raise ConfigError(f"dtype names {name!r}, but the columns are {quoted(keys)}.{did_you_mean(name, keys)}")
-        try:
-            textual = str(kind) in ("str", "string", "category")
-            declared[key] = _TEXT if textual else np.dtype(kind.lower() if isinstance(kind, str) else kind)
-        except TypeError:
-            declared[key] = np.dtype("V")
-        if declared[key].kind not in "biufOU":
-            raise ConfigError(f"dtype must be str, bool or a type of number, but is {kind!r} for column {key!r}.")
-    return declared
-
-
-@dataclass
 class Typing:
-    """How the cells of one file become values."""
+    def __init__(self, table: Table, key: str, dtype: np.dtype | None, options: dict[str, Any]) -> None:
+        self.table, self.key, self.dtype, self.options = table, key, dtype, options
+        self.cells, self.as_text = table.columns[key].map(str.strip), f"dtype={{{key!r}: str}}"
 
-    path: str
-    table: Table
-    delimiter: str | None
-    declared: dict[str, np.dtype]
-    fill_na: Any
-    decimal: str | None
-    thousands: str | None
-    true_values: Collection[str]
-    false_values: Collection[str]
-    # For each column of numbers with cells that were left NaN, their rows.
-    gaps: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def stores(self, places: Mapping[str, int]) -> dict[str, Any]:
-        """Convert the columns at these places of the table."""
-        possible = {key: self._possible_notations(key, self.table.columns[place]) for key, place in places.items()}
-        proven = {found[0] for found, marked in possible.values() if marked and len(found) == 1}
-        stores = {
-            key: self._store(key, self.table.columns[place], possible[key][0], proven) for key, place in places.items()
-        }
-        self._warn_of_totals(list(stores.values()))
-        return stores
-
-    def _warn_of_totals(self, stores: list[Any]) -> None:
-        last = len(self.table.lines) - 1
-        named = any(isinstance(store, Texts) and _TOTAL.match(store[last]) for store in stores)
-        numbers = (store for store in stores if isinstance(store, np.ndarray))
-        if named and any(store[last] and np.isclose(np.nansum(store[:last]), store[last]) for store in numbers):
-            warn(f"In {self.path}, {self.where(last)} adds up the others. If it is no sample, pass skipfooter=1.")
-
-    def where(self, row: int) -> str:
-        return f"row {row + 1} (line {self.table.lines[row]})"
-
-    @property
-    def _fills(self) -> bool:
-        return not (isinstance(self.fill_na, str) and self.fill_na == KEEP_NAN)
-
-    def _choices(self) -> list[values.Notation]:
-        if self.decimal is None and self.thousands is None:
-            return [values.POINT, values.COMMA]
-        decimal = self.decimal or ("," if self.thousands == "." else ".")
-        usual = {".": values.POINT.groups, ",": values.COMMA.groups}.get(decimal, "")
-        return [values.Notation(decimal, self.thousands or usual)]
-
-    def _possible_notations(self, key: str, cells: Strings) -> tuple[list[values.Notation], bool]:
-        """Return the notations that fit a column, and whether it has any mark that tells them apart."""
-        if key in self.declared and self.declared[key].kind in "OU":
-            return [], False
-        return values.notations_of(cells, self._choices(), key in self.declared)
-
-    def _settle(self, key: str, cells: Strings, proven: set[values.Notation]) -> values.Notation:
-        """Choose for a column like 1.234 or 1,234, from what the rest of the file shows."""
-        if len(proven) == 1:
-            return next(iter(proven))
-        row, cell = next((row, values.respelled(cell)) for row, cell in enumerate(cells) if "." in cell or "," in cell)
-        if "." in cell and self.delimiter != ";":
-            return values.POINT
-        point, comma = (notation.plain([cell])[0] for notation in (values.POINT, values.COMMA))
-        raise DataError(
-            f"In column {key!r} of {self.path}, {self.where(row)}, {cell!r} can be read as {point} or as "
-            f"{comma}, and nothing in the file says which. Pass decimal='.' or decimal=','."
-        )
-
-    def _store(self, key: str, cells: Strings, notations: list[values.Notation], proven: set[values.Notation]) -> Any:
-        dtype = self.declared.get(key)
-        if dtype is not None and dtype.kind in "OU":
-            return self._text(cells)
-        truths = values.parse_truths(cells, self.true_values, self.false_values)
-        if truths is not None:
-            return self._filled(key, cells, *truths, dtype)
-        numbers = None
-        if notations == [values.COMMA] and values.POINT in proven and self.delimiter == "," and dtype is None:
-            warn(
-                f"Column {key!r} of {self.path} has commas between digits while others have decimal points, so it is "
-                f"read as text. Pass dtype={{{key!r}: str}} to confirm that, or dtype={{{key!r}: float}}."
-            )
-        elif notations:
-            notation = notations[0] if len(notations) == 1 else self._settle(key, cells, proven)
-            numbers = values.parse_numbers(cells, notation)
-        if numbers is not None:
-            return self._filled(key, cells, *numbers, dtype)
-        if dtype is not None:
-            raise self._misfit(key, cells, values.first_text(cells) or 0, dtype)
-        if (row := values.stray_text(cells)) is not None:
-            warn(
-                f"Column {key!r} of {self.path} is read as text, because {self.where(row)} holds "
-                f"{cells.at(row)[:40]!r} among numbers. "
-                f"Pass na_values=[...] if that means no value, or dtype={{{key!r}: str}} if it is text."
-            )
-        return self._text(values.with_forward_slashes(cells, os.path.dirname(self.path)))
-
-    def _text(self, cells: Iterable[str]) -> Any:
-        return pack([cell or self.fill_na for cell in cells]) if self._fills else Texts(cells)
-
-    def _filled(
-        self, key: str, cells: Strings, numbers: np.ndarray, missing: np.ndarray, dtype: np.dtype | None
-    ) -> Any:
-        if missing.any():
-            if not self._fills:
-                self.gaps[key] = missing
-            fill = self.fill_na if self._fills else np.nan
-            if not isinstance(fill, int | float | np.number):
-                return pack([fill if gap else value for value, gap in zip(numbers.tolist(), missing, strict=True)])
-            numbers = np.where(missing, fill, numbers)
-        if dtype is None:
-            return numbers
+    def store(self, fill_na: Any) -> Any:
+        fills = str(fill_na) != "pandas_default"
+        if (self.dtype is not None and self.dtype.kind in "OU") or not (found := self._truths() or self._numbers()):
+            return pack([cell or fill_na for cell in self._text()]) if fills else Texts(self._text())
+        values, missing = found
+        if missing.any() and fills and not isinstance(fill_na, int | float | np.number):
+            return pack([fill_na if gap else value for value, gap in zip(values.tolist(), missing, strict=True)])
+        values = np.where(missing, fill_na if fills else np.nan, values) if missing.any() else values
         with np.errstate(all="ignore"):
-            cast = numbers.astype(dtype)
-        changed = np.isinf(cast) != np.isinf(numbers) if dtype.kind == "f" else cast != numbers
-        if changed.any():
-            raise self._misfit(key, cells, int(changed.argmax()), dtype)
+            cast = values if self.dtype is None else values.astype(self.dtype)
+        if (changed := np.isinf(cast) != np.isinf(values) if cast.dtype.kind == "f" else cast != values).any():
+            raise self._refusal(changed.argmax(), f"is no {self.dtype}. Pass another dtype=, or fill_na= for gaps")
         return cast
 
-    def _misfit(self, key: str, cells: Strings, row: int, dtype: np.dtype) -> DataError:
-        cell = cells.at(row)[:40]
-        remedy = "Correct it, or declare another dtype=." if values.known_values([cell]) else "Pass fill_na=."
-        return DataError(
-            f"Column {key!r} of {self.path} is declared as {dtype}, but {self.where(row)} holds {cell!r}. {remedy}"
-        )
+    def _text(self) -> Any:
+        written, cells, strips = self.table.columns[self.key], self.cells, self.options["skipinitialspace"]
+        row = next((row for row, cell in enumerate(written) if cell != cell.strip() != ""), None)
+        merges = row is not None and cells.count_distinct() < (distinct := written.count_distinct())
+        if strips is None and merges and self.key not in self.table.quoted and distinct <= max(100, len(cells) // 2):
+            ways = "Pass skipinitialspace=True to drop them, or False to keep them"
+            raise self._refusal(row, f"has spaces around it, and without them some cells would be equal. {ways}")
+        cells = written if strips is False or (not strips and (merges or self.key in self.table.quoted)) else cells
+        are_paths = self.dtype is None and any("\\" in cell for cell in cells) and all(map(_PATH.fullmatch, cells))
+        return (cell.replace("\\", "/") for cell in cells) if are_paths else cells
 
-    def report_gaps(self, kept: np.ndarray) -> None:
-        """Warn of the empty cells among numbers in the rows that became samples."""
-        rows = {key: kept[missing[kept]] for key, missing in self.gaps.items()}
-        findings = [
-            f"column {key!r}: {', '.join(map(self.where, found[:5].tolist()))}"
-            + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-            for key, found in rows.items()
-            if len(found)
-        ]
-        if findings:
-            more = f"; and {len(findings) - 20} more columns" if len(findings) > 20 else ""
-            warn(
-                f"{self.path} has empty cells among numbers, which are read as NaN: {'; '.join(findings[:20])}{more}. "
-                "Pass fill_na= to fill them, or include_if= to leave those rows out."
-            )
+    def _truths(self) -> tuple[np.ndarray, ...] | None:
+        usual = {"false": 0, "true": 1, "": 2, "na": 2, "nan": 2}
+        own = {x: code for code, name in enumerate(["false_values", "true_values"]) for x in self.options[name] or ()}
+        codes = (own.get(cell, usual.get(cell.lower(), 3)) for cell in self.cells)
+        found = np.fromiter(itertools.takewhile(lambda code: code < 3, codes), np.int8)
+        return (found == 1, found == 2) if len(found) == len(self.cells) and found.min() < 2 else None
+
+    def _numbers(self) -> tuple[np.ndarray, ...] | None:
+        cells, thousands, declared = self.cells, self.options["thousands"], self.dtype is not None
+        marks = self.options["decimal"] or ("," if thousands == "." else "." if thousands else ".,")
+        row = next((row for row, cell in enumerate(cells) if "." in cell or "," in cell), -1)
+        point, comma, *_ = [Notation(x, thousands, declared).parse(cells) for x in marks[: 1 + (row >= 0)]] + [None]
+        if not (found := point or comma):
+            self._refuse_stray_text(Notation(marks[0], thousands))
+            return None
+        if not declared and not thousands and all(is_missing(cell) or _LONG_LIST.fullmatch(cell) for cell in cells):
+            return None
+        if point and comma and (self.table.dialect.delimiter in ";\t" or "," in cells.at(row)):
+            raise self._refusal(row, f"can be {point[0][row]} or {comma[0][row]}. Pass decimal='.' or decimal=','")
+        if comma and not declared and self.table.dialect.delimiter == "," and all(map(_PAIR.fullmatch, cells)):
+            raise self._refusal(row, f"can be a number or a list. Pass decimal=',' or {self.as_text}")
+        values, missing, spellings = found
+        kept = (values * 1.0 if missing.any() else values)[~missing]
+        if not declared and len(np.unique(kept)) < len(np.unique(spellings)):
+            problem = "starts a column in which cells that differ, as 1.1 and 1.10 do, would be equal as numbers"
+            raise self._refusal(0, f"{problem}. Pass {self.as_text}, or float to allow that")
+        return values, missing
+
+    def _refuse_stray_text(self, notation: Notation) -> None:
+        """Refuse a few words among numbers. Whole numbers among many other cells are ids."""
+        sample = [x for x in itertools.islice(self.cells, 0, None, len(self.cells) // 1000 + 1) if not is_missing(x)]
+        share = sum(map(is_number, sample)) / max(1, len(sample))
+        for fits in (is_number, notation.fits) if self.dtype is not None or share > 0.5 else ():
+            words = {x: row for row, x in enumerate(self.cells) if not (x.isdecimal() or is_missing(x) or fits(x))}
+            few = len(words) == 1 or (share >= 0.75 and (len(words) < 10 or "." in str(sample) or share == 1))
+            if words and (few or self.dtype is not None):
+                ways = f"Pass na_values= if it means no value, {self.as_text} for text, or skiprows= for no sample"
+                raise self._refusal(min(words.values()), f"does not fit among numbers. {ways}")
+
+    def _refusal(self, row: Any, problem: str) -> DataError:
+        place = f"column {self.key!r} of {self.table.dialect.path}, row {row + 1} (line {self.table.lines[row]})"
+        return DataError(f"In {place}, {self.table.columns[self.key].at(int(row))[:40]!r} {problem}.")

@@ -1,0 +1,73 @@
+"""Cut text into rows of cells, with the standard library's reader."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from fepipe.errors import DataError
+
+_LINE = re.compile(r"(?=[\s\S])\ufeff?([^\r\n]*+(?:\r{0,2}\n|\r)?)")
+_BARE_QUOTE = re.compile(r'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]++|"")*+" *(?![^\t\r\n]))')
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    size: int
+    source: str
+
+    def trimmed(self) -> "Row":
+        """Drop the spaces around cells, and the empty cells at the end, which `size` still counts."""
+        last = max(place for place, cell in enumerate(self.cells) if cell.strip())
+        return self._replace(cells=[cell.strip() for cell in self.cells[: last + 1]])
+
+
+class Dialect(NamedTuple):
+    """How a file is cut into cells. The delimiter " " stands for any run of blanks, and NUL for a single column."""
+
+    path: str
+    delimiter: str
+    quotechar: str | None
+    escapechar: str | None
+    comment: str | None
+    skips: Callable[[int], bool]
+
+    def about(self, row: Row) -> str:
+        return f"Line {row.line} of {self.path}, {[cell[:40] for cell in row.cells[:8]]},"
+
+    def rows(self, text: str) -> Iterator[Row]:
+        """Yield the rows that are not empty. Their cells keep the spaces around them."""
+        separator, spaced, taken = self.delimiter, self.delimiter == " ", dict[int, str]()
+        # Where every line is a whole row, a quote that does not enclose its cell shows that quotes are plain text.
+        bare = separator == "\t" and _BARE_QUOTE.search(text) and "\t" in text
+        bare = bare and len({line[1].count("\t") for line in _LINE.finditer(text) if line[1].strip()}) == 1
+
+        def lines() -> Iterator[str]:
+            for number, match in enumerate(_LINE.finditer(text if bare else self._without_trimmings(text)), 1):
+                if not self.skips(number - 1):
+                    taken[number] = line = match[1]
+                    if len(line) > 2**20 and line.count(separator) > 2**20:
+                        raise DataError(f"Line {number} of {self.path} has more cells than the limit of {2**20:,}.")
+                    yield line.replace("\t", " ").strip() + "\n" if spaced else line
+
+        marks: Any = {"quotechar": None if bare else self.quotechar, "escapechar": self.escapechar}
+        reader = csv.reader(lines(), delimiter=separator[0], strict=True, skipinitialspace=spaced, **marks)
+        try:
+            for cells in reader if len(separator) == 1 else (x.rstrip("\r\n").split(separator) for x in lines()):
+                cells = [" ".join(cells[:2]), *cells[2:]] if spaced and cells[:1] == ["#"] else cells
+                if "".join(cells).strip() not in ("", "\x1a"):
+                    yield Row(min(taken), cells, len(cells), "".join(taken.values()))
+                taken.clear()
+        except csv.Error as error:
+            fault = "a quote that is never closed or is followed by text. If quotes are plain text, pass quotechar=None"
+            fault = f"a {error}. Look for an open quote, or raise max_field_size=" if "limit" in str(error) else fault
+            raise DataError(f"Line {min(taken)} of {self.path} has {fault}.") from error
+
+    def _without_trimmings(self, text: str) -> str:
+        """Remove comments and the padding around quoted cells, which the reader would take for text."""
+        end, quote, escape, comment = (re.escape(mark or "\0") for mark in self[1:5])
+        pad = rf"(?:(?!{end})[ \t])*+"
+        cell = rf"(?<![^{end}\r\n]){pad}({quote}(?:[^{quote}{escape}]++|{quote}{quote}|{escape}.)*+{quote}){pad}"
+        needed = self.comment or re.search(rf"{quote}(?:(?<=[ \t].)(?<!{end}.)| )", text)
+        return re.sub(rf"{cell}|{comment}[^\r\n]*", r"\1", text) if needed else text
