@@ -28,6 +28,8 @@ class Dataset:
     _gives_batches = False
     # Items come in turn from one source: they are loaded in the calling thread, in order, and cannot be replayed.
     _sequential = False
+    # Replaced by every split of any dataset, so that wrappers know when to measure their members again.
+    _last_split = object()
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -46,10 +48,12 @@ class Dataset:
 
         Args:
             fractions: for each new dataset a fraction (rounded up) or a count, or else for each a list of indices.
-            seed: fixes the choice. Without it, Python's global `random` chooses.
+            seed: gives another choice. The default is 0, or follows `enable_deterministic`, so that every
+                process makes the same one.
             stratify: a key whose proportions every part keeps.
         """
         parts = self._split(fractions, seed, stratify)
+        Dataset._last_split = object()
         return parts[0] if len(parts) == 1 else parts
 
     def summary(self) -> DatasetSummary:
@@ -69,9 +73,14 @@ class Dataset:
             position = operator.index(index)
         except TypeError:
             raise TypeError(f"A {type(self).__name__} cannot be indexed by {index!r}. Use a whole number.") from None
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"Index {position} is outside this {type(self).__name__} of length {len(self)}.")
-        return position % len(self)
+        length = self._known_length()
+        if not -length <= position < length:
+            raise IndexError(f"Index {position} is outside this {type(self).__name__} of length {length}.")
+        return position % length
+
+    def _known_length(self) -> int:
+        """Return the length at a cost that each sample can bear."""
+        return len(self)
 
     def _visit(self, index: int, stream: int) -> Any:
         """Load an item for a Pipeline. `stream` is one random stream for the whole pass over the data."""

@@ -23,7 +23,7 @@ from fepipe.datasets._summary import DatasetSummary, KeySummary
 from fepipe.errors import ConfigError, DataError, LabelError
 
 Extensions = str | Sequence[str] | None
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval(uation)?|test(ing)?)(?![a-z])")
 
 
 def _relative_paths(files: Mapping[str, Strings]) -> Iterable[str]:
@@ -36,7 +36,7 @@ class DirDataset(StoredDataset):
     """The absolute paths of the files in a folder, sorted.
 
     Args:
-        file_extension: one or more endings, in any letter case. The default is the commonest kind of file.
+        file_extension: one or more endings, in any letter case. It is needed where several kinds may be samples.
 
     Attributes:
         ignored: how many files of each kind were left out.
@@ -61,7 +61,7 @@ class LabeledDirDataset(StoredDataset):
     Args:
         label_mapping: the label of each class name. The default numbers the sorted names from 0, in numeric order
             if all of them are numbers.
-        file_extension: one or more endings, in any letter case. The default is the commonest kind of file.
+        file_extension: one or more endings, in any letter case. It is needed where several kinds may be samples.
 
     Attributes:
         mapping: the label of each class name. Pass it as `label_mapping` for the other splits.
@@ -78,7 +78,7 @@ class LabeledDirDataset(StoredDataset):
     ) -> None:
         distinct_keys(data_key=data_key, label_key=label_key)
         root = existing_folder("LabeledDirDataset", root_dir)
-        listing = list_files(root, file_extension)
+        listing = list_files(root, file_extension, classes=True)
         self.ignored = listing.ignored
         files = {folder: names for folder, names in listing.files.items() if folder and names}
         if not files:
@@ -91,8 +91,8 @@ class LabeledDirDataset(StoredDataset):
             warn(f"{len(loose)} file(s) directly in {root}, such as {loose.at(0)!r}, have no class and are left out.")
         names = [_class_name(folder) for folder in files]
         if label_mapping is None:
+            _refuse_splits(root, names)
             _warn_of_empty_classes(root, listing.files)
-            _warn_of_splits(root, names)
             self.mapping: dict[str, Any] = {name: label for label, name in enumerate(_in_order(root, names))}
         else:
             self.mapping = _checked_mapping(root, label_mapping, names)
@@ -145,13 +145,18 @@ def _warn_of_empty_classes(root: str, files: Mapping[str, Strings]) -> None:
         )
 
 
-def _warn_of_splits(root: str, names: list[str]) -> None:
-    tops = {name.partition("/")[0] for name in names}
-    if len(tops) > 1 and all(top.lower() in _SPLITS for top in tops):
-        warn(
-            f"The folders {quoted(tops)} in {root} look like splits, but are taken for classes, as in {names[0]!r}. "
-            "Give each split a dataset of its own, or pass label_mapping= to confirm these classes."
-        )
+def _refuse_splits(root: str, names: list[str]) -> None:
+    """Refuse folders that differ only in the name of a split, such as train/cat and test/cat, or cat and val/cat."""
+    last_with: dict[tuple[str, ...], str] = {}
+    for name in sorted({*names, *(name.partition("/")[0] for name in names)}):
+        rest = tuple(filter(None, _SPLIT.sub("", name.lower()).split("/")))
+        other, last_with[rest] = last_with.get(rest, name), name
+        differ = _SPLIT.findall(other.lower()) != _SPLIT.findall(name.lower())
+        if differ and not name.startswith(f"{other}/"):
+            raise DataError(
+                f"The folders {other!r} and {name!r} in {root} look like splits, which would be trained on as "
+                "classes. Give each split a dataset of its own, or pass label_mapping= if they are classes."
+            )
 
 
 def _checked_mapping(root: str, label_mapping: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A dataset that takes its samples from a generator."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,12 +9,11 @@ from fepipe._core import checks
 from fepipe._core.values import map_leaves
 from fepipe.datasets._base import Dataset, Part
 from fepipe.datasets._columns import own_copy
-from fepipe.datasets._splitting import split_sizes
 from fepipe.errors import ConfigError, DataError
 
 
 class _Feed:
-    """A generator with room to put samples back. The splits of a dataset share one."""
+    """A generator with room to put samples back."""
 
     def __init__(self, generator: Iterator[Any]) -> None:
         self._generator = generator
@@ -88,11 +86,7 @@ class GeneratorDataset(Dataset):
         return self._feed.peeking()
 
     def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:
-        if stratify is not None:
-            raise ConfigError("A GeneratorDataset cannot be stratified, since split only divides its length.")
-        sizes = split_sizes([len(list(part)) if hasattr(part, "__iter__") else part for part in fractions], len(self))
-        parts = [copy.copy(self) for _ in sizes]
-        for part, size in zip(parts, sizes, strict=True):
-            part.samples_per_epoch = size
-        self.samples_per_epoch -= sum(sizes)
-        return parts
+        raise ConfigError(
+            "A GeneratorDataset cannot be split: the parts would share a generator, which gives each the other's "
+            "samples when it loops. Make a GeneratorDataset for each part. They may share one that never repeats."
+        )

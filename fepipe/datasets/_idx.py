@@ -4,6 +4,7 @@ import gzip
 import math
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from fepipe.datasets._memory import NumpyDataset
 from fepipe.errors import DataError
 
 _UNSIGNED_BYTES = 8
+_MOST_BYTES = 2**30
+_REMEDY = "Delete it to download it again."
 
 
 def load_idx(
@@ -46,13 +49,16 @@ def _find(folder: Path, name: str) -> list[Path]:
 
 def _read(path: Path, axes: int) -> np.ndarray:
     try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
+        with path.open("rb") as raw:
+            file: Any = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            header = file.read(4 + 4 * axes)
+            shape = [int.from_bytes(header[place : place + 4]) for place in range(4, 4 + 4 * axes, 4)]
+            is_idx = header[:4] == bytes([0, 0, _UNSIGNED_BYTES, axes]) and len(header) == 4 + 4 * axes
+            if (size := math.prod(shape) * is_idx) > _MOST_BYTES:
+                raise DataError(f"{path} claims {size:,} bytes, and the limit is {_MOST_BYTES:,}. {_REMEDY}")
+            content = file.read(size + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{path} cannot be read ({error}). Delete it to download it again.") from error
-    start = 4 + 4 * axes
-    shape = [int.from_bytes(content[place : place + 4]) for place in range(4, start, 4)]
-    if content[:4] != bytes([0, 0, _UNSIGNED_BYTES, axes]) or len(content) != start + math.prod(shape):
-        raise DataError(f"{path} is not a whole IDX file of {axes}-dimensional bytes. Delete it to download it again.")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape).copy()
+        raise DataError(f"{path} cannot be read ({error}). {_REMEDY}") from error
+    if not is_idx or len(content) != size:
+        raise DataError(f"{path} is not a whole IDX file of {axes}-dimensional bytes. {_REMEDY}")
+    return np.frombuffer(content, np.uint8).reshape(shape).copy()

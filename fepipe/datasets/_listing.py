@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from fepipe._core.blame import warn
 from fepipe._core.values import MEDIA_FAMILIES
 from fepipe.datasets._strings import Strings
-from fepipe.errors import ConfigError, DataError
+from fepipe.errors import ConfigError, DataError, printable
 
 # What operating systems, file servers, archivers, browsers and editors leave behind, in lower case.
 _LITTER_PREFIXES = (".", "~$")
@@ -22,10 +22,12 @@ _LITTER_FILES = {stem + ending for stem in ("readme", "license", "licence") for 
 _LITTER_ENDINGS = ("~", "#", "zone.identifier", ".bak", ".tmp", ".swp", ".orig", ".part", ".crdownload", ".lnk")
 
 _FAMILY_OF = {ending: family for family, endings in MEDIA_FAMILIES.items() for ending in endings.split()}
-# Files that usually describe samples. They are samples themselves only where there is little else.
+# Files that describe, make or pack samples. They are samples themselves only where there is little else.
 _NOTES = {".txt", ".md", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".xmp", ".aae", ".ini", ".log", ".html"}
+_NOTES |= {".jsonl", ".xlsx", ".py", ".ipynb", ".sh", ".zip", ".tar", ".tgz", ".cache", ".md5", ".url"}
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 _LITTER, _NO_EXTENSION = "hidden or system", "no extension"
+_LINKED = "links to folders that are listed"
 
 
 @dataclass
@@ -36,15 +38,19 @@ class Listing:
     ignored: dict[str, int]
 
 
-def list_files(root: str, file_extension: str | Sequence[str] | None, recursive: bool = True) -> Listing:
-    """List files with these endings in any letter case. With none given, list the commonest kind of file."""
+def list_files(
+    root: str, file_extension: str | Sequence[str] | None, recursive: bool = True, classes: bool = False
+) -> Listing:
+    """List files with these endings in any letter case. With none given, list the one kind of file that is a sample.
+
+    With `classes`, folders are labels, so files directly in the root have no say in the kind.
+    """
     endings = _endings(file_extension)
     litter_endings = tuple(ending for ending in _LITTER_ENDINGS if not ending.endswith(endings))
     ignored: Counter[str] = Counter()
     by_kind: dict[str, dict[str, Strings]] = {}
     files: dict[str, Strings] = {}
-    for folder, names, litter in _walk(root, "", recursive, litter_endings, frozenset()):
-        ignored[_LITTER] += litter
+    for folder, names in _walk(root, recursive, classes, litter_endings, ignored):
         wanted_names: list[str] = []
         groups: dict[str, list[str]] = {}
         for name in names:
@@ -57,21 +63,30 @@ def list_files(root: str, file_extension: str | Sequence[str] | None, recursive:
             by_kind.setdefault(kind, {})[folder] = Strings(group)
     counts = {kind: sum(map(len, folders.values())) for kind, folders in sorted(by_kind.items())}
     if counts and not endings:
-        chosen = max(counts, key=lambda kind: counts[kind] * (3 if kind == "image" else 1 if kind in _NOTES else 2))
+        inside = Counter({kind: count - len(by_kind[kind].get("", ())) for kind, count in counts.items()})
+        chosen = _kind_of_samples(root, +inside if classes and +inside else counts)
         files.update(by_kind[chosen])
-        kept = counts.pop(chosen)
-        if doubtful := {kind: count for kind, count in counts.items() if kind not in _NOTES or chosen in _NOTES}:
-            warn(
-                f"The samples in {root} are taken to be its {kept} files of the kind {chosen!r}, which leaves out "
-                f"{describe(doubtful)}. Choose with file_extension=, which also takes several."
-            )
+        del counts[chosen]
     ignored.update(counts)
     if not any(files.values()):
         wanted = f" ending in {' or '.join(map(repr, endings))}" if endings else ""
         others = f"It has only {describe(+ignored)}." if +ignored else "Check the path."
         deeper = "" if recursive else " Its subfolders are not searched, since recursive_search is False."
         raise DataError(f"There are no files{wanted} to use in {root}. {others}{deeper}")
-    return Listing(files, dict(+ignored))
+    in_order = sorted(files, key=lambda folder: folder.split(os.sep))
+    return Listing({folder: files[folder] for folder in in_order}, dict(+ignored))
+
+
+def _kind_of_samples(root: str, counts: dict[str, int]) -> str:
+    """Return the only kind that is not notes. Notes far more numerous than it may be the samples themselves."""
+    most = max((count for kind, count in counts.items() if kind not in _NOTES), default=0)
+    kinds = {kind: count for kind, count in counts.items() if kind not in _NOTES or count > 3 * most}
+    if len(kinds) > 1:
+        raise DataError(
+            f"{root} holds several kinds of file that may be samples: {describe(kinds)}. "
+            "Pass file_extension= with the ending of the samples, or a list of their endings."
+        )
+    return next(iter(kinds))
 
 
 def is_media(name: str) -> bool:
@@ -105,31 +120,55 @@ def _kind(root: str, folder: str, name: str) -> str:
 
 
 def _walk(
-    root: str, folder: str, recursive: bool, litter_endings: tuple[str, ...], above: frozenset[str]
-) -> Iterator[tuple[str, list[str], int]]:
-    """Yield each folder with its sorted file names and its count of litter. Links are followed, but not in circles."""
-    path = os.path.join(root, folder)
-    real = os.path.realpath(path)
-    if real in above:
-        return
-    names, subfolders, litter = [], [], 0
+    root: str, recursive: bool, classes: bool, litter_endings: tuple[str, ...], ignored: Counter[str]
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each folder once, with its sorted file names. Links wait, so that a folder keeps its own name."""
+    real_root = Path(root).resolve()
+    seen: dict[Path, tuple[str, bool]] = {}
+    waiting = deque([("", False)])
+    while waiting:
+        folder, linked = waiting.popleft()
+        real = Path(root, folder).resolve()
+        if real in seen or real in real_root.parents:
+            first, first_linked = seen.get(real, ("", False))
+            if classes and first_linked and Path(first) not in Path(folder).parents:
+                raise DataError(
+                    f"{first!r} and {folder!r} in {root} lead to one folder, whose files would have two classes. "
+                    "Remove one of the links."
+                )
+            ignored[_LINKED] += 1
+            continue
+        seen[real] = folder, linked
+        names, subfolders = _entries(os.path.join(root, folder), litter_endings, ignored)
+        yield folder, names
+        for name in subfolders if recursive else ():
+            inner = os.path.join(folder, name)
+            if os.path.islink(os.path.join(root, inner)):
+                waiting.append((inner, True))
+            else:
+                waiting.appendleft((inner, linked))
+
+
+def _entries(path: str, litter_endings: tuple[str, ...], ignored: Counter[str]) -> tuple[list[str], list[str]]:
+    """Return the sorted names of a folder's files and subfolders, and count its litter."""
+    names, subfolders = [], []
     try:
         with os.scandir(path) as entries:
             for entry in entries:
                 lowered = entry.name.lower()
                 if lowered.startswith(_LITTER_PREFIXES) or lowered in _LITTER_NAMES:
-                    litter += 1
+                    ignored[_LITTER] += 1
                 elif entry.is_dir():
                     subfolders.append(entry.name)
                 elif lowered in _LITTER_FILES or lowered.endswith(litter_endings):
-                    litter += 1
+                    ignored[_LITTER] += 1
                 # A broken link stays, so that reading it fails by name.
                 elif entry.is_file() or entry.is_symlink():
                     names.append(entry.name)
                 else:
-                    litter += 1
+                    ignored[_LITTER] += 1
     except OSError as error:
-        raise DataError(f"The folder {path} cannot be listed ({error}). Make it readable, or move it away.") from error
-    yield folder, sorted(names), litter
-    for name in sorted(subfolders) if recursive else ():
-        yield from _walk(root, os.path.join(folder, name), recursive, litter_endings, above | {real})
+        raise DataError(
+            f"The folder {printable(path)} cannot be listed ({error}). Make it readable, or move it away."
+        ) from error
+    return sorted(names), sorted(subfolders)

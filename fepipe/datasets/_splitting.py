@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
+from fepipe._core.seeds import deterministic_seed
 from fepipe.errors import ConfigError
 
 
-def split_sizes(fractions: Sequence[Any], length: int) -> list[int]:
+def _sizes(fractions: Sequence[Any], length: int) -> list[int]:
     """Turn fractions and counts into numbers of samples."""
     if not fractions:
         raise ConfigError("split needs at least one fraction, count or list of indices, as in split(0.2).")
@@ -43,11 +44,19 @@ def choose_parts(
         if classes is not None:
             raise ConfigError("split cannot stratify when it is given the indices. Give fractions, or drop stratify.")
         return _given_parts(fractions, length)
-    sizes = split_sizes(fractions, length)
-    generator: Any = random if seed is None else random.Random(checks.whole_number("seed", seed, -math.inf))
+    sizes = _sizes(fractions, length)
+    generator = _generator(seed)
     if classes is None:
         return np.split(np.array(generator.sample(range(length), sum(sizes))), np.cumsum(sizes)[:-1])
     return _stratified_parts(sizes, classes, np.array(generator.sample(range(length), length)))
+
+
+def _generator(seed: int | None) -> Any:
+    """Return a generator that draws the same in every process, so that none tests on what another trained on."""
+    if seed is not None:
+        return random.Random(checks.whole_number("seed", seed, -math.inf))
+    # enable_deterministic has seeded the global one, and the split follows that seed as everything else does.
+    return random.Random(0) if deterministic_seed() is None else random
 
 
 def _given_parts(lists: Sequence[Iterable[Any]], length: int) -> list[np.ndarray]:

@@ -30,7 +30,9 @@ class DatasetSummary:
 
     def __str__(self) -> str:
         filled = asdict(self, dict_factory=lambda items: {name: value for name, value in items if value is not None})
-        return json.dumps(filled, ensure_ascii=False, default=_plain)
+        text = json.dumps(filled, ensure_ascii=False, default=_plain)
+        # JSON's own escapes keep a name's control codes from the terminal.
+        return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def _plain(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import bisect
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -19,6 +19,10 @@ from fepipe.errors import ConfigError, DataError, FepipeError
 
 def visit(member: Any, index: int, stream: int) -> Any:
     return member._visit(index, stream) if isinstance(member, Dataset) else member[index]
+
+
+def known_length(member: Any) -> int:
+    return member._known_length() if isinstance(member, Dataset) else len(member)
 
 
 class Wrapper(Dataset):
@@ -45,6 +49,7 @@ class Wrapper(Dataset):
                 )
         self.datasets = list(map(as_dataset, datasets))
         self._sequential = any(getattr(member, "_sequential", False) for member in datasets)
+        self._measured: tuple[object, Any] = (None, None)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -57,6 +62,16 @@ class Wrapper(Dataset):
 
     def _load(self, index: int, stream: int) -> Any:
         raise NotImplementedError
+
+    def _measure(self) -> Any:
+        """Return what loading needs to know of the members' lengths."""
+        raise NotImplementedError
+
+    def _measures(self, anew: bool = False) -> Any:
+        """Ask the members only for `len`, which starts every pass, and after a split, rather than for each sample."""
+        if anew or self._measured[0] is not Dataset._last_split:
+            self._measured = Dataset._last_split, self._measure()
+        return self._measured[1]
 
     def _settings(self) -> Any:
         """Return what, besides the members, decides the items."""
@@ -127,16 +142,26 @@ class CombinedDataset(Wrapper):
             raise DataError(f"The members of a CombinedDataset need the same keys, but {found}.")
 
     def __len__(self) -> int:
-        return sum(map(len, self.datasets))
+        return self._measures(anew=True)[-1]
+
+    def _known_length(self) -> int:
+        return self._measures()[-1]
+
+    def _measure(self) -> list[int]:
+        """Return where each member starts, and where the last one ends."""
+        return list(itertools.accumulate(map(len, self.datasets), initial=0))
 
     def _load(self, index: int, stream: int) -> Any:
-        starts = list(itertools.accumulate(map(len, self.datasets), initial=0))
+        starts = self._measures()
         number = bisect.bisect_right(starts, index) - 1
         return visit(self.datasets[number], index - starts[number], stream_of(stream, number))
 
 
 class ExtendDataset(Wrapper):
-    """A dataset whose epochs have `spoof_length` samples, by cycling or stopping early. `len` stays the real length."""
+    """A dataset whose epochs have `spoof_length` samples, by stopping early or, in training, by cycling.
+
+    `len` stays the real length.
+    """
 
     def __init__(self, dataset: Any, spoof_length: int) -> None:
         super().__init__([dataset], at_least=1)
@@ -152,6 +177,9 @@ class ExtendDataset(Wrapper):
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def _known_length(self) -> int:
+        return known_length(self.dataset)
+
     def summary(self) -> DatasetSummary:
         return self.dataset.summary() if isinstance(self.dataset, Dataset) else super().summary()
 
@@ -163,8 +191,9 @@ class ExtendDataset(Wrapper):
 
 
 class InterleaveDataset(Wrapper):
-    """Datasets that take turns to give a whole batch. An epoch ends with the last complete cycle of the pattern.
+    """Datasets that take turns to give a whole batch.
 
+    A training epoch ends with the last complete cycle of the pattern. Any other gives each sample once.
     Its length and its items are those of a run with one sample a batch.
 
     Args:
@@ -180,17 +209,30 @@ class InterleaveDataset(Wrapper):
         if pattern is not None and not isinstance(pattern, list | tuple):
             raise ConfigError(f"pattern must be a list such as {labels!r}, but is {pattern!r}.")
         turns = labels if pattern is None else pattern
+        numbers = {label: number for number, label in enumerate(labels)}
         for turn in turns:
-            if turn not in labels:
+            if not isinstance(turn, Hashable) or turn not in numbers:
                 raise ConfigError(
                     f"The pattern names {turn!r}, but the datasets are {quoted(labels)}.{did_you_mean(turn, labels)}"
                 )
         if unused := set(labels) - set(turns):
             raise ConfigError(f"The pattern never uses dataset {quoted(unused)}. Add it there, or leave it out.")
-        self.pattern = [labels.index(turn) for turn in turns]
+        self.pattern = [numbers[turn] for turn in turns]
+        self._turns_a_cycle = [0] * len(labels)
+        # For each place in the pattern, how many turns its dataset has had before it.
+        self._turns_before = []
+        for number in self.pattern:
+            self._turns_before.append(self._turns_a_cycle[number])
+            self._turns_a_cycle[number] += 1
 
     def __len__(self) -> int:
-        cycles = min(len(member) // self.pattern.count(number) for number, member in enumerate(self.datasets))
+        return self._measures(anew=True)
+
+    def _known_length(self) -> int:
+        return self._measures()
+
+    def _measure(self) -> int:
+        cycles = min(len(member) // turns for member, turns in zip(self.datasets, self._turns_a_cycle, strict=True))
         return cycles * len(self.pattern)
 
     def summary(self) -> DatasetSummary:
@@ -203,7 +245,7 @@ class InterleaveDataset(Wrapper):
     def _load(self, index: int, stream: int) -> Any:
         cycle, turn = divmod(index, len(self.pattern))
         number = self.pattern[turn]
-        place = cycle * self.pattern.count(number) + self.pattern[:turn].count(number)
+        place = cycle * self._turns_a_cycle[number] + self._turns_before[turn]
         return visit(self.datasets[number], place, stream_of(stream, number))
 
     def _split(self, fractions: tuple[Part, ...], seed: int | None, stratify: str | None) -> list[Any]:

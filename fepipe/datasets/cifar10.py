@@ -10,7 +10,7 @@ from fepipe._core.files import PathLike
 from fepipe.datasets._download import Source
 from fepipe.datasets._folders import LabeledDirDataset
 from fepipe.datasets._memory import NumpyDataset
-from fepipe.errors import DataError
+from fepipe.errors import DataError, printable
 
 __all__ = ["load_data"]
 
@@ -23,6 +23,7 @@ _SOURCE = Source(
 _BATCHES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 _SHAPE = (32, 32, 3)
 _RECORD_SIZE = 1 + 32 * 32 * 3
+_MOST_BYTES = 10_000 * _RECORD_SIZE
 
 _Part = tuple[np.ndarray, np.ndarray]
 
@@ -60,6 +61,8 @@ def _records(folder: Path, mirror: str | None) -> list[np.ndarray]:
         with tarfile.open(archive) as members:
             for member in members:
                 name = PurePosixPath(member.name).name
+                if member.size > _MOST_BYTES:
+                    raise DataError(f"{archive} has a file above the limit of {_MOST_BYTES:,} bytes. Delete it.")
                 if name in _BATCHES and (file := members.extractfile(member)):
                     contents[name] = file.read()
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
@@ -82,11 +85,12 @@ def _decode(files: LabeledDirDataset) -> _Part:
 
     images = np.empty((len(files), *_SHAPE), np.uint8)
     for index, path in enumerate(files["x"]):
+        name = printable(path)
         try:
             with Image.open(path) as image:
                 if image.size != _SHAPE[:2]:
-                    raise DataError(f"{path} is {image.width} x {image.height}, but CIFAR-10's images are 32 x 32.")
+                    raise DataError(f"{name} is {image.width} x {image.height}, but CIFAR-10's images are 32 x 32.")
                 images[index] = np.asarray(image.convert("RGB"))
         except OSError as error:
-            raise DataError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
+            raise DataError(f"{name} cannot be read as an image ({error}). Replace or remove it.") from error
     return images, files["y"].astype(np.uint8)

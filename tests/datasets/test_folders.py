@@ -1,3 +1,5 @@
+import itertools
+import json
 import os
 import unicodedata
 from pathlib import Path
@@ -38,11 +40,19 @@ def test_litter_is_neither_a_sample_nor_a_class(tmp_path):
     assert sum(dataset.ignored.values()) == len(litter)
 
 
-def test_samples_need_not_be_images_and_a_doubtful_choice_warns(tmp_path):
+def test_samples_need_not_be_images_and_a_doubtful_choice_is_refused(tmp_path):
     assert len(DirDataset(make(tmp_path / "texts", "a.txt", "b.txt"))) == 2
     assert len(DirDataset(make(tmp_path / "sounds", "a.wav", "b.flac", "a.json", "b.json"))) == 2
-    with pytest.warns(FepipeWarning, match=r"leaves out 1 \(\.npy\).*file_extension"):
-        assert len(DirDataset(make(tmp_path / "mixed", "a.png", "a.npy"))) == 1
+    with pytest.raises(DataError, match=r"2 \(image\), 1 \(\.heic\).*file_extension="):
+        DirDataset(make(tmp_path / "mixed", "a.png", "b.jpg", "c.heic"))
+    assert len(DirDataset(tmp_path / "mixed", file_extension=[".png", ".jpg", ".heic"])) == 3
+    with pytest.raises(DataError, match=r"4 \(\.txt\), 1 \(image\)"):
+        DirDataset(make(tmp_path / "texts", "c.txt", "d.txt", "logo.png"))
+
+
+def test_files_beside_the_class_folders_have_no_say_in_the_kind(tmp_path):
+    dataset = LabeledDirDataset(make(tmp_path, "cat/a.png", "dog/b.png", "dog/get.py", "model.pt", "paper.pdf"))
+    assert (len(dataset), dataset.ignored) == (2, {".pdf": 1, ".pt": 1, ".py": 1})
 
 
 def test_an_image_without_an_extension_is_known_by_its_content(tmp_path):
@@ -138,7 +148,55 @@ def test_a_class_may_be_named_like_a_file_of_notes(tmp_path):
     assert found(dataset, tmp_path) == ["invoice/a.png", "license/b.png"]
 
 
-def test_splits_that_are_taken_for_classes_bring_a_warning(tmp_path):
-    with pytest.warns(FepipeWarning, match="'test', 'train' .* look like splits"):
-        LabeledDirDataset(make(tmp_path, "train/cat/a.png", "test/cat/b.png"))
-    assert len(LabeledDirDataset(make(tmp_path, "bus/c.png"))) == 3
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train/cat", "test/cat"],
+        ["train/cat", "train/dog", "test"],
+        ["train/cat", "val/dog", "extra"],
+        ["seg_train/cat", "seg_test/cat"],
+        ["cat/Training", "cat/Validation"],
+        ["cat", "dog", "test/cat"],
+        ["train2017", "val2017"],
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, folders):
+    make(tmp_path, *(f"{folder}/a.png" for folder in folders))
+    with pytest.raises(DataError, match="look like splits.*label_mapping="):
+        LabeledDirDataset(tmp_path)
+    assert len(LabeledDirDataset(tmp_path, label_mapping=dict.fromkeys(folders, 0))) == len(folders)
+
+
+@pytest.mark.parametrize(
+    "folders", [["bus", "train"], ["valid", "invalid"], ["freight_train", "toy_train"], ["rail/train", "road/bus"]]
+)
+def test_a_class_may_be_named_like_a_split(tmp_path, folders):
+    assert set(LabeledDirDataset(make(tmp_path, *(f"{folder}/a.png" for folder in folders))).mapping) == set(folders)
+
+
+def test_folders_that_link_to_one_another_are_listed_once_under_their_own_names(tmp_path):
+    names = "abcdefghijkl"
+    root = make(tmp_path / "train", *(f"{name}/1.png" for name in names))
+    make(tmp_path, "test/a/held_out.png")
+    for name, other in itertools.permutations(names, 2):
+        (root / name / f"see_{other}").symlink_to(f"../{other}")
+    (root / "a/up").symlink_to(tmp_path)
+    dataset = LabeledDirDataset(root)
+    assert found(dataset, root) == [f"{name}/1.png" for name in names]
+    assert sum(dataset.ignored.values()) == 12 * 11 + 1
+
+
+def test_two_links_to_one_folder_give_no_file_two_classes(tmp_path):
+    make(tmp_path, "data/ant/a.png", "elsewhere/b.png")
+    for name in ("cat", "dog"):
+        (tmp_path / "data" / name).symlink_to(tmp_path / "elsewhere")
+    assert len(DirDataset(tmp_path / "data")) == 2
+    with pytest.raises(DataError, match="'cat' and 'dog' .* two classes"):
+        LabeledDirDataset(tmp_path / "data")
+
+
+def test_a_summary_spells_out_control_codes_and_stays_json(tmp_path):
+    name = "é\x1b[31m\x9b\u202e\nred"
+    text = str(LabeledDirDataset(make(tmp_path, f"{name}/a.png")))
+    assert text.isprintable()
+    assert json.loads(text)["class_key_mapping"] == {name: 0}

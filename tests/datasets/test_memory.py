@@ -183,3 +183,33 @@ def test_a_fingerprint_is_the_same_in_another_process():
     made = "NumpyDataset({'a': ['p', 'q', 'r'], 'b': [object(), {'k': 1}, None], 'c': [1, 2, 3]}).split(2, seed=1)"
     code = f"from fepipe.datasets import NumpyDataset; print({made}._fingerprint())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == eval(made)._fingerprint()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_split_with_no_seed_is_the_same_in_every_process(seed):
+    code = f"""
+import fepipe as fe
+from fepipe.datasets import NumpyDataset
+if {seed}:
+    fe.enable_deterministic({seed})
+data = NumpyDataset(dict(n=list(range(100))))
+print([data.split(5)["n"].tolist() for _ in range(2)])
+"""
+    generator, rest, expected = random.Random(seed or 0), list(range(100)), []
+    for _ in range(2):
+        expected.append((generator if seed else random.Random(0)).sample(rest, 5))
+        rest = [number for number in rest if number not in expected[-1]]
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(expected)
+
+
+def test_nesting_has_a_limit():
+    value = "leaf"
+    for _ in range(100):
+        value = [value]
+    assert NumpyDataset({"x": [value]})[0]["x"] == value
+    endless = []
+    endless += [endless, endless]
+    for too_deep in ({"k": value}, endless):
+        with pytest.raises(DataError, match="limit of 100"):
+            NumpyDataset({"x": [too_deep]})

@@ -60,6 +60,13 @@ def check(parts, images):
     np.testing.assert_array_equal(np.concatenate([part["y"] for part in parts]), np.arange(6, dtype="u1"), strict=True)
 
 
+def test_an_idx_file_that_claims_too_much_is_refused_from_its_header(served):
+    write_idx(served)
+    (served / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(struct.pack(">4I", 0x803, 2**31, 28, 28)))
+    with pytest.raises(DataError, match="claims .* limit"):
+        mnist.load_data(served)
+
+
 def test_digits_have_a_fixed_stratified_split():
     train, evaluation = digits.load_data()
     assert (train["x"].shape, train["x"].dtype, train["x"].max(), train["y"].dtype) == ((1437, 8, 8), "u1", 16, "i8")

@@ -35,6 +35,40 @@ def test_combined_joins_any_datasets():
     assert combined._sequential
 
 
+class Measured(list):
+    times = 0
+
+    def __len__(self):
+        Measured.times += 1
+        return super().__len__()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        CombinedDataset,
+        InterleaveDataset,
+        lambda members: ExtendDataset(CombinedDataset(members), 2000),
+        lambda members: CombinedDataset([CombinedDataset(members[:100]), CombinedDataset(members[100:])]),
+    ],
+)
+def test_members_are_not_measured_for_each_sample(wrap):
+    dataset = wrap([Measured({"n": 10 * member + n} for n in range(10)) for member in range(200)])
+    Measured.times = 0
+    assert sorted(numbers(dataset[index] for index in range(2000))) == list(range(2000))
+    assert Measured.times <= 2 * 200
+
+
+def test_combined_follows_members_that_change_their_length():
+    first, growing = span(0, 3), [{"n": 3}]
+    combined = CombinedDataset([first, growing])
+    assert combined[2] == {"n": 2}
+    first.split([0])
+    assert combined[2] == {"n": 3}
+    growing.append({"n": 4})
+    assert (len(combined), combined[-1]) == (4, {"n": 4})
+
+
 def test_extend_keeps_the_real_length():
     extended = ExtendDataset(span(0, 3), 10)
     assert (len(extended), extended.spoof_length, numbers(extended.dataset), extended[-1]) == (
@@ -105,6 +139,7 @@ def test_a_split_divides_every_member_or_none():
         (lambda: InterleaveDataset({"cats": span(0, 1), "b": span(0, 1)}, ["cat", "b"]), "Did you mean 'cats'"),
         (lambda: InterleaveDataset([span(0, 1), span(0, 1)], [0]), "never uses"),
         (lambda: GeneratorDataset(counting, 3), "Call it"),
+        (lambda: GeneratorDataset(counting(), 9).split(0.2), "a GeneratorDataset for each part"),
     ],
 )
 def test_wrong_arguments(build, message):
@@ -112,13 +147,12 @@ def test_wrong_arguments(build, message):
         build()
 
 
-def test_a_generator_loses_no_sample_and_runs_on_across_epochs_and_splits():
+def test_a_generator_loses_no_sample_and_runs_on_across_epochs_and_datasets():
     def from_lists():
         for start in itertools.count(0, 2):
             yield from [{"n": start}, {"n": start + 1}]
 
-    rest = GeneratorDataset(from_lists(), 5)
-    part = rest.split(0.4)
+    rest, part = GeneratorDataset(shared := from_lists(), 3), GeneratorDataset(shared, 2)
     assert (numbers(rest), numbers(part), numbers(rest)) == ([0, 1, 2], [3, 4], [5, 6, 7])
 
 
