@@ -65,7 +65,10 @@ def _parts(value: Any) -> list[Any]:
     if hasattr(value, "detach") and hasattr(value, "numpy"):
         return [value.detach().cpu().double().numpy()]
     if getattr(value, "__dict__", None):
-        return [type(value), {name: part for name, part in vars(value).items() if name != "_origin"}]
+        return [
+            type(value),
+            {name: part for name, part in vars(value).items() if name not in ("_origin", "_arguments")},
+        ]
     try:
         return [type(value), pickle.dumps(value)]
     except Exception:  # A lock or a handle, which has no content to speak of.

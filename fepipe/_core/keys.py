@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self
 
+from fepipe._core.arguments import Arguments, noted
 from fepipe._core.blame import did_you_mean, quoted, user_line
 from fepipe._core.checks import one_of
 from fepipe.errors import ConfigError
@@ -71,11 +72,13 @@ class Declaration:
     mode: set[str]
     ds_id: set[str]
     _origin: str
+    _arguments: Arguments
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here and not in __init__, where the innermost line of the user's would be a subclass's super() call.
         instance = super().__new__(cls)
         instance._origin = user_line()
+        instance._arguments = noted(cls, args, kwargs)
         return instance
 
     def __init__(self, inputs: Names = None, outputs: Names = None, mode: Names = None, ds_id: Names = None) -> None:

@@ -1,14 +1,15 @@
-"""The stored format: one safetensors file whose metadata holds a JSON manifest. docs/formats.md describes it.
+"""The stored format: one safetensors file, in which a JSON text describes the other tensors. See docs/formats.md.
 
 Reading a file never runs code from it.
 """
 
 import json
 import math
+import os
+import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,32 +17,37 @@ import numpy as np
 from fepipe._core.files import PathLike, replacing
 from fepipe.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DEEPEST_NESTING = 100
+LONGEST_TEXT = 2**30
+_CONTENT = "fepipe_content"
 _NATIVE_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQefd"))
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set}
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
-class NewerFormatError(CheckpointError):
-    """The file is whole, but from a later release."""
+class DamagedError(CheckpointError):
+    """The file can be read, but does not hold what it should."""
 
 
-def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+def _encode(value: Any, place: str, arrays: dict[str, np.ndarray], depth: int = 0) -> Any:
     """Return a value as JSON, in which every object has one entry that names its type."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not isinstance(value, str):
-        name = place if place not in arrays and place != "__metadata__" else f"{place}#{len(arrays)}"
-        # safetensors would silently store a transposed array in the wrong order.
-        array = np.asarray(value, order="C")
-        arrays[name] = array if array.dtype in _NATIVE_DTYPES else array.reshape(-1).view(np.uint8)
-        entry = {"name": name, "dtype": array.dtype.str, "shape": array.shape, "crc32": _checksum(arrays[name])}
-        return {"array" if isinstance(value, np.ndarray) else "scalar": entry}
+        return _encode_array(value, place, arrays)
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, str | int | float):
         return value
+    if depth >= DEEPEST_NESTING and isinstance(value, Mapping | list | tuple | set):
+        raise CheckpointError(f"{place.strip('/'):.80} is nested more than {DEEPEST_NESTING} deep, or holds itself.")
     if isinstance(value, Mapping):
-        return {"dict": [[_encode(k, place, arrays), _encode(v, f"{place}/{k}", arrays)] for k, v in value.items()]}
+        return {
+            "dict": [
+                [_encode(key, place, arrays, depth + 1), _encode(item, f"{place}/{key}", arrays, depth + 1)]
+                for key, item in value.items()
+            ]
+        }
     if isinstance(value, list | tuple | set):
-        items = [_encode(item, f"{place}/{number}", arrays) for number, item in enumerate(value)]
+        items = [_encode(item, f"{place}/{number}", arrays, depth + 1) for number, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple" if isinstance(value, tuple) else "set": items}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
@@ -53,21 +59,36 @@ def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _decode(value: Any, tensors: Any) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
-    if not isinstance(value, dict):
+def _encode_array(value: np.ndarray | np.generic, place: str, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, np.ma.MaskedArray) or np.dtype(value.dtype.str) != value.dtype:
+        raise CheckpointError(
+            f"{place.strip('/')} is a {type(value).__name__} of {value.dtype}, which cannot be stored without loss. "
+            "Keep its parts in plain arrays."
+        )
+    name = place if place not in arrays else f"{place}#{len(arrays)}"
+    # safetensors would silently store a transposed array in the wrong order.
+    array = np.asarray(value, order="C")
+    arrays[name] = array if array.dtype in _NATIVE_DTYPES else array.reshape(-1).view(np.uint8)
+    entry = {"name": name, "dtype": array.dtype.str, "shape": array.shape, "crc32": _checksum(arrays[name])}
+    return {"array" if isinstance(value, np.ndarray) else "scalar": entry}
+
+
+def _decode(value: Any, take: Callable[[str], np.ndarray], depth: int = 0) -> Any:
+    if not isinstance(value, list | dict):
         return value
-    ((tag, content),) = value.items()
+    content: Any
+    ((tag, content),) = value.items() if isinstance(value, dict) else [("list", value)]
+    if depth >= DEEPEST_NESTING and (tag == "dict" or tag in _CONTAINERS):
+        raise RecursionError
     if tag == "dict":
-        return {_decode(key, tensors): _decode(item, tensors) for key, item in content}
+        return {_decode(key, take, depth + 1): _decode(item, take, depth + 1) for key, item in content}
     if tag in _CONTAINERS:
-        return _CONTAINERS[tag](_decode(content, tensors))
+        return _CONTAINERS[tag]([_decode(item, take, depth + 1) for item in content])
     if tag not in ("array", "scalar"):
         return {"float": float, "bytes": bytes.fromhex, "path": Path}[tag](content)
-    stored = tensors.get_tensor(content["name"])
+    stored = take(content["name"])
     if _checksum(stored) != content["crc32"]:
-        raise ValueError(f"the checksum of {content['name']} does not match")
+        raise ValueError(f"the checksum of {content['name']!r} does not match")
     array = stored.reshape(-1).view(content["dtype"]).reshape(content["shape"])
     return array if tag == "array" else array[()]
 
@@ -78,7 +99,12 @@ def _checksum(array: np.ndarray) -> int:
 
 def _contents(value: Any, kind: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     arrays: dict[str, np.ndarray] = {}
-    manifest = json.dumps({"format_version": FORMAT_VERSION, "kind": kind, "content": _encode(value, "", arrays)})
+    # The text is a tensor too, since the library takes no header above 100 MB.
+    text = np.frombuffer(json.dumps(_encode(value, "", arrays)).encode(), np.uint8)
+    if len(text) > LONGEST_TEXT:
+        raise CheckpointError(f"The {kind} has over {LONGEST_TEXT:,} bytes of numbers and text. Keep them in arrays.")
+    arrays[_CONTENT] = text
+    manifest = json.dumps({"format_version": FORMAT_VERSION, "kind": kind, "content_crc32": _checksum(text)})
     return arrays, {"fepipe_manifest": manifest, "fepipe_manifest_crc32": str(zlib.crc32(manifest.encode()))}
 
 
@@ -92,9 +118,8 @@ def from_bytes(content: bytes) -> Any:
     """Read what `to_bytes` gave, which has come from another process and not from a file."""
     from safetensors.numpy import load
 
-    header = json.loads(content[8:][: int.from_bytes(content[:8], "little")])
-    tensors = SimpleNamespace(get_tensor=load(content).__getitem__)
-    return _decode(json.loads(header["__metadata__"]["fepipe_manifest"])["content"], tensors)
+    tensors = load(content)
+    return _decode(json.loads(tensors[_CONTENT].tobytes()), tensors.__getitem__)
 
 
 def save(path: PathLike, value: Any, kind: str) -> None:
@@ -104,35 +129,68 @@ def save(path: PathLike, value: Any, kind: str) -> None:
 
     arrays, metadata = _contents(value, kind)
     try:
-        with replacing(path) as temporary:
+        # In a folder of its own, the library's temporary file cannot be taken for someone else's after a kill.
+        with replacing(path) as temporary, tempfile.TemporaryDirectory("", temporary.name, temporary.parent) as folder:
             temporary.touch()
-            permissions = temporary.stat().st_mode
-            save_file(arrays, temporary, metadata)
-            temporary.chmod(permissions)  # The library makes its files readable by their owner alone.
+            save_file(arrays, written := Path(folder, "file"), metadata)
+            written.chmod(temporary.stat().st_mode)  # The library makes its files readable by their owner alone.
+            os.replace(written, temporary)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot write the {kind} {path}: {error}. Earlier files are untouched.") from error
 
 
-def load(path: PathLike, kind: str) -> Any:
+def _manifest(metadata: Mapping[str, str], path: PathLike, kind: str) -> dict[str, Any]:
+    if "fepipe_manifest" not in metadata:
+        raise ValueError("it has no fepipe manifest")
+    if str(zlib.crc32(metadata["fepipe_manifest"].encode())) != metadata.get("fepipe_manifest_crc32"):
+        raise ValueError("the checksum of its manifest does not match")
+    manifest = json.loads(metadata["fepipe_manifest"])
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {manifest['format_version']}, and this fepipe reads up to "
+            f"{FORMAT_VERSION}. Upgrade fepipe to open it."
+        )
+    if manifest["kind"] != kind:
+        raise ValueError(f"it holds a {manifest['kind']!r}")
+    return manifest
+
+
+def _content(manifest: Mapping[str, Any], tensors: Any) -> Any:
+    unread = set(tensors.keys())
+
+    def take(name: str) -> np.ndarray:
+        if name not in unread:  # A small file could otherwise fill the memory with copies of one tensor.
+            raise ValueError(f"the tensor {name!r} is missing, or is used twice")
+        unread.remove(name)
+        return tensors.get_tensor(name)
+
+    if manifest["format_version"] == 1:
+        return _decode(manifest["content"], take)
+    stored = tensors.get_slice(_CONTENT)
+    if stored.get_dtype() != "U8" or math.prod(stored.get_shape()) > LONGEST_TEXT:
+        raise ValueError(f"its content is not a text of at most {LONGEST_TEXT:,} bytes")
+    if _checksum(text := take(_CONTENT)) != manifest["content_crc32"]:
+        raise ValueError("the checksum of its content does not match")
+    return _decode(json.loads(text.tobytes()), take)
+
+
+def load_with_version(path: PathLike, kind: str) -> tuple[Any, int]:
     from safetensors import SafetensorError, safe_open
 
     try:
+        Path(path).open("rb").close()  # The library takes a file that it may not read for a missing one.
         with safe_open(path, "np") as tensors:
-            metadata = tensors.metadata() or {}
-            if "fepipe_manifest" not in metadata:
-                raise ValueError("it has no fepipe manifest")
-            if str(zlib.crc32(metadata["fepipe_manifest"].encode())) != metadata.get("fepipe_manifest_crc32"):
-                raise ValueError("the checksum of its manifest does not match")
-            manifest = json.loads(metadata["fepipe_manifest"])
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise NewerFormatError(
-                    f"{path} has format version {manifest['format_version']}, and this fepipe reads up to "
-                    f"{FORMAT_VERSION}. Upgrade fepipe to open it."
-                )
-            if manifest["kind"] != kind:
-                raise ValueError(f"it holds a {manifest['kind']}")
-            return _decode(manifest["content"], tensors)
+            manifest = _manifest(tensors.metadata() or {}, path, kind)
+            return _content(manifest, tensors), manifest["format_version"]
     except FileNotFoundError:
         raise CheckpointError(f"There is no {kind} at {path}.") from None
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{path} is damaged, or is not a fepipe {kind}: {error}.") from error
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the {kind} {path}: {error.strerror or error}.") from error
+    except RecursionError:
+        raise DamagedError(f"{path} is damaged: it is nested more than {DEEPEST_NESTING} deep.") from None
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise DamagedError(f"{path} is damaged, or is not a fepipe {kind}: {error}.") from error
+
+
+def load(path: PathLike, kind: str) -> Any:
+    return load_with_version(path, kind)[0]

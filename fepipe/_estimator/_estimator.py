@@ -11,9 +11,11 @@ from fepipe._estimator._predict import predict
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import declared_traces
+from fepipe._estimator._trained import load_trained
 from fepipe._estimator._warmup import warm_up, warn_of_unread_keys
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
+from fepipe.backends._built import built
 from fepipe.errors import ConfigError
 from fepipe.schedule import _items_ever
 
@@ -97,16 +99,26 @@ class Estimator:
             with system._explaining_failures():
                 warm_up(system, self._monitored(), modes, epochs)
         warn_of_unread_keys(system, self._monitored())
-        Loop(system, self._monitored(), ("train", "eval"), epochs, eager).run()
+        try:
+            Loop(system, self._monitored(), ("train", "eval"), epochs, eager).run()
+        finally:
+            for model in self.network.models:
+                built(model).trained |= bool(system.global_step)
         return system.summary if system.summary else None
 
-    def test(self, summary: str | None = None, eager: bool = False) -> Summary | None:
-        """Go once through the test data, as the epoch that `fit` ended on. The results join `fit`'s Summary."""
+    def test(self, summary: str | None = None, eager: bool = False, *, restore: bool | None = None) -> Summary | None:
+        """Go once through the test data, as the epoch that `fit` ended on. The results join `fit`'s Summary.
+
+        Args:
+            restore: whether to take the weights from a RestoreWizard's folder. By default a model gets them unless
+                `fit` has run it, or `load_model` or `weights_path` gave it others than those that the run began with.
+        """
         system = self.system
+        self._prepare()
+        load_trained(system, restore, same_data=True)
         epoch = system.epoch_idx or system.total_epochs
         if not self.pipeline.get_ds_ids(epoch, "test"):
             raise ConfigError(f"test needs test_data, and the Pipeline has none in epoch {epoch}.")
-        self._prepare()
         system._reset_run()
         system.mode, system.summary.name = "test", summary or system.summary.name
         system.summary.history.pop("test", None)
@@ -114,7 +126,14 @@ class Estimator:
         return system.summary if system.summary else None
 
     def predict(
-        self, data: Any, *, outputs: Names = None, batch_size: int | None = None, ds_id: str = "", eager: bool = False
+        self,
+        data: Any,
+        *,
+        outputs: Names = None,
+        batch_size: int | None = None,
+        ds_id: str = "",
+        eager: bool = False,
+        restore: bool | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Run the Pipeline's and the Network's ops in "infer" mode, and yield NumPy batches in the data's order.
 
@@ -125,9 +144,11 @@ class Estimator:
             outputs: the keys to yield. By default, the batch's own and all that the Network writes.
             batch_size: overrides the Pipeline's. Where that takes ready batches from loaders, the default is 32.
             ds_id: also run the ops that are meant for this named dataset.
+            restore: as for `test`.
         """
         if data is None:
             raise ConfigError("predict needs data: a dataset, a DataFrame, a loader, or a dict of columns.")
+        load_trained(self.system, restore, same_data=False)
         return predict(
             self.system, data, parse_keys(outputs) or None, _optional("batch_size", batch_size, 1), ds_id, eager
         )

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -21,7 +22,7 @@ from fepipe.backends._built import built
 from fepipe.backends._conversion import to_numpy
 from fepipe.backends._models import adapter_of
 from fepipe.backends._protocol import Backend, Model
-from fepipe.backends._stored import Devices, packed, unpacked
+from fepipe.backends._stored import Devices, packed, uncompiled, unpacked
 from fepipe.errors import CheckpointError
 from fepipe.ops._runner import lone_node, walk
 from fepipe.ops.tensorop._step import own_generators
@@ -30,7 +31,7 @@ from fepipe.schedule import _items_ever
 _COUNTERS = ("epoch_idx", "global_step", "batch_idx", "experiment_time", "exp_id")
 
 
-def _optimizers(model: Model) -> list[Any]:
+def optimizers_of(model: Model) -> list[Any]:
     return _items_ever([model.optimizer])
 
 
@@ -43,29 +44,40 @@ def model_state(model: Model) -> dict[str, Any]:
         "weights": backend.model_state(model),
         "optimizers": [
             {"class": type(optimizer).__name__, "state": backend.optimizer_state(optimizer, model)}
-            for optimizer in _optimizers(model)
+            for optimizer in optimizers_of(model)
         ],
         "loss_scaling": [np.array(to_numpy(variable)) for variable in built(model).scaling],
     }
 
 
-def load_model_state(model: Model, state: Mapping[str, Any]) -> None:
-    backend, optimizers = built(model).backend, _optimizers(model)
+@contextmanager
+def _naming(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, ValueError) as error:
+        raise CheckpointError(f"The saved state does not fit {model.model_name!r}. {error}") from error
+
+
+def _require_same_kind(model: Model, state: Mapping[str, Any]) -> None:
+    backend, optimizers = built(model).backend, optimizers_of(model)
     comparisons = {
         "backend": (state["backend"], backend.name),
         "optimizer": ([entry["class"] for entry in state["optimizers"]], [type(o).__name__ for o in optimizers]),
-        "use of float16": (bool(state["loss_scaling"]), bool(built(model).scaling)),
     }
     for what, (before, now) in comparisons.items():
         if before != now:
             raise CheckpointError(f"The {what} of {model.model_name!r} has changed: it was {before} and is {now}.")
-    try:
+
+
+def load_model_state(model: Model, state: Mapping[str, Any]) -> None:
+    _require_same_kind(model, state)
+    backend, optimizers = built(model).backend, optimizers_of(model)
+    with _naming(model):
         backend.load_model_state(model, state["weights"])
         for optimizer, entry in zip(optimizers, state["optimizers"], strict=True):
             backend.load_optimizer_state(optimizer, model, entry["state"])
-    except (CheckpointError, ValueError) as error:
-        raise CheckpointError(f"The saved state does not fit {model.model_name!r}. {error}") from None
-    for variable, value in zip(built(model).scaling, state["loss_scaling"], strict=True):
+    # Where only one of the two runs scales its loss, there is no scale to go on from.
+    for variable, value in zip(built(model).scaling, state["loss_scaling"], strict=False):
         backend.assign(variable, value)
 
 
@@ -78,14 +90,22 @@ def random_state(backend: Backend | None, private: Generators) -> dict[str, Any]
     }
 
 
-def load_random_state(backend: Backend | None, private: Generators, state: Mapping[str, Any]) -> None:
+def load_random_state(
+    backend: Backend | None, private: Generators, state: Mapping[str, Any], quiet: bool = True
+) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if backend is not None:
         backend.set_random_state(state["framework"])
-    if [kind for kind, _ in state["private"]] == [type(generator).__name__ for generator, _ in private]:
+    before, now = [kind for kind, _ in state["private"]], [type(generator).__name__ for generator, _ in private]
+    if before == now:
         for (generator, access), (_, saved) in zip(private, state["private"], strict=True):
             access.restore(generator, saved)
+    elif not quiet:
+        warn(
+            f"The resumed run will not equal an unbroken one: its ops and layers held the random generators {before} "
+            f"and hold {now}, so those start afresh. Make each generator in __init__."
+        )
 
 
 def ops_in(entries: Iterable[Any]) -> list[Any]:
@@ -142,14 +162,32 @@ def network_state(network: Network) -> dict[str, Any]:
     }
 
 
-def load_network_state(network: Network, state: Mapping[str, Any], quiet: bool = False) -> None:
+def require_same_models(network: Network, state: Mapping[str, Any]) -> None:
     if len(state["models"]) != len(network.models):
         before, now = [entry["name"] for entry in state["models"]], [model.model_name for model in network.models]
         raise CheckpointError(f"The Network has changed: its models were {before} and are {now}.")
+
+
+def require_fitting_weights(network: Network, state: Mapping[str, Any]) -> None:
+    """Raise what loading would, and leave the models as they are."""
+    require_same_models(network, state)
+    for model, entry in zip(network.models, state["models"], strict=True):
+        _require_same_kind(model, entry)
+        backend = built(model).backend
+        present = backend.model_state(model)
+        try:
+            with _naming(model):
+                backend.load_model_state(model, entry["weights"])
+        finally:
+            backend.load_model_state(model, present)
+
+
+def load_network_state(network: Network, state: Mapping[str, Any], quiet: bool = False) -> None:
+    require_same_models(network, state)
     for model, entry in zip(network.models, state["models"], strict=True):
         load_model_state(model, entry)
     load_states(ops_in([*network.ops, *network.postprocessing]), state["ops"], quiet, devices_for(network, state))
-    load_random_state(network._backend, own_generators(ops_in(network.ops)), state["random"])
+    load_random_state(network._backend, own_generators(ops_in(network.ops)), state["random"], quiet)
 
 
 def storable(value: Any) -> Any:
@@ -164,11 +202,12 @@ def storable(value: Any) -> Any:
 
 
 def progress(system: System) -> dict[str, Any]:
+    """The history is the run's own, not a copy, since most of it has been stored before."""
     return {
         "counters": {name: getattr(system, name) for name in _COUNTERS},
         "fit": system._fit_number,
         "place": asdict(system._loop.place),
-        "history": storable(system.summary.history),
+        "history": system.summary.history,
     }
 
 
@@ -210,7 +249,8 @@ class Freezing:
 
     def __init__(self, network: Network) -> None:
         self._models = network.models
-        self._at_start: dict[str, bool | None] = dict(self._flags())
+        self._at_start = self._flags()
+        self._resumed: set[str] = set()
 
     def _switches(self) -> dict[str, tuple[Any, str]]:
         return {
@@ -223,11 +263,14 @@ class Freezing:
         return {name: bool(getattr(*switch)) for name, switch in self._switches().items()}
 
     def changes(self) -> dict[str, bool]:
-        return {name: flag for name, flag in self._flags().items() if flag != self._at_start.get(name, True)}
+        flags = self._flags().items()
+        return {name: flag for name, flag in flags if name in self._resumed or flag != self._at_start.get(name, True)}
 
     def apply(self, changes: Mapping[str, bool]) -> None:
-        flags = {**self._flags(), **changes}
-        self._at_start |= dict.fromkeys(changes)
+        """Also undo what an event that has fired a second time has changed."""
+        flags = self._flags()
+        wanted = flags | self._at_start | {uncompiled(name): flag for name, flag in changes.items()}
+        self._resumed |= set(map(uncompiled, changes))
         # All are set, since Keras hands a layer's flag on to those inside it.
-        for name, (owner, attribute) in self._switches().items() if changes else ():
-            setattr(owner, attribute, flags[name])
+        for name, (owner, attribute) in self._switches().items() if wanted != flags else ():
+            setattr(owner, attribute, wanted[name])

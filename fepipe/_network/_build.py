@@ -8,6 +8,7 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.keys import to_list
 from fepipe.backends._built import Built, attach
+from fepipe.backends._marks import weight_marks
 from fepipe.backends._models import adapter_of, load_model
 from fepipe.backends._on_import import within_each_framework
 from fepipe.backends._optimizer_names import NAMED_OPTIMIZERS
@@ -125,3 +126,4 @@ def _equip(model: Model, built: Built, optimizer_fn: Any, weights_path: Any, nam
     )
     if weights_path is not None:
         load_model(model, weights_path)
+    built.marks = weight_marks(built.backend, model)

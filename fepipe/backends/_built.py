@@ -21,6 +21,8 @@ class Built:
         scaling: if the loss is scaled, the scale, the count of good steps since it changed, and of steps skipped.
         steps_to_double: how many good steps double the scale.
         loaded: its weights have been read from a file.
+        trained: a call of `fit` has run it, or it has a checkpoint's weights.
+        marks: a few values of each weight, as `build` left them.
         in_trial: updates are switched off, because the step is only being looked at.
         exchange: while the model is trained by several ranks, their Exchange.
     """
@@ -31,6 +33,8 @@ class Built:
     scaling: list[Any] = field(default_factory=list)
     steps_to_double: float = 2000
     loaded: bool = False
+    trained: bool = False
+    marks: dict[str, bytes] = field(default_factory=dict)
     in_trial: bool = False
     exchange: Any = None
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fepipe.backends._conversion import cast, to_tensor
+from fepipe.backends._conversion import to_tensor
 from fepipe.backends._protocol import Backend, Tensor
-from fepipe.backends._registry import framework_tensors, get_backend
+from fepipe.backends._registry import adapter, framework_tensors, get_backend
 from fepipe.errors import ConfigError
 
 _TENSOR = "fepipe tensor"
@@ -39,15 +39,21 @@ def packed(value: Any) -> Any:
     """Return a tensor as a dict, and any other value as it is."""
     if (tensors := framework_tensors(value)) is None:
         return value
-    # TensorFlow moves a tensor to wherever it is needed.
-    place = {"device": str(value.device)} if tensors.name == "torch" else {}
-    return {_TENSOR: tensors.name, "dtype": tensors.dtype(value), "values": tensors.to_numpy(value), **place}
+    more: dict[str, Any] = {}
+    if tensors.name == "torch":  # TensorFlow moves a tensor to wherever it is needed.
+        value, places = adapter(get_backend("torch"), "sparse").taken_apart(value)
+        more = {"device": str(value.device)} | ({"sparse": places} if places else {})
+    dtype = tensors.dtype(value)
+    values = tensors.to_numpy(tensors.cast(value, "float32") if dtype.startswith("float8") else value)
+    return {_TENSOR: tensors.name, "dtype": dtype, "values": values, **more}
 
 
 def _tensor(entry: Mapping[str, Any], devices: Devices) -> Tensor:
     backend, device = get_backend(entry[_TENSOR]), entry.get("device", "cpu")
-    tensor = cast(to_tensor(np.array(entry["values"]), backend.name), entry["dtype"])
-    return tensor if device == "cpu" else backend.to_device(tensor, devices.now(backend, device))
+    tensor = backend.tensors.cast(to_tensor(np.array(entry["values"]), backend.name), entry["dtype"])
+    if device != "cpu":
+        tensor = backend.to_device(tensor, devices.now(backend, device))
+    return adapter(backend, "sparse").put_together(tensor, entry["sparse"]) if "sparse" in entry else tensor
 
 
 def unpacked(value: Any, devices: Devices) -> Any:
@@ -59,3 +65,8 @@ def unpacked(value: Any, devices: Devices) -> Any:
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(unpacked(item, devices) for item in value)
     return value.copy() if isinstance(value, np.ndarray | set) else value
+
+
+def uncompiled(name: str) -> str:
+    """Return a weight's name without what `torch.compile` adds to it."""
+    return name.replace("_orig_mod.", "")

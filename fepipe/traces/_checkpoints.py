@@ -2,13 +2,17 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import IO, Any
 
 from fepipe._core import store
 from fepipe._core.blame import warn
+from fepipe._estimator._place import Place
 from fepipe.backends._exchange import Exchange
 from fepipe.errors import CheckpointError
+from fepipe.traces._first_format import upgraded
+from fepipe.traces._history_files import HistoryFiles
 
 _KEPT = 2
 
@@ -25,6 +29,63 @@ def _try_to_lock(file: IO[str]) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def _unlock(file: IO[str]) -> None:
+    """Closing is not enough, since a DataLoader's forked workers may still have the file open."""
+    if os.name != "nt":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _numbered(folder: Path) -> list[tuple[int, Path]]:
+    matches = ((re.fullmatch(r"checkpoint-(\d{6,})\.safetensors", path.name), path) for path in folder.iterdir())
+    return sorted((int(match[1]), path) for match, path in matches if match)
+
+
+def _load(path: Path) -> Any:
+    state, version = store.load_with_version(path, "checkpoint")
+    return upgraded(state) if version == 1 else state
+
+
+def _latest_whole(folder: Path) -> tuple[Path, Any] | None:
+    damaged: list[store.DamagedError] = []
+    for _, path in reversed(_numbered(folder)):
+        try:
+            state = _load(path)
+        except store.DamagedError as error:
+            damaged.append(error)
+            continue
+        for reason in damaged:
+            warn(f"{reason} The checkpoint before it, {path.name}, is used instead.")
+        return path, state
+    if damaged:
+        raise CheckpointError(f"{damaged[0]} No checkpoint there is whole. To start again, empty the folder.")
+    if (folder / "key.txt").is_file() and any((folder / name).is_dir() for name in "AB"):
+        raise CheckpointError(
+            f"{folder} holds FastEstimator's checkpoints, which cannot be resumed. Give RestoreWizard another "
+            "directory, and to start from their weights give build a weights_path."
+        )
+    return None
+
+
+def _result_file(folder: Path, fit: int) -> Path:
+    return folder / f"after-fit-{fit + 1}.safetensors"
+
+
+def read_trained(folder: Path) -> tuple[Path, Any] | None:
+    """Return the latest checkpoint, with the weights that `fit` ended with if it ended there. Nothing is written."""
+    if not folder.is_dir() or (latest := _latest_whole(folder)) is None:
+        return None
+    path, state = latest
+    if (ended := _result_file(folder, state["fit"])).exists():
+        result = store.load(ended, "result of fit")
+        if all(result["counters"][name] == state["counters"][name] for name in ("exp_id", "epoch_idx", "global_step")):
+            path = ended
+            for entry, weights in zip(state["network"]["models"], result["weights"], strict=True):
+                entry["weights"] = weights
+    return path, state
+
+
 class CheckpointFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,65 +96,78 @@ class CheckpointFolder:
             raise CheckpointError(f"Cannot write checkpoints to {path}: {error}.") from None
         try:
             _try_to_lock(self._lock)
+            self._is_locked = True
         except (BlockingIOError, PermissionError):
             self._lock.close()
             raise CheckpointError(f"Another run is using {path}. Wait for it, or choose another directory.") from None
         except OSError as error:
+            self._is_locked = False
             warn(f"{path} cannot be locked ({error}), so nothing keeps a second run from writing to it.")
-        # What a killed save left: ours, and the safetensors library's.
-        for leftover in (
-            *path.glob(".partial-*-checkpoint-*"),
-            *path.glob(".partial-*-after-fit-*"),
-            *path.glob(".tmp??????"),
-        ):
-            leftover.unlink()
+        for name in ("checkpoint", "after-fit", "history"):
+            for leftover in path.glob(f".partial-????????-{name}-*.safetensors*"):  # What a killed save left.
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        self._checkpoints = _numbered(path)
+        self._history: HistoryFiles | None = None
 
     def close(self) -> None:
+        if self._is_locked:
+            _unlock(self._lock)
         self._lock.close()
 
-    def _numbered(self, stem: str = "checkpoint") -> list[tuple[int, Path]]:
-        matches = ((re.fullmatch(rf"{stem}-(\d+)\.safetensors", path.name), path) for path in self.path.iterdir())
-        return sorted((int(match[1]), path) for match, path in matches if match)
+    def _go_on_from(self, path: Path, state: Any) -> tuple[Path, Any]:
+        self._history = HistoryFiles(self.path, state)
+        return path, state | {"history": self._history.completed(state["history"])}
 
     def load_latest(self) -> tuple[Path, Any] | None:
-        damaged: list[tuple[Path, CheckpointError]] = []
-        for _, path in reversed(self._numbered()):
-            try:
-                state = store.load(path, "checkpoint")
-            except store.NewerFormatError:
-                raise
-            except CheckpointError as error:
-                damaged.append((path, error))
-                continue
-            for bad, reason in damaged:
-                warn(f"{reason} The checkpoint before it, {path.name}, is used instead.")
-                bad.replace(bad.with_suffix(".damaged"))
-            return path, state
-        if damaged:
-            raise CheckpointError(f"{damaged[0][1]} No checkpoint there is whole. To start again, empty the folder.")
-        if (self.path / "key.txt").is_file() and any((self.path / name).is_dir() for name in "AB"):
-            warn(
-                f"{self.path} holds FastEstimator's checkpoints, which cannot be resumed, so this run starts afresh "
-                "beside them. To start from their weights, give build a weights_path."
-            )
-        return None
+        if (latest := _latest_whole(self.path)) is None:
+            return None
+        while self._checkpoints[-1][1] != latest[0]:
+            _, damaged = self._checkpoints.pop()
+            damaged.replace(damaged.with_suffix(".damaged"))
+        return self._go_on_from(*latest)
+
+    def go_back_to_start_of(self, fit: int, epoch: int, phase: int) -> tuple[Path, Any] | None:
+        """If the checkpoint before the latest is whole and was made at this place, make it the latest."""
+        if len(self._checkpoints) < 2:
+            return None
+        try:
+            state = _load(path := self._checkpoints[-2][1])
+        except store.DamagedError:
+            return None
+        place = Place(**state["place"])
+        if (state["fit"], place.epoch, place.phase, place.dataset) != (fit, epoch, phase, None):
+            return None
+        self._checkpoints.pop()[1].unlink()
+        return self._go_on_from(path, state)
+
+    def _history_of(self, state: Any) -> HistoryFiles:
+        if self._history is None or self._history.run != state["counters"]["exp_id"]:
+            self._history = HistoryFiles(self.path, state)
+        return self._history
 
     def save(self, state: Any) -> Path:
-        earlier = self._numbered()
-        path = self.path / f"checkpoint-{(earlier[-1][0] if earlier else 0) + 1:06d}.safetensors"
-        store.save(path, state, "checkpoint")
-        for _, old in earlier[: max(0, len(earlier) + 1 - _KEPT)]:
-            old.unlink()
+        number = (self._checkpoints[-1][0] if self._checkpoints else 0) + 1
+        path, history = self.path / f"checkpoint-{number:06d}.safetensors", self._history_of(state)
+        # No checkpoint names the new file until it is whole.
+        history.file_away(state["history"])
+        store.save(path, state | history.shortened(state["history"]), "checkpoint")
+        self._checkpoints.append((number, path))
+        while len(self._checkpoints) > _KEPT:
+            self._checkpoints.pop(0)[1].unlink(missing_ok=True)
         return path
 
-    def save_result(self, fit: int, result: Any) -> None:
+    def save_result(self, result: Any) -> None:
         """Keep what a call of `fit` ended with, which the checkpoints of a later call would push out."""
-        store.save(self.path / f"after-fit-{fit + 1}.safetensors", result, "result of fit")
+        shortened = self._history_of(result).shortened(result["history"])
+        store.save(_result_file(self.path, result["fit"]), result | shortened, "result of fit")
 
     def load_result(self, fits: range) -> tuple[Path, Any] | None:
         """Return the result of the first of these calls that has one."""
-        paths = (path for number, path in self._numbered("after-fit") if number - 1 in fits)
-        return next(((path, store.load(path, "result of fit")) for path in paths), None)
+        for path in (_result_file(self.path, fit) for fit in fits):
+            if path.exists():
+                result = store.load(path, "result of fit")
+                return path, result | {"history": HistoryFiles(self.path, result).completed(result["history"])}
+        return None
 
 
 class SharedFolder:
@@ -110,11 +184,14 @@ class SharedFolder:
     def load_latest(self) -> tuple[Path, Any] | None:
         return self._from_lead(lambda: self._folder.load_latest())
 
+    def go_back_to_start_of(self, fit: int, epoch: int, phase: int) -> tuple[Path, Any] | None:
+        return self._from_lead(lambda: self._folder.go_back_to_start_of(fit, epoch, phase))
+
     def save(self, state: Any) -> Path:
         return self._from_lead(lambda: self._folder.save(state))
 
-    def save_result(self, fit: int, result: Any) -> None:
-        self._from_lead(lambda: self._folder.save_result(fit, result))
+    def save_result(self, result: Any) -> None:
+        self._from_lead(lambda: self._folder.save_result(result))
 
     def load_result(self, fits: range) -> tuple[Path, Any] | None:
         return self._from_lead(lambda: self._folder.load_result(fits))

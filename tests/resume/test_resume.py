@@ -213,9 +213,9 @@ class TestRefusals:
 
     def test_a_newer_format(self, tmp_path, monkeypatch):
         with monkeypatch.context() as later_release:
-            later_release.setattr("fepipe._core.store.FORMAT_VERSION", 2)
+            later_release.setattr("fepipe._core.store.FORMAT_VERSION", 3)
             crashed("torch", tmp_path, 3)
-        with pytest.raises(CheckpointError, match=r"format version 2, and this fepipe reads up to 1\. Upgrade"):
+        with pytest.raises(CheckpointError, match=r"format version 3, and this fepipe reads up to 2\. Upgrade"):
             make("torch", tmp_path).fit()
 
 
@@ -261,9 +261,8 @@ class TestDamage:
     def test_fastestimators_checkpoints_are_named_and_left_alone(self, tmp_path):
         (tmp_path / "A").mkdir()
         (tmp_path / "key.txt").write_text("A")
-        with pytest.warns(FepipeWarning, match="FastEstimator's checkpoints.*starts afresh"):
-            crashed("torch", tmp_path, 9)
-        assert result(make("torch", tmp_path)) == unbroken("torch")
+        with pytest.raises(CheckpointError, match=r"FastEstimator's checkpoints.*another directory"):
+            make("torch", tmp_path).fit()
         assert (tmp_path / "key.txt").read_text() == "A" and (tmp_path / "A").is_dir()
 
     def test_a_write_that_fails_halfway_leaves_the_last_one_whole(self, tmp_path):

@@ -14,7 +14,7 @@ from fepipe.backends import get_lr, random_normal_like, reduce_mean, set_lr, to_
 from fepipe.errors import CheckpointError, FepipeWarning, NonFiniteError
 from fepipe.ops import numpyop
 from fepipe.ops.tensorop import CrossEntropy, LambdaOp, ModelOp, SuperLoss, UpdateOp
-from fepipe.traces import Accuracy, BestModelSaver, EarlyStopping, ModelSaver, RestoreWizard, Trace
+from fepipe.traces import Accuracy, BestModelSaver, CSVLogger, EarlyStopping, ModelSaver, RestoreWizard, Trace
 
 
 def interrupt(after):
@@ -196,6 +196,17 @@ def test_ruined_weights_do_not_push_out_sound_checkpoints(backend, tmp_path):
     assert_resumes(script, tmp_path)
 
 
+class Count(Trace):
+    def on_epoch_begin(self, data):
+        self.count = 0
+
+    def on_batch_end(self, data):
+        self.count += 1
+
+    def on_epoch_end(self, data):
+        data["count"] = self.count
+
+
 class TestEditedTraces:
     @staticmethod
     def history(folder, traces):
@@ -207,26 +218,35 @@ class TestEditedTraces:
             history = self.history(tmp_path, [Script([1, 2, 2, 2, 2]), EarlyStopping("score", patience=patience)])
             assert len(history["epoch"]) == epochs
 
-    def test_a_new_metric_takes_no_others_state_and_says_what_it_missed(self, tmp_path):
+    def test_a_new_metric_takes_no_others_state_and_sees_the_whole_evaluation(self, tmp_path):
         interrupted(lambda folder, traces: self.history(folder, [Accuracy("y", "p"), *traces]), tmp_path / "a", 4)
-        with pytest.warns(FepipeWarning, match=r"Accuracy .* is new, so .* end of eval in epoch 1 .* the 1 batch"):
-            history = self.history(tmp_path / "a", [Accuracy("y", "p", output_name="new"), Accuracy("y", "p")])
-        assert history["accuracy"] == self.history(tmp_path / "b", [Accuracy("y", "p")])["accuracy"]
+        history = self.history(tmp_path / "a", [Accuracy("y", "p", output_name="new"), Accuracy("y", "p")])
+        assert history["new"] == history["accuracy"] == self.history(tmp_path / "b", [Accuracy("y", "p")])["accuracy"]
 
-    def test_a_metric_with_no_state_dict_is_named(self, tmp_path):
-        class Count(Trace):
-            def on_epoch_begin(self, data):
-                self.count = 0
+    @pytest.mark.parametrize("frequency", [1, 9])
+    def test_an_evaluation_is_redone_for_a_metric_with_no_state_dict(self, tmp_path, frequency):
+        def script(folder, traces):
+            fe.enable_deterministic(0)
+            traces = [Count(mode="eval"), Accuracy("y", "p"), *traces, RestoreWizard(folder, frequency)]
+            return outcome(small_run(small_model("torch"), traces, 2))
 
-            def on_batch_end(self, data):
-                self.count += 1
+        assert_resumes(script, tmp_path, 4, 1)
 
-            def on_epoch_end(self, data):
-                data["count"] = self.count
+    def test_a_redone_evaluation_logs_each_sample_once(self, tmp_path):
+        def script(folder, traces):
+            log = CSVLogger(folder / "log.csv", "y", instance_id_key="id", mode="eval")
+            self.history(folder, [Count(mode="eval"), log, *traces])
+            return (folder / "log.csv").read_text()
 
-        interrupted(lambda folder, traces: self.history(folder, [Count(outputs="count"), *traces]), tmp_path, 2)
-        with pytest.warns(FepipeWarning, match=r"Count \(declared at .* has no state_dict, so .* the 2 batch"):
-            self.history(tmp_path, [Count(outputs="count")])
+        assert_resumes(script, tmp_path, 4)
+
+    def test_a_half_counted_training_figure_stays_out_of_the_log(self, tmp_path):
+        def script(folder, traces):
+            return small_run(small_model("torch"), [Count(outputs="count"), *traces, RestoreWizard(folder)]).fit("run")
+
+        interrupted(script, tmp_path, 2)
+        with pytest.warns(FepipeWarning, match=r"Count \(declared at .* has no state_dict, .* the 2 .* its 'count'"):
+            assert script(tmp_path, []).history["train"]["count"] == {6: 3, 9: 3}
 
     def test_one_that_is_gone_is_named(self, tmp_path):
         saver = ModelSaver(small_model("torch"), tmp_path)
@@ -235,21 +255,14 @@ class TestEditedTraces:
             self.history(tmp_path, [])
 
 
-def run_on(folder, traces, data, backend="torch", dropout=0.2, merge_grad=1, **pipeline):
+def run_on(folder, traces, data, **pipeline):
     fe.enable_deterministic(0)
-    network = classifier(fe.build(lambda: mlp(backend, dropout=dropout), "adam"), merge_grad=merge_grad)
+    network = classifier(fe.build(lambda: mlp("torch", dropout=0.2), "adam"))
     traces = [*traces, RestoreWizard(folder)]
     return outcome(fe.Estimator(fe.Pipeline(data, **pipeline), network, 2, traces=traces, log_steps=1))
 
 
-def test_settings_of_layers_and_ops_that_have_changed_are_named(backend, tmp_path):
-    interrupted(lambda *given: run_on(*given, blobs(8), backend, batch_size=4), tmp_path, 1)
-    expected = r"ops went from UpdateOp\S* .*merge_grad=1.* to .*merge_grad=2.*model 1 went from .*=0.2.* to .*=0.5"
-    with pytest.warns(FepipeWarning, match=expected):
-        run_on(tmp_path, [], blobs(8), backend, dropout=0.5, merge_grad=2, batch_size=4)
-
-
-def test_a_keras_activation_that_has_changed_is_named(tmp_path):
+def test_a_keras_activation_that_has_changed_is_refused(tmp_path):
     keras = framework("keras")
 
     def run(activation):
@@ -258,7 +271,7 @@ def test_a_keras_activation_that_has_changed_is_named(tmp_path):
         small_run(fe.build(lambda: keras.Sequential(layers), "sgd"), [RestoreWizard(tmp_path)], 1).fit()
 
     run(eval("lambda x: x"))  # As typed at a prompt, it has no source file.
-    with pytest.warns(FepipeWarning, match="activation=<lambda>.* to .*activation=tanh"):
+    with pytest.raises(CheckpointError, match=r"activation=<lambda>.* to .*activation=tanh"):
         run("tanh")
 
 
@@ -289,6 +302,12 @@ class TestOthersData:
 
         assert_resumes(script, tmp_path, 2, 2)
 
+    def test_a_cache_that_has_filled_is_no_change(self, tmp_path):
+        data = Own()
+        interrupted(lambda *given: run_on(*given, data, batch_size=4), tmp_path / "a", 4)
+        assert None not in data.cache
+        np.testing.assert_equal(*(run_on(tmp_path / name, [], data, batch_size=4) for name in "ab"))
+
     def test_an_unseeded_split_inside_a_dataloader_is_refused(self, tmp_path):
         def part(indices):
             return self.loader(framework("torch.utils.data").Subset(Own(), indices))
@@ -298,7 +317,7 @@ class TestOthersData:
             run_on(tmp_path, [], part([0, 1, 2, 7]))
 
     @pytest.mark.parametrize("kind", ["own", "list", "tensors", "frame"])
-    def test_an_unseeded_split_in_the_users_own_dataset_is_named(self, tmp_path, kind):
+    def test_an_unseeded_split_in_the_users_own_dataset_is_refused(self, tmp_path, kind):
         def script(folder, traces, seed=0):
             data = Own(seed)
             if kind == "tensors":
@@ -310,7 +329,7 @@ class TestOthersData:
             return run_on(folder, traces, data.rows if kind == "list" else data, batch_size=4)
 
         assert_resumes(script, tmp_path, 2)
-        with pytest.warns(FepipeWarning, match="train_data seems to hold other samples"):
+        with pytest.raises(CheckpointError, match=r"train_data holds other samples.*allow_changed_data"):
             script(tmp_path / "broken", [], seed=1)
 
     @pytest.mark.slow

@@ -23,6 +23,6 @@ def execute(args: Namespace) -> None:
         # It is no warning, since the script may have loaded weights by the framework's own means.
         print(
             f"Note: fepipe loaded no weights into {quoted(fresh)}. If the script did not either, these figures are of "
-            "untrained weights. Give build a weights_path, or train and test with `fepipe run`.",
+            "untrained weights. Train with a RestoreWizard, give build a weights_path, or use `fepipe run`.",
             file=sys.stderr,
         )

@@ -18,9 +18,10 @@ from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._exchange import note_torch_model
 from fepipe.backends._optimizer_names import torch_settings
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
-from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods, require_same_entries
+from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
 from fepipe.backends._torch import _devices as devices
+from fepipe.backends._torch import _state
 from fepipe.backends._torch._groups import leading_value, set_in_proportion
 from fepipe.backends._torch._recompute import call_recomputing
 from fepipe.backends._torch._shortcuts import backward, joint_norm, step_plain_sgd
@@ -367,30 +368,17 @@ class TorchBackend:
             stack.callback(self._trials.pop)
             yield
 
-    def _to_numpy(self, value: Any) -> Any:
-        return map_leaves(lambda x: self.tensors.to_numpy(x).copy() if isinstance(x, torch.Tensor) else x, value)
-
-    @staticmethod
-    def _from_numpy(value: Any) -> Any:
-        return map_leaves(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, value)
-
     def model_state(self, model: Model) -> dict[str, np.ndarray]:
-        return self._to_numpy(model.state_dict())
+        return _state.model_state(model)
 
     def load_model_state(self, model: Model, state: Mapping[str, np.ndarray]) -> None:
-        live = model.state_dict(keep_vars=True)
-        require_same_entries(
-            {k: v.shape if torch.is_tensor(v) and _is_real(v) else None for k, v in live.items()}, state
-        )
-        loaded = model.state_dict(keep_vars=True)  # It carries the layers' version numbers along.
-        loaded.update(self._from_numpy(state))
-        model.load_state_dict(loaded)
+        _state.load_model_state(model, state)
 
     def optimizer_state(self, optimizer: Any, model: Model) -> Any:
-        return self._to_numpy(optimizer.state_dict())
+        return _state.optimizer_state(optimizer, model)
 
     def load_optimizer_state(self, optimizer: Any, model: Model, state: Any) -> None:
-        optimizer.load_state_dict(self._from_numpy(state))
+        _state.load_optimizer_state(optimizer, model, state)
 
     def random_state(self) -> Any:
         return devices.random_state()

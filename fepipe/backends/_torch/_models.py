@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ import torch
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
+from fepipe.backends._stored import uncompiled
 from fepipe.backends._torch._groups import set_in_proportion
+from fepipe.backends._torch._state import named_like
 from fepipe.errors import CheckpointError
 
 ENDING = OPTIMIZER_ENDING = ".pt"
 ARCHITECTURE_ENDING = None
 FOREIGN_ENDINGS = (".h5", ".keras")
+# torch does not compress, and an archiver shrinks weights far less than this.
+_LARGEST_EXPANSION = 100
 
 
 def _portable(value: Any) -> Any:
@@ -43,6 +48,10 @@ def read_state(path: Path) -> Any:
             return load_file(path)
         if zipfile.is_zipfile(path):  # torch does not look at the checksums.
             with zipfile.ZipFile(path) as archive:
+                if (
+                    size := sum(each.file_size for each in archive.infolist())
+                ) > _LARGEST_EXPANSION * path.stat().st_size:
+                    raise ValueError(f"it would unpack to {size:,} bytes")
                 if (entry := archive.testzip()) is not None and archive.getinfo(entry).CRC:
                     raise ValueError(f"the checksum of {entry} does not match")
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -61,18 +70,42 @@ def write_weights(model: Model, path: Path) -> None:
     _write(state, path)
 
 
+def _fill_in_ties(live: Mapping[str, Any], state: dict[str, Any]) -> None:
+    """Fill in the other names of a tied weight, which a safetensors file stores once."""
+    names_of: dict[int, list[str]] = {}
+    for name, value in live.items():
+        if torch.is_tensor(value):
+            names_of.setdefault(id(value), []).append(name)
+    for names in names_of.values():
+        stored = [name for name in names if torch.is_tensor(state.get(name))]
+        for other in stored[1:]:
+            if not _same_values(state[stored[0]], state[other]):
+                raise CheckpointError(f"The model ties {stored[0]} to {other}, and the file has other values for each.")
+        state.update({name: state[stored[0]] for name in names if stored and name not in state})
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = first.to_dense(), second.to_dense()
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 def read_weights(model: Model, path: Path) -> bool:
-    state, live = read_state(path), model.state_dict(keep_vars=True)
-    if not isinstance(state, Mapping):
-        raise CheckpointError(f"It holds a {type(state).__name__}, not a state dict.")
-    if state.keys().isdisjoint(live):  # DataParallel and torch.compile put a prefix on every name.
-        for prefix in ("module.", "_orig_mod."):
-            torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, prefix)
+    stored, live = read_state(path), model.state_dict(keep_vars=True)
+    if not isinstance(stored, Mapping):
+        raise CheckpointError(f"It holds a {type(stored).__name__}, not a state dict.")
+    state: Any = OrderedDict(named_like(live, stored))
+    if state.keys().isdisjoint(live):  # DataParallel puts a prefix on every name.
+        state = OrderedDict(
+            named_like(live, {uncompiled(name).removeprefix("module."): stored[name] for name in stored})
+        )
+    # The layers' version numbers go by their names.
+    state._metadata = getattr(stored if state.keys() == stored.keys() else live, "_metadata", None)
     rearranged = [
         layer._from_fastestimator(state, f"{name}." * bool(name))
         for name, layer in model.named_modules()
         if hasattr(layer, "_from_fastestimator")
     ]
+    _fill_in_ties(live, state)
     sized = {name for name, value in live.items() if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)}
     require_same_entries(
         {name: value.shape if name in sized else None for name, value in live.items()},
@@ -120,4 +153,4 @@ def describe_layers(model: Model) -> list[str]:
 
 
 def switches(model: Model) -> dict[str, tuple[Any, str]]:
-    return {name: (weight, "requires_grad") for name, weight in model.named_parameters()}
+    return {uncompiled(name): (weight, "requires_grad") for name, weight in model.named_parameters()}

@@ -1,0 +1,46 @@
+"""The arguments that an object was made with, as small plain values that are alike in every process."""
+
+import enum
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_MOST_ITEMS = 32
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def _brief(value: Any, with_text: bool, depth: int = 3) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ITEMS:
+        value = value.tolist()
+    if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS and depth:
+        return tuple(
+            _brief(item, with_text, depth - 1) for item in (value.items() if isinstance(value, dict) else value)
+        )
+    if isinstance(value, int | float | None) or (with_text and isinstance(value, str)):
+        return "nan" if value != value else value
+    return "..."
+
+
+def _keeps_text(cls: type) -> bool:
+    """Text that is given to a user's own class may be a password."""
+    return cls.__module__.startswith("fepipe.")
+
+
+def noted(cls: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    with_text = _keeps_text(cls)
+    return [_brief(value, with_text) for value in args], {name: _brief(x, with_text) for name, x in kwargs.items()}
+
+
+def by_name(cls: Any, arguments: Arguments) -> dict[str, Any]:
+    """Name the arguments that were noted, and add the defaults."""
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    defaults = {
+        each.name: _brief(each.default, _keeps_text(cls)) for each in parameters if each.default is not each.empty
+    }
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return defaults | dict(zip(names, arguments[0], strict=False)) | dict(arguments[1])

@@ -1,0 +1,238 @@
+"""The settings that shape a run, and what a resumed run does about one that its script has changed."""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fepipe._core.arguments import by_name
+from fepipe._estimator._state import ops_in, optimizers_of
+from fepipe._estimator._system import System
+from fepipe._pipeline import _sources as sources
+from fepipe.backends._built import built
+from fepipe.backends._models import adapter_of
+from fepipe.backends._optimizer_settings import members_of, put_setting, settings_of
+from fepipe.backends._protocol import Model
+from fepipe.backends._shared import LAZY_SEED
+from fepipe.backends._stored import uncompiled
+from fepipe.errors import CheckpointError
+from fepipe.ops.numpyop import Cache
+from fepipe.schedule import _items_ever
+
+_MOST_NAMED = 3
+# An optimizer's state means the same whatever these are.
+_FREE_TO_CHANGE = ("lr", "learning_rate", "weight_decay")
+# The number of an optimizer in the model's schedule, that of a parameter group, and a name.
+Tuning = dict[tuple[int, int, str], Any]
+
+# For each model: its settings as the script has given them, and as the latest run left them.
+_given: weakref.WeakKeyDictionary[Model, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_left: weakref.WeakKeyDictionary[Model, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Changes:
+    """How a script differs from the one that wrote a checkpoint.
+
+    Attributes:
+        applied: those that have one meaning.
+        doubtful: those after which the run would be another.
+        tuning: for each model, the optimizer settings that the script has changed.
+    """
+
+    applied: list[str] = field(default_factory=list)
+    doubtful: list[str] = field(default_factory=list)
+    tuning: list[Tuning] = field(default_factory=list)
+
+
+def tuning_of(model: Model) -> Tuning:
+    return {
+        (number, *setting): value
+        for number, optimizer in enumerate(optimizers_of(model))
+        for setting, value in settings_of(optimizer, model).items()
+    }
+
+
+def tune(models: Sequence[Model], tuning: Sequence[Tuning]) -> None:
+    for model, values in zip(models, tuning, strict=False):
+        optimizers = optimizers_of(model)
+        for (number, group, name), value in values.items():
+            if number < len(optimizers):
+                put_setting(optimizers[number], model, (group, name), value)
+
+
+def _present(model: Model) -> dict[Any, Any]:
+    backend = built(model).backend
+    settings: dict[Any, Any] = {
+        "precision": built(model).precision,
+        "groups": [members_of(optimizer, model) for optimizer in optimizers_of(model)],
+    }
+    if not hasattr(model, LAZY_SEED):
+        settings |= {"layers": adapter_of(backend).describe_layers(model), "dtype": backend.float_dtype(model)}
+    return settings | tuning_of(model)
+
+
+def note_end_of_run(models: Sequence[Model]) -> None:
+    _left.update({model: _present(model) for model in models})
+
+
+def _given_by_script(model: Model) -> dict[Any, Any]:
+    """What an earlier run has changed, as a scheduler does the rate, is not the script's doing."""
+    left, given = _left.get(model, {}), _given.setdefault(model, {})
+    given.update({name: value for name, value in _present(model).items() if name not in left or left[name] != value})
+    return dict(given)
+
+
+def _op_lists(system: System) -> dict[str, list[Any]]:
+    network = system.network
+    lists = {
+        "the Pipeline's ops": system.pipeline.ops,
+        "the Network's ops": network.ops,
+        "pops": network.postprocessing,
+    }
+    return {name: [op for op in ops_in(ops) if not isinstance(op, Cache)] for name, ops in lists.items()}
+
+
+def _arguments(op: Any) -> dict[str, Any]:
+    return by_name(type(op), op._arguments) | {"mode": sorted(op.mode) or None, "ds_id": sorted(op.ds_id) or None}
+
+
+def describe(system: System, every_source: Sequence[Any]) -> dict[str, Any]:
+    loaders = [source for source in every_source if sources.is_loader(source)]
+    sizes = _items_ever([system.pipeline.batch_size]) + [getattr(loader, "batch_size", None) for loader in loaders]
+    backend = system.network._backend
+    return {
+        "settings": {
+            "batch_size": list(map(str, sizes)),
+            "train_steps_per_epoch": [str(system.train_steps_per_epoch)],
+            "eval_steps_per_epoch": [str(system.eval_steps_per_epoch)],
+        },
+        "ranks": system.world_size,
+        "ops": {
+            name: [{"op": repr(op), "arguments": _arguments(op)} for op in ops]
+            for name, ops in _op_lists(system).items()
+        },
+        "models": [_given_by_script(model) for model in system.network.models],
+        "framework": backend and str(sys.modules["torch" if backend.name == "torch" else "keras"].__version__),
+    }
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+
+def _differing(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> Iterator[tuple[Any, str]]:
+    """A name that only one side has comes from another release, of fepipe or of the framework."""
+    for name, value in now.items():
+        if name in before and before[name] != value:
+            yield name, f"went from {_shown(before[name])} to {_shown(value)}"
+
+
+def _difference(name: str, before: Sequence[str], now: Sequence[str]) -> list[str]:
+    if list(before) == list(now):
+        return []
+    old, new = set(before), set(now)
+    gone, come = [item for item in before if item not in new], [item for item in now if item not in old]
+    if not gone and not come:  # Their order or number has changed.
+        start = next((n for n, pair in enumerate(zip(before, now, strict=False)) if pair[0] != pair[1]), None)
+        start = min(len(before), len(now)) if start is None else start
+        gone, come = list(before[start:]), list(now[start:])
+    was, present = (
+        " and ".join(items[:_MOST_NAMED]) + " and more" * (len(items) > _MOST_NAMED) for items in (gone, come)
+    )
+    if gone and come:
+        return [f"{name} went from {was} to {present}"]
+    return [f"{name} lost {was}" if gone else f"{name} gained {present}"]
+
+
+def _numeric_attributes(op: Any) -> dict[str, str]:
+    """Return what the first format noted in place of an op's arguments."""
+
+    def is_numeric(value: Any) -> bool:
+        return all(isinstance(item, int | float) for item in (value if isinstance(value, list | tuple) else [value]))
+
+    return {name: str(value) for name, value in vars(op).items() if is_numeric(value)}
+
+
+def _compare_ops(before: Mapping[str, Any], system: System, changes: Changes) -> None:
+    for name, ops in _op_lists(system).items():
+        if name not in before:
+            continue
+        if other_ops := _difference(name, [entry["op"] for entry in before[name]], list(map(repr, ops))):
+            changes.doubtful += other_ops
+            continue
+        for entry, op in zip(before[name], ops, strict=True):
+            pair = (
+                (entry["arguments"], _arguments(op))
+                if "arguments" in entry
+                else (entry["attributes"], _numeric_attributes(op))
+            )
+            changes.applied += [f"{setting} of {op!r} {change}" for setting, change in _differing(*pair)]
+
+
+def _without_compiling(layers: Sequence[str]) -> list[str]:
+    kept = (uncompiled(layer) for layer in layers if not layer.endswith("OptimizedModule()"))
+    return [re.sub(r"\.?_orig_mod ", " ", layer).strip() for layer in kept]
+
+
+def _says_more_or_less(first: str, second: str) -> bool:
+    """Tell whether two descriptions of a layer differ only in settings that one of them leaves out."""
+    one, other = (set(re.split(r"\(|\)$|, (?=\w+=)", text)) for text in (first, second))
+    return one <= other or other <= one
+
+
+def _changed_layers(name: str, before: Sequence[str], now: Sequence[str], same_release: bool) -> list[str]:
+    before, now = _without_compiling(before), _without_compiling(now)
+    if not same_release and len(before) == len(now):
+        now = [old if _says_more_or_less(old, new) else new for old, new in zip(before, now, strict=True)]
+    return _difference(f"the layers of {name}", before, now)
+
+
+def _require_same_groups(name: str, before: Sequence[Any], now: Sequence[Any]) -> None:
+    def listed(groups: Sequence[Sequence[str]]) -> list[str]:
+        return [f"{weight} in group {number}" for number, group in enumerate(groups) for weight in group]
+
+    for old, new in zip(before, now, strict=False):
+        for change in _difference(f"The optimizer of {name}", listed(old), listed(new)):
+            raise CheckpointError(f"{change}, so its saved state does not fit.")
+
+
+def _compare_model(
+    model: Model,
+    before: Mapping[Any, Any],
+    now: Mapping[Any, Any],
+    reached: Tuning,
+    same_release: bool,
+    changes: Changes,
+) -> None:
+    """`reached` has the optimizer settings at the checkpoint, and `before` those that its script gave."""
+    name, tuning = repr(model.model_name), Tuning()
+    for key, change in _differing(before, now):
+        if key == "layers":
+            changes.doubtful += _changed_layers(name, before[key], now[key], same_release)
+        elif key == "groups":
+            _require_same_groups(name, before[key], now[key])
+        elif isinstance(key, str):
+            (changes.doubtful if key == "dtype" else changes.applied).append(f"the {key} of {name} {change}")
+        else:
+            number, group, setting = key
+            where = f" in optimizer {number + 1}" * bool(number) + f" in parameter group {group}" * bool(group)
+            text, tuning[key] = f"{setting} of {name}{where} {change}", now[key]
+            if reached.get(key, before[key]) not in (before[key], now[key]):
+                changes.doubtful.append(f"{text}, but the run had itself taken it to {_shown(reached[key])}")
+            else:
+                (changes.applied if setting in _FREE_TO_CHANGE else changes.doubtful).append(text)
+    changes.tuning.append(tuning)
+
+
+def compare(before: Mapping[str, Any], now: Mapping[str, Any], reached: Sequence[Tuning], system: System) -> Changes:
+    changes = Changes()
+    for name, value in now["settings"].items():
+        changes.doubtful += _difference(name, before["settings"].get(name, value), value)
+    _compare_ops(before["ops"], system, changes)
+    same_release = before["framework"] == now["framework"]
+    for entry in zip(system.network.models, before["models"], now["models"], reached, strict=False):
+        _compare_model(*entry, same_release, changes)
+    return changes

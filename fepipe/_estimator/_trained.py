@@ -1,0 +1,100 @@
+"""Give `test` and `predict` the weights that a checkpointed run has trained."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fepipe._core import checks
+from fepipe._core.blame import add_context
+from fepipe._estimator import _provenance as provenance
+from fepipe._estimator._state import devices_for, load_states, ops_in, require_same_models
+from fepipe._estimator._system import System
+from fepipe._estimator._trace import Trace
+from fepipe._estimator._warmup import warm_up
+from fepipe.backends._built import built
+from fepipe.backends._marks import weight_marks
+from fepipe.backends._protocol import Model
+from fepipe.backends._shared import LAZY_SEED
+from fepipe.errors import CheckpointError, ConfigError
+from fepipe.schedule import _items_ever
+
+
+class RunKeeper(Trace):
+    """A Trace that keeps checkpoints."""
+
+    allow_changed_data: bool
+
+    def _saved_run(self, system: System) -> tuple[Path, Any] | None:
+        """Return the latest checkpoint, with the weights that `fit` ended with if it ended there."""
+        raise NotImplementedError
+
+
+def make_lazy_weights(system: System) -> None:
+    """A model may make its weights only when it is first called."""
+    if any(hasattr(model, LAZY_SEED) for model in system.network.models):
+        modes = sorted(system.pipeline.get_modes() - {"test"}) or sorted(system.pipeline.get_modes())
+        warm_up(system, (), modes, range(1, system.total_epochs + 1))
+
+
+def _is_untrained(model: Model, first_weights: Sequence[str], path: Path) -> bool:
+    settings = built(model)
+    if settings.trained:
+        return False
+    if provenance.mark_of(model) in first_weights:
+        return True
+    if settings.loaded:
+        return False
+    marks = weight_marks(settings.backend, model)
+    if any(marks.get(name) != mark for name, mark in settings.marks.items()):
+        raise ConfigError(
+            f"The script has changed the weights of {model.model_name!r} since build, and {path} holds trained ones. "
+            "Pass restore=True to use the checkpoint's, or restore=False to use those that the model has now."
+        )
+    return True
+
+
+def _load(system: System, state: Mapping[str, Any], wanted: Sequence[bool]) -> None:
+    network, saved = system.network, state["network"]
+    require_same_models(network, saved)
+    make_lazy_weights(system)
+    for model, entry, is_wanted in zip(network.models, saved["models"], wanted, strict=True):
+        if is_wanted:
+            built(model).backend.load_model_state(model, entry["weights"])
+            built(model).trained = True
+    devices = devices_for(network, saved)
+    load_states(ops_in([*network.ops, *network.postprocessing]), saved["ops"], True, devices)
+    load_states(ops_in(system.pipeline.ops), state["pipeline_ops"], True, devices)
+    system.epoch_idx, system.global_step = state["counters"]["epoch_idx"], state["counters"]["global_step"]
+    if system.pipeline._seed is None:
+        provenance.adopt_seed(system.pipeline, state["provenance"]["seed"])
+
+
+def load_trained(system: System, restore: bool | None, same_data: bool) -> None:
+    """With `same_data`, refuse data that has been split anew, since the test data may then have been trained on."""
+    checks.one_of("restore", restore, (None, True, False))
+    models = system.network.models
+    if restore is False or (restore is None and (system._loop is not None or all(built(m).trained for m in models))):
+        return
+    keepers = (trace for trace in _items_ever(system.traces) if isinstance(trace, RunKeeper))
+    keeper, saved = next(((each, run) for each in keepers if (run := each._saved_run(system))), (None, None))
+    if keeper is None or saved is None:
+        if restore:
+            raise CheckpointError("restore=True needs a RestoreWizard among the traces whose folder has a checkpoint.")
+        return
+    path, state = saved
+    wanted = [restore or _is_untrained(model, state["provenance"]["first_weights"], path) for model in models]
+    if not any(wanted):
+        return
+    try:
+        if same_data and not keeper.allow_changed_data:
+            before, now = state["provenance"]["data"], provenance.describe_data(system.pipeline)
+            provenance.refuse_changed_data(provenance.changed_samples(before, now))
+        _load(system, state, wanted)
+    except CheckpointError as error:
+        add_context(
+            error, f"The checkpoint is {path}. To use the weights that the models have now, pass restore=False."
+        )
+        raise
+    if system._prints:
+        when = f"step {system.global_step} of epoch {system.epoch_idx}"
+        print(f"fepipe-RestoreWizard: using the weights after {when}, from {path}", flush=True)
