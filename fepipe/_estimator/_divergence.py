@@ -18,6 +18,11 @@ from fepipe.errors import NonFiniteError
 _STEPS_BETWEEN_LOOKS = 100
 
 
+def _is_finite(loss: Any) -> bool:
+    # It runs at every step, and a scalar is read many times faster than an array is made.
+    return math.isfinite(loss if getattr(loss, "shape", None) == () else to_number(loss).sum())
+
+
 def _non_finite(model: Model) -> dict[str, Any]:
     backend = built(model).backend
     tensors = backend.weights(model) | backend.buffers(model)
@@ -46,7 +51,7 @@ class Divergence:
             self._require_eval_losses(system, values)
         elif system.mode == "train":
             at_hand = data.read_logs() if self._on_gpu or system.world_size > 1 else values
-            finite = all(math.isfinite(to_number(at_hand[key]).sum()) for key in self._losses if key in at_hand)
+            finite = all(_is_finite(at_hand[key]) for key in self._losses if key in at_hand)
             # The weights decide. Float16 skips a step whose loss is not finite, and Keras's ReLU hides a NaN weight.
             if not finite or (system.is_logging_step and (system.global_step or 0) >= self._next_look):
                 self._next_look = (system.global_step or 0) + _STEPS_BETWEEN_LOOKS

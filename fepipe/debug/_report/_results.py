@@ -22,8 +22,9 @@ from fepipe.debug._report._samples import guilty_samples
 from fepipe.debug._speed._profile import PartTime, Profile
 
 _MOST_INCIDENTS, _MOST_OPEN_LAYERS = 5, 40
-# As a SampleRef names them.
+# As a SampleRef names them, and as the finding of a NaN does.
 _SAMPLE_FILES = re.compile(r"(\(epoch \d+, position \d+), files? .*\)")
+_LISTED_FILES = re.compile(r"( Samples: [^:;]*);.*")
 
 
 def _story(run: Run, report: NaNReport) -> str:
@@ -67,7 +68,13 @@ def error(run: Run) -> Iterator[Block]:
         yield _traceback(run, run.error)
 
 
-def _finding(finding: Finding, when: str = "") -> Iterator[Block]:
+def _nameless(run: Run, finding: Finding) -> Finding:
+    evidence = _LISTED_FILES.sub(r"\1.", _without_files(run, finding.evidence))
+    return replace(finding, evidence=evidence, symptoms=tuple(_nameless(run, each) for each in finding.symptoms))
+
+
+def _finding(run: Run, finding: Finding, when: str = "") -> Iterator[Block]:
+    finding = finding if run.samples else _nameless(run, finding)
     yield Paragraph(finding.headline + when, "bad" if finding.level == "error" else "warning")
     yield Code(textwrap.dedent(str(finding).removeprefix(finding.headline)).strip("\n"))
     if finding.symptoms:
@@ -83,13 +90,13 @@ def findings(run: Run) -> Iterator[Block]:
         )
     if result is not None:
         for finding in result.findings:
-            yield from _finding(finding)
+            yield from _finding(run, finding)
         yield Paragraph(f"Check: {result._tally()}", "plain" if result.findings else "good")
         yield from (Paragraph(line, "muted") for line in result._not_run())
     for trace in traces:
         for step, found in trace.findings.items():
             for finding in found:
-                yield from _finding(finding, f" (step {step})")
+                yield from _finding(run, finding, f" (step {step})")
         if not trace.findings:
             yield Paragraph("CheckTrace found nothing.", "good")
 
