@@ -5,13 +5,17 @@ import itertools
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from fepipe._estimator._system import System
 from fepipe.errors import ConfigError
+from fepipe.schedule import _items_ever
+from fepipe.traces._restore import RestoreWizard
 
 _EARLIER = "earlier"
+# In a RestoreWizard's folder. It tells a resumed run which files it wrote after its checkpoint.
+_JOURNAL = ".written"
 
 
 def file_name(text: str) -> str:
@@ -68,6 +72,16 @@ class OwnFiles:
         if system.exp_id != self._run:
             self.checksums = {}
         self._system, self._run = system, system.exp_id
+        wizards = (trace for trace in _items_ever(system.traces) if isinstance(trace, RestoreWizard))
+        self._journals = [wizard.directory / _JOURNAL for wizard in wizards]
+        earlier = (journal for journal in self._journals if system.resumed and journal.exists())
+        self._before_resuming = {line for journal in earlier for line in journal.read_bytes().splitlines()}
+
+    def _entry(self, path: Path, checksum: str | None) -> bytes:
+        return f"{self._run} {checksum} {path.name!a}".encode()
+
+    def _is_own(self, path: Path, checksum: str | None) -> bool:
+        return checksum == self.checksums.get(path.name) or self._entry(path, checksum) in self._before_resuming
 
     def adopt(self, path: Path) -> None:
         self.checksums[path.name] = _checksum(path)
@@ -76,23 +90,25 @@ class OwnFiles:
     def writing(self, path: Path) -> Iterator[None]:
         """Clear the way for a block that writes `path`."""
         found = _checksum(path)
-        kept = None if found in (None, self.checksums.get(path.name)) else set_aside(path)
+        kept = None if found is None or self._is_own(path, found) else set_aside(path)
         try:
             yield
-            self.adopt(path)
-        finally:
-            # A resumed run writes again what it wrote after its checkpoint.
-            if kept is not None and (not path.exists() or (self._system.resumed and _checksum(path) == found)):
-                kept.replace(path)
-                with suppress(OSError):  # Other files are kept there.
-                    kept.parent.rmdir()
-            elif kept is not None:
-                tell_of(kept, self._system)
+        except BaseException:
+            if kept is not None and not path.exists():
+                kept.rename(path)
+            raise
+        if kept is not None:
+            tell_of(kept, self._system)
+        self.adopt(path)
+        for journal in self._journals:
+            # Other ranks may have no way to the folder, and `test` only reads it.
+            if self._system.mode != "test" and journal.parent.is_dir():
+                with journal.open("ab") as file:
+                    file.write(self._entry(path, self.checksums[path.name]) + b"\n")
 
     def find(self, path: Path) -> Path | None:
         """Return where the file that was written to `path` is now, since another run may have set it aside."""
-        own = self.checksums.get(path.name)
-        return next((file for file in versions_of(path) if _checksum(file) == own), None)
+        return next((file for file in versions_of(path) if self._is_own(path, _checksum(file))), None)
 
     def delete(self, path: Path) -> None:
         if self.checksums.pop(path.name, None) == _checksum(path):

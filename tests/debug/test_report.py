@@ -157,7 +157,8 @@ def test_records_are_in_the_page_only_on_request(tmp_path, samples):
     assert [record in trace.report.html for record in records] == [samples] * 4
     assert "index 5" in Page(trace.path).text["nan-incidents"]
 
-    assert "patient5" in str(fe.debug.check(estimator := small([Notes("file")], data=data)))
+    estimator = small([Notes("file")], data=data)
+    assert "patient5" in str(fe.debug.check(estimator))
     assert ("patient5" in report(estimator, samples=samples).html) == samples
 
     data["x"], data["y"] = np.ones((8, 4), "f"), np.full(8, 7)

@@ -48,6 +48,19 @@ def test_a_second_run_writes_under_the_same_names_and_keeps_the_first_runs_files
     assert all((second | kept)[path] == content for path, content in first.items())
 
 
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_resumed_run_replaces_what_it_wrote_after_its_checkpoint(tmp_path, writer):
+    def run(*more):
+        model = small_model("torch")
+        writers = WRITERS[writer](model, tmp_path / "out")
+        small_run(model, [Script([4, 3, 2, 1]), *writers, tr.RestoreWizard(tmp_path / "state", 2), *more], 4).fit()
+
+    with pytest.raises(ZeroDivisionError):
+        run(At(11, crash))
+    run()
+    assert contents(tmp_path / "out") and not (tmp_path / "out" / "earlier").exists()
+
+
 def test_many_runs_in_one_second_all_keep_their_weights(backend, tmp_path):
     model = small_model(backend)
     estimator, written = small_run(model, [saver := tr.BestModelSaver(model, tmp_path, "score"), Script([1])], 1), []
