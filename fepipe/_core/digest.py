@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import logging
 import pickle
 import re
 import types
@@ -13,32 +14,69 @@ import numpy as np
 
 from fepipe._core.files import is_library_file
 from fepipe._core.users_code import reachable_from, users_classes
+from fepipe._core.values import is_a
 
 _PLAIN = (str, bytes, int, float, complex, type(None), PurePath, enum.Enum, np.dtype, range, re.Pattern)
-_DEEPEST = 12
+_CONTAINERS = (Mapping, list, tuple, np.ndarray)
+# How many of libraries' objects are followed one inside another, since a pool or a client leads to the whole process.
+_DEEPEST_IN_LIBRARIES = 4
 
 
 def digest(value: Any) -> str:
     """Cover data by content, the user's code by its instructions and what they refer to, and libraries by name."""
+    return _digest(value, set(), 0)
+
+
+def _digest(value: Any, inside: set[int], depth: int) -> str:
     hasher = hashlib.blake2b(digest_size=16)
-    for piece in _pieces(value, ()):
+    for piece in _pieces(value, inside, depth):
         hasher.update(piece.encode(errors="surrogatepass") + b"\0" if isinstance(piece, str) else piece)
     return hasher.hexdigest()
 
 
-def _pieces(value: Any, outer: tuple[int, ...]) -> Iterator[Any]:
-    if isinstance(value, _PLAIN):
-        yield repr(value)
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        yield f"{value.dtype.str}{value.shape}"
-        yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-    elif isinstance(value, set | frozenset):
-        yield repr(sorted(map(digest, value)))
-    elif id(value) not in outer and len(outer) < _DEEPEST:
-        yield type(value).__qualname__
-        for part in _parts(value):
-            yield from _pieces(part, (*outer, id(value)))
-        yield "."
+def _pieces(root: Any, inside: set[int], depth: int) -> Iterator[Any]:
+    """Walk without recursion, and through each object once. Data counts as often as it is held.
+
+    Args:
+        inside: the ids of the values that hold this one, `depth` of which are libraries' objects.
+    """
+    seen: dict[int, tuple[int, Any]] = {}
+    path: list[tuple[Any, Iterator[Any], int]] = [(None, iter([root]), depth)]
+    while path:
+        holder, parts, depth = path[-1]
+        for value in parts:
+            if isinstance(value, _PLAIN):
+                yield repr(value)
+            elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+                yield f"{value.dtype.str}{value.shape}"
+                yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            elif isinstance(value, set | frozenset):
+                yield repr(sorted(_digest(member, inside, depth) for member in value))
+            elif id(value) in seen:
+                yield f"object {seen[id(value)][0]}"
+            elif id(value) not in inside and (deeper := depth + _is_a_librarys(value)) <= _DEEPEST_IN_LIBRARIES:
+                if not isinstance(value, _CONTAINERS) and not _is_tensor(value):
+                    seen[id(value)] = len(seen), value
+                yield type(value).__qualname__
+                inside.add(id(value))
+                path.append((value, iter(_parts(value)), deeper))
+                break
+        else:
+            inside.discard(id(holder))
+            path.pop()
+            if path:
+                yield "."
+
+
+def _is_tensor(value: Any) -> bool:
+    return is_a(value, "torch", "Tensor")
+
+
+def _is_a_librarys(value: Any) -> bool:
+    """An op or a layer, which has a `state_dict`, is the user's recipe whoever wrote its class."""
+    cls = type(value)
+    is_open = isinstance(value, (*_CONTAINERS, type)) or cls.__module__ == "builtins" or hasattr(cls, "state_dict")
+    return not (is_open or _is_tensor(value) or users_classes(cls))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -50,6 +88,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, types.ModuleType):
         return [value.__name__]
+    if isinstance(value, logging.Logger):  # Its content changes whenever anything logs.
+        return [value.name]
     if isinstance(value, types.FunctionType):
         if is_library_file(value.__code__.co_filename) and not value.__closure__:
             return [value.__module__, value.__qualname__]
@@ -62,8 +102,12 @@ def _parts(value: Any) -> list[Any]:
         return [getattr(value, "__func__", None) or getattr(value, "fget", None)]
     if isinstance(value, types.MethodType | types.BuiltinMethodType) or type(value).__name__ == "partial":
         return [getattr(value, "__name__", ""), *reachable_from(value)]
-    if hasattr(value, "detach") and hasattr(value, "numpy"):
-        return [value.detach().cpu().double().numpy()]
+    if _is_tensor(value):
+        tensor = value.detach().cpu()
+        if "sparse" in str(tensor.layout):
+            entries = tensor.to_sparse().coalesce()
+            return [tuple(entries.shape), entries.indices(), entries.values()]
+        return [tensor.numpy(force=True) if tensor.is_complex() else tensor.double().numpy()]
     if getattr(value, "__dict__", None):
         return [
             type(value),
