@@ -26,7 +26,7 @@ class Estimator:
     Args:
         epochs: how many epochs `fit` runs.
         train_steps_per_epoch: cut each training dataset's epoch short, or go round it again, to this many batches.
-        eval_steps_per_epoch: the same for evaluation.
+        eval_steps_per_epoch: cut each evaluation dataset's pass short to this many batches. It never goes round again.
         traces: Traces and Schedulers of them.
         log_steps: print at the first training step and at each multiple. 0 prints only once an epoch; None never.
         eval_log_steps: the eval steps that print their progress. By default: the first, each third, and the last.

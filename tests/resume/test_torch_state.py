@@ -30,14 +30,14 @@ def dense():
     return nn.Sequential(nn.Linear(4, 5, bias=False), nn.Tanh(), nn.Linear(5, 3, bias=False))
 
 
-def trained(folder, make, optimizer, data=None, traces=lambda model: [], stop=None):
+def trained(folder, make, optimizer, data=None, traces=lambda model: [], stop=None, **update):
     """Three epochs of three steps."""
     fe.enable_deterministic(0)
     model = fe.build(make, optimizer, device="cpu")
     interrupt = At(stop or -1, lambda _: signal.raise_signal(signal.SIGINT))
     pipeline = fe.Pipeline(data or blobs(12), batch_size=4, num_process=0)
     every = [*traces(model), interrupt, RestoreWizard(folder)]
-    fe.Estimator(pipeline, classifier(model), 3, traces=every, log_steps=None).fit()
+    fe.Estimator(pipeline, classifier(model, **update), 3, traces=every, log_steps=None).fit()
     return model
 
 
@@ -176,7 +176,7 @@ def compiled():
 
 @pytest.mark.parametrize(("first", "second"), [(compiled, compiled), (compiled_inside, dense), (dense, compiled)])
 def test_compiling_may_be_turned_on_or_off(tmp_path, first, second):
-    resumed = assert_resumes(tmp_path, first, "adam", make_again=second)
+    resumed = assert_resumes(tmp_path, first, "adam", make_again=second, merge_grad=3)
     other = fe.build(first, None, save_model(resumed, tmp_path), device="cpu")
     torch.testing.assert_close(list(other.parameters()), list(resumed.parameters()))
 

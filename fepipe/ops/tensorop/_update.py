@@ -11,6 +11,7 @@ from fepipe._core.keys import Names
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._shared import LAZY_SEED
+from fepipe.backends._stored import uncompiled
 from fepipe.errors import ConfigError, DisconnectedLossError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import StepState, TensorOp
@@ -262,6 +263,8 @@ class UpdateOp(TensorOp):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         backend = self._built.backend
+        own = {uncompiled(name): name for name in backend.weights(self.model)}
+        state = {own.get(uncompiled(name), name): total for name, total in state.items()}
         for name in state.keys() - self._totals.keys():
             self._add_total(name, state[name])
         for name, total in self._totals.items():
