@@ -16,17 +16,12 @@ from typing import NoReturn
 
 from fepipe._core.cluster import JOB_FOLDER, new_job, this_rank
 from fepipe._core.machine import usable_cores
+from fepipe._core.ring import RING
 from fepipe.errors import ConfigError, RankError
 
 _LIFELINE = "FEPIPE_JOB_LIFELINE"
 # How long the others get to end by themselves, and write what they have, once a rank has failed.
 _GRACE_SECONDS = 8.0
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def loopback() -> str:
@@ -35,15 +30,29 @@ def loopback() -> str:
 
 
 def _environments(count: int, folder: str) -> Iterator[dict[str, str]]:
-    """The framework is not known yet, so each rank is told of both engines."""
     threads = str(max(1, usable_cores() // count))
     defaults = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), threads)
     defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback())
     shared = new_job() | {JOB_FOLDER: folder, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(count)]}
+    inherited = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
     for rank in range(count):
-        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
-        yield defaults | dict(os.environ) | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "TF_CONFIG": config}
+        yield defaults | inherited | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+
+
+@contextmanager
+def _ring(count: int) -> Iterator[list[tuple[int, int]]]:
+    """Yield each rank's two descriptors. Once only the ranks hold them, a rank's neighbours see it end."""
+    with ExitStack() as stack:
+        pairs = [[stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(count)]
+        yield [(pairs[rank][0], pairs[rank - 1][1]) for rank in range(count)]
+
+
+def _start(words: Sequence[str], environment: dict[str, str], descriptors: list[int]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "fepipe", *words]
+    # In a session of its own, a rank gets each signal once, and can be ended with all that it has started.
+    return subprocess.Popen(
+        command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
+    )
 
 
 def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
@@ -110,11 +119,10 @@ def launch(words: Sequence[str], count: int) -> int:
     with tempfile.TemporaryDirectory(prefix="fepipe-job-") as folder, _forwarding_signals(ranks, received):
         watched, held = os.pipe()
         try:
-            for environment in _environments(count, folder):
-                command = [sys.executable, "-P", "-m", "fepipe", *words]
-                settings = {"env": environment | {_LIFELINE: str(watched)}, "pass_fds": [watched]}
-                # In a session of its own, a rank gets each signal once, and can be ended with all that it has started.
-                ranks.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **settings))  # type: ignore[call-overload]
+            with _ring(count) as ring:
+                for environment, ends in zip(_environments(count, folder), ring, strict=True):
+                    handed = {_LIFELINE: str(watched), RING: ",".join(map(str, ends))}
+                    ranks.append(_start(words, environment | handed, [watched, *ends]))
             failed = _wait(ranks)
         finally:
             for process in ranks:

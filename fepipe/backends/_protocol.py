@@ -115,8 +115,10 @@ class Backend(Protocol):
         """Make a variable that the step branches on. Where Python branches, it stays on the host."""
 
     def assign(self, variable: Any, value: Any) -> None: ...
-    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
-        """Return `step(inputs, counters)` as a graph, or None where steps run as they are."""
+    def compile(
+        self, step: Callable[..., Any], models: Sequence[Model], optimise: bool, state: Any
+    ) -> Callable[..., Any] | None:
+        """Return `step(inputs, counters)` as a graph, or None where steps run as they are. `state` is a PythonState."""
 
     def counters(self, *numbers: int) -> Any:
         """Pack numbers that change from step to step, so that they unpack as ops should see them."""

@@ -64,9 +64,10 @@ def test_a_rank_that_exits_early_is_named_though_its_status_is_0(host):
     assert errors == "fepipe: rank 1 of 2 exited while the others still needed it, so the job has ended.\n"
 
 
-def test_sigterm_to_the_launcher_ends_a_tensorflow_job(host):
+def test_a_tensorflow_job_opens_no_port_and_ends_on_sigterm_to_the_launcher(host):
     launcher = host.start(*job("tensorflow", "waiting"))
     wait_until((host.folder / "waiting").exists)
+    assert host.run("ss", "--no-header", "--listening", "--all", "--tcp", "--udp")[0] == ""
     launcher.terminate()
     finish(launcher, 143)
     assert host.processes() == []

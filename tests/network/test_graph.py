@@ -16,11 +16,15 @@ class Counted(TensorOp):
 
     def __init__(self, function, inputs="s"):
         super().__init__(inputs, "out")
-        self.function, self.traces = function, 0
+        self.function, self._runs_eagerly = function, []
+
+    @property
+    def traces(self):
+        return self._runs_eagerly.count(False)
 
     def forward(self, data, state):
         result = self.function(data, state)
-        self.traces += not framework("tensorflow").executing_eagerly()
+        self._runs_eagerly.append(framework("tensorflow").executing_eagerly())
         return result
 
 

@@ -1,7 +1,8 @@
-"""Keras models where `keras.Model.fit` is no oracle: the other losses' padding, devices, and names of optimizers."""
+"""Keras models where `keras.Model.fit` is no oracle: other losses, devices, files and names of optimizers."""
 
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,8 +12,8 @@ from kit import classifier, mlp
 from network_kit import assert_close, batches, fit, values_of
 
 import fepipe as fe
-from fepipe.backends import sparse_categorical_crossentropy, to_number, update_model
-from fepipe.errors import LabelError
+from fepipe.backends import load_model, save_model, sparse_categorical_crossentropy, to_number, update_model
+from fepipe.errors import CheckpointError, LabelError
 from fepipe.ops.tensorop import (
     CrossEntropy,
     DiceLoss,
@@ -114,3 +115,17 @@ print(int(model.optimizer.iterations) > 0)
 def test_every_variable_is_on_the_device_that_was_asked_for():
     done = subprocess.run([sys.executable, "-c", ON_ANOTHER_DEVICE], capture_output=True, text=True, check=False)
     assert done.stdout.split() == ["{'CPU:0'}", "True"], done.stderr
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_changed_byte_in_a_file_of_weights_is_refused(tmp_path, whole):
+    saved, other = (fe.build(lambda seed=seed: mlp("tensorflow", seed=seed), None) for seed in (0, 1))
+    path, before = Path(save_model(saved, tmp_path, save_architecture=whole)), other.get_weights()
+    (by_keras := mlp("tensorflow", seed=2)).load_weights(path)
+    np.testing.assert_equal(by_keras.get_weights(), saved.get_weights())
+    content = bytearray(path.read_bytes())
+    content[content.index(saved.get_weights()[0].tobytes()) + 9] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(CheckpointError, match="is damaged"):
+        load_model(other, path)
+    np.testing.assert_equal(other.get_weights(), before)

@@ -31,8 +31,8 @@ if keras.backend.backend() != "tensorflow":
 for _gpu in tf.config.list_physical_devices("GPU"):
     with suppress(RuntimeError, ValueError):  # Too late, or the user has set a limit.
         tf.config.experimental.set_memory_growth(_gpu, True)
-if "TF_CONFIG" in os.environ and this_rank().count > 1 and not is_torch_job():
-    _cluster.join(this_rank())
+if this_rank().count > 1 and not is_torch_job():
+    _cluster.prepare(this_rank())
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -114,6 +114,8 @@ class TensorflowBackend:
             yield
 
     def place(self, model: Model, device: Any) -> None:
+        if self.is_gpu(device):
+            _cluster.note_gpu(device)
         # Its variables were made on the device, within `building`, or will be on its first call.
         if not all(layer.built for layer in self.layers(model).values()):
             object.__setattr__(model, LAZY_SEED, random.getrandbits(32))
@@ -255,10 +257,12 @@ class TensorflowBackend:
     def assign(self, variable: Any, value: Any) -> None:
         variable.assign(tf.cast(value, variable.dtype))
 
-    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+    def compile(
+        self, step: Callable[..., Any], models: Sequence[Model], optimise: bool, state: Any
+    ) -> Callable[..., Any] | None:
         if optimise and models:
             internals.move_global_seed_state(built(models[0]).device)
-        return Graph(step, optimise)
+        return Graph(step, optimise, state)
 
     def counters(self, *numbers: int) -> Any:
         return tf.constant(np.array(numbers, np.int32))

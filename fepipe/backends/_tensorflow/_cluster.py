@@ -1,52 +1,76 @@
-"""Sums over the ranks of a job, on MultiWorkerMirroredStrategy: a ring on the CPU, and NCCL on GPUs.
+"""Sums over the ranks of a job: with TF_CONFIG, TensorFlow's collectives, which are NCCL's on GPUs.
 
-Models are not built in the strategy's scope. Plain variables can be saved, put back and updated inside a branch, as
-on one process, and the strategy only carries the sums.
+TensorFlow's server listens on every interface, whatever address it is given, so the ranks of `--nproc` use a `Ring`.
+
+Models are not built in a strategy's scope. Plain variables can be saved, put back and updated inside a branch, as on
+one process, and MultiWorkerMirroredStrategy only connects the ranks.
 """
 
 import functools
+import itertools
 import math
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from fepipe._core.cluster import Rank
+from fepipe._core.cluster import JOB_FOLDER, Rank, this_rank
 from fepipe._core.draws import stream_of
+from fepipe._core.ring import Ring
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.errors import ConfigError
 
-FAILURES = tf.errors.OpError
+FAILURES = (tf.errors.OpError, ConnectionError)
+# Clear of the keys that the strategy counts up for its own collectives.
+_FIRST_KEY = 2**30
+_keys = itertools.count(_FIRST_KEY)
 _strategies: list[Any] = []
+_rings: list[Ring] = []
+_gpus: list[str] = []
+
+
+def prepare(rank: Rank) -> None:
+    """Do what must come before TensorFlow's first op. Whether the models will be on a GPU is not known yet."""
+    gpus = [] if os.environ.get("FEPIPE_DEVICE") == "cpu" else tf.config.list_physical_devices("GPU")
+    own = [gpus[rank.local % len(gpus)]] if gpus else []
+    if JOB_FOLDER in os.environ:
+        with suppress(RuntimeError):  # Too late. The rank then sees every GPU, and its models still go on its own.
+            tf.config.set_visible_devices(own, "GPU")
+    elif "TF_CONFIG" in os.environ and not _strategies:
+        try:
+            tf.config.set_visible_devices(own, "GPU")
+            _strategies.append(tf.distribute.MultiWorkerMirroredStrategy())
+        except RuntimeError as error:
+            raise ConfigError(
+                f"TensorFlow can join a cluster only before its first op. Import fepipe before running any. ({error})"
+            ) from None
+        # The cluster takes SIGTERM for a notice of preemption, and would run on.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def note_gpu(device: str) -> None:
+    _gpus[:] = [device]
 
 
 def join(rank: Rank) -> None:
-    if _strategies:
-        return
-    if "TF_CONFIG" not in os.environ:
+    if _gpus:
+        rank.own_gpu(len(tf.config.list_physical_devices("GPU")))  # It refuses ranks that would share one.
+    if JOB_FOLDER in os.environ:
+        _rings[:] = _rings or [Ring(rank)]
+    elif "TF_CONFIG" in os.environ:
+        prepare(rank)
+    else:
         raise ConfigError(
             "This process is a rank of a torch job, but the model is a Keras one. Use `fepipe train FILE --nproc N`, "
             "or set TF_CONFIG on each machine."
         )
-    gpus = [] if os.environ.get("FEPIPE_DEVICE") == "cpu" else tf.config.list_physical_devices("GPU")
-    kinds = tf.distribute.experimental.CommunicationImplementation
-    options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if gpus else kinds.RING)
-    try:
-        tf.config.set_visible_devices([gpus[rank.own_gpu(len(gpus))]] if gpus else [], "GPU")
-        _strategies.append(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options))
-    except RuntimeError as error:
-        raise ConfigError(
-            f"TensorFlow can join a cluster only before its first op. Import fepipe before running any. ({error})"
-        ) from None
-    # The cluster takes SIGTERM for a notice of preemption, and would run on.
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 def abandon() -> None:
@@ -60,19 +84,31 @@ def reason_for(error: Exception) -> str:
 
 
 @functools.cache
-def _adder(dtype: Any) -> Callable[[Tensor], Tensor]:
-    def add_up(flat: Tensor) -> Tensor:
-        return _strategies[0].reduce("SUM", flat, axis=None)
+def _adder(dtype: Any, size: int, device: str) -> Callable[[Tensor], Tensor]:
+    """TensorFlow keeps a record for each instance key, and the strategy's own `reduce` takes a new one every time."""
+    on_gpus = "GPU" in device
+    settings = {"group_size": this_rank().count, "group_key": _FIRST_KEY + on_gpus, "instance_key": next(_keys)}
+    how = {"merge_op": "Add", "final_op": "Id", "communication_hint": "nccl" if on_gpus else "ring"}
 
-    return tf.function(add_up, autograph=False).get_concrete_function(tf.TensorSpec([None], dtype))
+    def add_up(flat: Tensor) -> Tensor:
+        with tf.device(device):
+            return tf.raw_ops.CollectiveReduceV2(input=flat, ordering_token=[], **settings, **how)
+
+    return tf.function(add_up, autograph=False).get_concrete_function(tf.TensorSpec([size], dtype))
 
 
 def sum_on_device(flat: Tensor) -> Tensor:
-    return _adder(flat.dtype)(flat)
+    if _rings:
+        return tf.constant(_rings[0].sum(flat.numpy()))
+    return _adder(flat.dtype, len(flat), _gpus[0] if _gpus else "/CPU:0")(flat)
 
 
 def sum_on_host(array: np.ndarray) -> np.ndarray:
-    return sum_on_device(tf.constant(array)).numpy()
+    if _rings:
+        return _rings[0].sum(array)
+    # Messages come in many lengths, and each length needs an adder of its own.
+    padded = tf.constant(np.pad(array, (0, 2 ** len(array).bit_length() - len(array))))
+    return _adder(padded.dtype, len(padded), "/CPU:0")(padded).numpy()[: len(array)]
 
 
 def outside_graph(function: Callable[[Any], Any], value: Any, like: Any) -> Any:

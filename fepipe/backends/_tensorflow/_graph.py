@@ -10,12 +10,15 @@ import tensorflow as tf
 
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
+from fepipe.backends._python_state import PythonState
 from fepipe.backends._tensorflow._internals import flat_caller, mask_of, with_mask
+from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
 
 _TRACES_BEFORE_WARNING = 5
 _MOST_TRACES = 24
 _MOST_KNOWN_FORMS = 4096
+_STEPS_WORTH_A_TRACE = 10
 # How many sizes a trace leaves open.
 _ALL_FIXED, _BATCH_FIXED, _OPEN = range(3)
 
@@ -38,21 +41,34 @@ def _not_about_own_code(record: logging.LogRecord) -> bool:
 tf.get_logger().addFilter(_not_about_own_code)
 
 
+class NeedsEagerError(ConfigError):
+    """A graph would give another result than an eager step. The text says why."""
+
+
 class Graph:
     """The batch axis is left open from the start, and any other axis from when its length first changes.
 
     Code that needs fixed sizes, or that branches in Python on a tensor, is noticed by its failure to trace, and then
     gets fixed sizes or AutoGraph. AutoGraph is not the default because it makes tracing slow and rewrites errors.
+    A step that no graph gets right runs eagerly.
     """
 
-    def __init__(self, step: Callable[..., Any], xla: bool) -> None:
-        self._step, self._xla = step, xla
+    def __init__(self, step: Callable[..., Any], xla: bool, state: PythonState) -> None:
+        self._step, self._xla, self._state = step, xla, state
+        self._is_eager = False
+        # The steps since an op's setting last changed, and how often in a row those have been too few.
+        self._steps = self._wasted_traces = 0
         self._by_form: dict[Any, Any] = {}
         self._by_specs: list[tuple[Any, Any]] = []
         self._openness, self._autograph = _OPEN, False
         self._changes: Counter[str] = Counter()
 
     def __call__(self, inputs: dict[str, Any], counters: Any) -> Any:
+        if not self._is_eager and (setting := self._state.changed_setting()):
+            self._start_again(setting)
+        if self._is_eager:
+            return self._step(inputs, counters)
+        self._steps += 1
         try:
             function = self._by_form[_form(inputs)]
         except (KeyError, AttributeError):
@@ -60,6 +76,16 @@ class Graph:
         if function is None:
             function = self._find(inputs, counters)
         return function(*leaves(inputs), counters)
+
+    def _start_again(self, setting: str) -> None:
+        self._wasted_traces = self._wasted_traces + 1 if self._steps < _STEPS_WORTH_A_TRACE else 0
+        self._by_form, self._by_specs, self._steps = {}, [], 0
+        if self._wasted_traces == _TRACES_BEFORE_WARNING:
+            self._give_up(f"{setting} keeps changing. A keras.Variable works in a graph")
+
+    def _give_up(self, reason: str) -> None:
+        self._is_eager = True
+        warn(f"This step runs eagerly, which is slower than a TensorFlow graph, because {reason}.")
 
     def _find(self, inputs: dict[str, Any], counters: Any) -> Any:
         for key, value in inputs.items():
@@ -74,20 +100,28 @@ class Graph:
         if function is None and len(self._by_specs) >= _MOST_TRACES:
             function = self._flat_step(exact)
         elif function is None:
-            function = self._trace(inputs, exact, counters)
+            restore = self._state.saved()
+            try:
+                function = self._trace(exact, counters)
+            except NeedsEagerError as reason:
+                function = self._flat_step(exact)
+                restore()
+                self._give_up(reason.args[0])
         if len(self._by_form) < _MOST_KNOWN_FORMS:
             self._by_form[_form(inputs)] = function
         return function
 
-    def _trace(self, inputs: dict[str, Any], exact: dict[str, Any], counters: Any) -> Any:
+    def _trace(self, exact: dict[str, Any], counters: Any) -> Any:
         earlier = self._by_specs[-1][0] if self._by_specs else {}
         changed = [key for key in earlier if key in exact and not _fits(exact[key], earlier[key])]
         self._changes.update(changed)
         while True:
             specs = {key: _opened(spec, earlier.get(key), self._openness) for key, spec in exact.items()}
             try:
-                function = self._concrete(specs, counters)
-                break
+                with reads_of_unknown_sizes() as readers:
+                    function = self._faithful(specs, counters)
+            except NeedsEagerError:
+                raise
             except Exception as error:
                 if isinstance(error, tf.errors.OperatorNotAllowedInGraphError) and not self._autograph:
                     self._autograph = True
@@ -95,6 +129,14 @@ class Graph:
                     self._openness -= 1
                 else:
                     raise
+            else:
+                if not readers:
+                    break
+                if self._openness == _ALL_FIXED:
+                    raise NeedsEagerError(
+                        f"{readers[0]} reads a size that depends on values. tf.shape works in a graph"
+                    )
+                self._openness -= 1
         self._by_specs.append((specs, function))
         if len(self._by_specs) == _TRACES_BEFORE_WARNING:
             cause = "" if self._openness == _OPEN else " An op needs fixed sizes: use tf.shape(x) rather than x.shape."
@@ -111,6 +153,15 @@ class Graph:
             return self._step(map_leaves(lambda _: next(given), specs), tensors[-1])
 
         return flat_step
+
+    def _faithful(self, specs: dict[str, Any], counters: Any) -> Any:
+        """What only the first trace does to Python's state, such as seeding a new layer, does no harm."""
+        for _ in range(2):
+            with self._state.changes() as changes:
+                function = self._concrete(specs, counters)
+            if not changes:
+                return function
+        raise NeedsEagerError(changes[0])
 
     def _concrete(self, specs: dict[str, Any], counters: Any) -> Any:
         step = self._flat_step(specs)

@@ -4,6 +4,7 @@ import inspect
 import re
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -28,6 +29,8 @@ ENDING = ".weights.h5"
 ARCHITECTURE_ENDING = ".keras"
 OPTIMIZER_ENDING = ".safetensors"
 FOREIGN_ENDINGS = (".pt", ".pth", ".safetensors")
+# An attribute of the file, which Keras passes over.
+_CHECKSUM = "fepipe_crc32"
 # What `compile` adds to a file.
 _NOT_WEIGHTS = re.compile(r"(^|/)(optimizer|_?metrics|_compile_metrics|_compile_loss|_loss_tracker)/")
 
@@ -70,18 +73,41 @@ def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return read_entries(path, lambda entry: entry.shape)
 
 
+def _checksum(path: Path) -> int:
+    of_each = read_entries(path, lambda entry: zlib.crc32(np.asarray(entry).tobytes()) if entry.dtype != object else 0)
+    return zlib.crc32(repr(sorted(of_each.items())).encode())
+
+
+def require_intact(path: Path) -> None:
+    """An archive has checksums of its own. A file of weights that fepipe did not write has none."""
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            stored = file.attrs.get(_CHECKSUM)
+        is_intact = stored is None or stored == _checksum(path)
+    else:
+        with zipfile.ZipFile(path) as archive:
+            is_intact = archive.testzip() is None
+    if not is_intact:
+        raise CheckpointError(f"{path.name} is damaged: its weights are not those that were saved.")
+
+
 def write_weights(model: Model, path: Path) -> None:
     with _bare(model):
         (model.save if path.suffix == ARCHITECTURE_ENDING else model.save_weights)(str(path))
+    if path.suffix != ARCHITECTURE_ENDING:
+        checksum = _checksum(path)
+        with h5py.File(path, "r+") as file:
+            file.attrs[_CHECKSUM] = checksum
 
 
 def read_weights(model: Model, path: Path) -> bool:
     if path.name.endswith((ENDING, ARCHITECTURE_ENDING)):
         # Keras passes in silence over layers that only the file has.
         stored = {name: np.broadcast_to(0, shape) for name, shape in _shapes(path).items()}
-        with tempfile.TemporaryDirectory() as folder:
-            write_weights(model, own := Path(folder, f"own{ENDING}"))
+        with tempfile.TemporaryDirectory() as folder, _bare(model):
+            model.save_weights(str(own := Path(folder, f"own{ENDING}")))
             require_same_entries(_shapes(own), stored)
+        require_intact(path)
     with _bare(model):
         model.load_weights(str(path))
     return False

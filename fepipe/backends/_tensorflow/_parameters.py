@@ -19,7 +19,7 @@ from fepipe.backends._parameters import Listener
 from fepipe.backends._protocol import Model
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._backend import BACKEND
-from fepipe.backends._tensorflow._models import read_entries
+from fepipe.backends._tensorflow._models import read_entries, require_intact
 
 _listeners: dict[object, tuple[Model, Listener]] = {}
 _plain_gradient = tf.GradientTape.gradient
@@ -73,7 +73,9 @@ def _array(entry: h5py.Dataset) -> np.ndarray:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    arrays = read_entries(path, _array)
+    require_intact(path)
     return {
         ".".join(word for word in name.split("/") if word not in ("layers", "vars")): array
-        for name, array in read_entries(path, _array).items()
+        for name, array in arrays.items()
     }

@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fepipe._core.values import leaves
+from fepipe.backends._tensorflow._graph import NeedsEagerError
 from fepipe.backends._tensorflow._internals import global_seed_state, is_recording, mask_of, with_mask_of
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.errors import ConfigError
@@ -33,6 +35,12 @@ def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
 def _spoiled(tensor: Tensor, wrong: Tensor) -> Tensor:
     """XLA drops every check, so there NaN has to stand in for the error."""
     return tensor * tf.cast(tf.where(wrong, math.nan, 1.0), tensor.dtype) if tensor.dtype.is_floating else tensor
+
+
+def _without_masks(values: list[Any]) -> list[Any]:
+    if any(mask_of(leaf) is not None for leaf in leaves(values)):
+        raise NeedsEagerError("a graph would lose the Keras mask of a value that leaves Sometimes, OneOf or Repeat")
+    return values
 
 
 def _required(tape: Any) -> Any:
@@ -146,7 +154,7 @@ class TensorflowTensors(Eager):
         if tf.executing_eagerly():
             return super().choose(number, branches)
         # Wrapped in a dict, since TensorFlow would unpack a list of one.
-        wrapped = [lambda branch=branch: dict(enumerate(branch())) for branch in branches]
+        wrapped = [lambda branch=branch: dict(enumerate(_without_masks(branch()))) for branch in branches]
         return list(tf.switch_case(tf.cast(number, tf.int32), wrapped).values())
 
     def loop(
@@ -160,13 +168,13 @@ class TensorflowTensors(Eager):
             return super().loop(goes_on, turn, values, most)
 
         def body(answer: Tensor, values: list[Any]) -> Any:
-            values = turn(values)
+            values = _without_masks(turn(values))
             return asked(values), values
 
         def asked(values: list[Any]) -> Tensor:
             return tf.reshape(tf.cast(goes_on(values), tf.bool), [])
 
-        start = (asked(values), values)
+        start = (asked(values), _without_masks(values))
         limit = None if most == math.inf else int(most)
         return list(tf.while_loop(lambda answer, _: answer, body, start, maximum_iterations=limit)[1])
 

@@ -301,7 +301,9 @@ class TorchBackend:
     def assign(self, variable: Any, value: Any) -> None:
         variable.data.copy_(value.detach() if torch.is_tensor(value) else self.tensors.constant(value, variable))
 
-    def compile(self, step: Callable[..., Any], models: Sequence[Model], optimise: bool) -> Callable[..., Any] | None:
+    def compile(
+        self, step: Callable[..., Any], models: Sequence[Model], optimise: bool, state: Any
+    ) -> Callable[..., Any] | None:
         if not optimise:
             return None
         callers = {model: torch.compile(model) for model in models}

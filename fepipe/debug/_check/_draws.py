@@ -1,6 +1,5 @@
 """The check for random numbers that repeat."""
 
-import random
 import re
 import types
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ import numpy as np
 
 from fepipe._core.digest import digest
 from fepipe._core.files import is_library_file
-from fepipe._core.generators import generators_kept, private_generators
+from fepipe._core.generators import private_generators
 from fepipe._core.users_code import reachable_from, users_classes
 from fepipe._pipeline._sources import is_loader
 from fepipe.debug._check._findings import Finding, found
@@ -61,14 +60,3 @@ def _frozen_tensor_draws(probe: Probe, visit: Any, output: np.ndarray) -> Iterat
         again = probe._run(again=True).visit_of(visit.node)
         if again and digest(again.inputs) == digest(visit.inputs) and same(next(iter(again.outputs.values())), output):
             yield found("repeated-randomness", "It sets a seed, and so draws the same numbers in every step.", **place)
-    elif probe._backend.name == "tf":
-        results = []
-        for seed in range(4):
-            with generators_kept():
-                np.random.seed(seed)
-                random.seed(seed)
-                results.append(probe._call(visit, {}))
-        follows_the_seed = not all(same(results[0], other) for other in results)
-        if follows_the_seed and same(probe._call(visit, {}), probe._call(visit, {})):
-            evidence = "It draws from NumPy or random. TensorFlow's graph keeps the numbers that it was traced with."
-            yield found("repeated-randomness", evidence, **place)

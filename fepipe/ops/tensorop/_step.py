@@ -14,6 +14,7 @@ from fepipe._core.users_code import users_classes
 from fepipe._core.values import batch_length, leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
+from fepipe.backends._python_state import PythonState
 from fepipe.backends._registry import framework_tensors, get_backend, title_of
 from fepipe.backends._shared import LAZY_SEED
 from fepipe.errors import ConfigError, DataError, FepipeError
@@ -141,7 +142,8 @@ class Step:
         self.make_updates: Callable[[Backend], Updates] = HeldUpdates if options.trial else Updates
         self._graph = None
         if backend is not None and nodes and not (options.eager or options.trial):
-            self._graph = backend.compile(self._run, self.models, options.optimise)
+            state = PythonState(self.every_op, lambda: own_generators(self.every_op))
+            self._graph = backend.compile(self._run, self.models, options.optimise, state)
 
     @staticmethod
     def _split_after_updates(nodes: Sequence[Node]) -> list[list[Node]]:
