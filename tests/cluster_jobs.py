@@ -13,6 +13,7 @@ from kit import mlp
 
 import fepipe as fe
 from fepipe import backends
+from fepipe._core.cluster import this_rank
 from fepipe.datasets import BatchDataset, InterleaveDataset, NumpyDataset
 from fepipe.errors import FepipeError
 from fepipe.ops import numpyop
@@ -207,6 +208,19 @@ def shuffling_loader_of_the_framework(backend):
     return define(backend, train, Loader(columns(9, 1)), batch_size=None)
 
 
+def evaluation_with_a_distributed_sampler(backend):
+    """The sampler pads 7 samples to 8 or 9, and one sample to one for each rank."""
+    if backend != "torch":
+        return define(backend)
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    def shared_out(data):
+        rank = this_rank()
+        return DataLoader(data, 3, sampler=DistributedSampler(data, rank.count, rank.number))
+
+    return define(backend, None, shared_out(Loads(columns(7, 1))), test=shared_out(Loads(columns(1, 2))))
+
+
 def mixed_datasets(backend):
     parts = [NumpyDataset(columns(17, seed)) for seed in (0, 2)]
     train = {"turns": InterleaveDataset(parts), "balanced": BatchDataset(parts, [2, 3])}
@@ -304,6 +318,7 @@ SAME_AS_ONE_PROCESS = [
     own_update,
     loaders,
     shuffling_loader_of_the_framework,
+    evaluation_with_a_distributed_sampler,
     mixed_datasets,
     dropped_last_and_lengthened,
     stopped_by_one_rank,

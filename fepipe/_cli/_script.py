@@ -5,8 +5,9 @@ import ast
 import importlib.machinery
 import inspect
 import json
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -29,22 +30,23 @@ def add_script(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     parser.set_defaults(script_options=[])
     parser.epilog = (
-        "Any other --name value is passed to the script's function, as a Python literal if it is one, and overrides "
-        "the JSON file. Set FEPIPE_TRACEBACK=1 to see fepipe's own frames in its errors."
+        "Any other --name value is passed to the script's function, as a Python literal if it is one and the "
+        "parameter is not annotated as str or Path. It overrides the JSON file. Set FEPIPE_TRACEBACK=1 to see "
+        "fepipe's own frames in its errors."
     )
 
 
 class Script:
     """A Python file, imported with its folder on the import path, and the keyword arguments for its functions."""
 
-    def __init__(self, path: str, arguments: dict[str, Any]) -> None:
-        self.path, self.arguments = path, arguments
+    def __init__(self, path: str, arguments: dict[str, Any], options: Sequence[str] = ()) -> None:
+        self.path, self.arguments, self._options = path, arguments, options
         self._module = _load(Path(path).expanduser().absolute())
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
         stored = _read_hyperparameters(args.hyperparameters) if args.hyperparameters else {}
-        return cls(args.file, stored | dict(map(_read_option, args.script_options)))
+        return cls(args.file, stored, args.script_options)
 
     def defines(self, name: str) -> bool:
         return callable(getattr(self._module, name, None))
@@ -66,7 +68,9 @@ class Script:
                 if inspect.isfunction(value) and value.__module__ == self._module.__name__
             ]
             raise ConfigError(f"{self.path} must define a function {name}. Its functions: {quoted(own)}.")
-        function, arguments = getattr(self._module, name), self.arguments | more
+        function = getattr(self._module, name)
+        parameters = inspect.signature(function).parameters
+        arguments = self.arguments | dict(_read_option(option, parameters) for option in self._options) | more
         _check_arguments(f"{name} in {self.path}", function, arguments)
         with _naming_a_missing_framework():
             return function(**arguments)
@@ -114,8 +118,20 @@ def _check_arguments(title: str, function: Any, arguments: dict[str, Any]) -> No
         raise ConfigError(f"{title} needs {' '.join(f'--{name} VALUE' for name in missing)}.")
 
 
-def _read_option(option: str) -> tuple[str, Any]:
-    name, has_value, text = option.removeprefix("--").partition("=")
+def _annotated(parameter: inspect.Parameter | None) -> set[str]:
+    """Name the types that an annotation allows, but for None. It may be text, so it is read as text."""
+    if parameter is None or parameter.annotation is parameter.empty:
+        return set()
+    annotation = parameter.annotation
+    written = annotation.__name__ if type(annotation) is type else str(annotation)
+    return {word.rpartition(".")[2] for word in re.findall(r"[\w.]+", written)} - {"None", "Optional", "Union"}
+
+
+def _read_option(option: str, parameters: Mapping[str, inspect.Parameter]) -> tuple[str, Any]:
+    flag, has_value, text = option.partition("=")
+    name = flag.removeprefix("--").replace("-", "_")
+    parameter = parameters.get(name)
+    kinds = _annotated(parameter) or ({"bool"} if parameter and type(parameter.default) is bool else set())
     # As text, "false" would count as true.
     literal = text.capitalize() if text.lower() in ("true", "false") else text
     try:
@@ -124,7 +140,10 @@ def _read_option(option: str) -> tuple[str, Any]:
         value = text
     # Python reads the folder 2024_01 as the number 202401.
     is_name = type(value) is int and "_" in text and text != f"{value:_}"
-    return name.replace("-", "_"), text if is_name else value
+    is_text = bool(has_value and kinds and kinds <= {"str", "Path"}) and not isinstance(value, str | None)
+    if kinds == {"bool"} and text.lower() in ("no", "n", "off"):
+        raise ConfigError(f"{flag} is True or False, and the text {text!r} would count as True. Write {flag} False.")
+    return name, text if is_name or is_text else value
 
 
 def _read_hyperparameters(path: str) -> dict[str, Any]:

@@ -47,13 +47,31 @@ def is_a(value: Any, package: str, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
 
 
+def _shapes(batch: Mapping[str, Any]) -> list[Any]:
+    """List the shapes of the arrays and lists in a batch, also inside its dicts."""
+    shapes = []
+    for value in batch.values():
+        if isinstance(value, Mapping):
+            shapes += _shapes(value)
+        elif len(shape := (len(value),) if isinstance(value, list) else getattr(value, "shape", ())):
+            shapes.append(shape)
+    return shapes
+
+
 def batch_length(batch: Mapping[str, Any]) -> int:
     """Return the number of samples in a batch: the leading size that most of its values have."""
-    shapes: list[Any] = [
-        (len(value),) if isinstance(value, list) else getattr(value, "shape", ()) for value in batch.values()
-    ]
-    lengths = [shape[0] for shape in shapes if len(shape)]
-    return max(lengths, key=lengths.count, default=1)
+    lengths = [shape[0] for shape in _shapes(batch)]
+    return max(dict.fromkeys(lengths), key=lengths.count, default=1)
+
+
+def collated_length(batch: Mapping[str, Any], samples: int | None) -> int:
+    """Return the length of a batch that was made from so many samples, unless its rows show that some came or went."""
+    shapes = _shapes(batch)
+    tuples = [(len(value),) for value in batch.values() if isinstance(value, tuple)]
+    is_time_first = all(tuple(shape[1:2]) == (samples,) for shape in shapes)
+    if samples is not None and (is_time_first or any(shape[0] == samples for shape in (*shapes, *tuples))):
+        return samples
+    return batch_length(batch)
 
 
 def take_rows(batch: Mapping[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Tell a user's samplers and datasets which epoch begins, and undo what a look does to them."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from fepipe._core.blame import add_context
 from fepipe._core.generators import generators_kept, private_generators, seed_generators
-from fepipe._core.values import is_from
+from fepipe._core.values import is_a, is_from
 from fepipe._pipeline._sources import is_loader
 
 SAMPLERS = ("sampler", "batch_sampler")
@@ -44,13 +44,37 @@ def set_epoch(source: Any, number: int) -> None:
             raise
 
 
+@contextmanager
+def _replayable(dataset: Any, stream: int) -> Iterator[None]:
+    private = private_generators(dataset)
+    with generators_kept(private):
+        seed_generators(stream, private)
+        yield
+
+
 def tell_dataset(dataset: Any, epoch: int, stream: int) -> None:
     """Give a dataset of samples its epoch, counted from 0, with draws that can be replayed."""
     if any(map(takes_epochs, parts(dataset))):
-        private = private_generators(dataset)
-        with generators_kept(private):
-            seed_generators(stream, private)
+        with _replayable(dataset, stream):
             set_epoch(dataset, epoch - 1)
+
+
+class KerasEpochs:
+    """Calls the hooks in which a Keras PyDataset shuffles. A resumed run makes up for those of earlier epochs."""
+
+    def __init__(self) -> None:
+        self._fit: int | None = None
+        self._epoch = 0
+
+    def reach(self, dataset: Any, fit: int, epoch: int, streams: Callable[[int], int]) -> None:
+        if not is_a(dataset, "keras", "PyDataset"):
+            return
+        for number in range(self._epoch + 1 if fit == self._fit else 1, epoch + 1):
+            with _replayable(dataset, streams(number)):
+                if self._epoch:
+                    dataset.on_epoch_end()
+                dataset.on_epoch_begin()
+            self._fit, self._epoch = fit, number
 
 
 @contextmanager

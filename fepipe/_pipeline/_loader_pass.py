@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from fepipe._core.blame import counted, warn
 from fepipe._core.generators import DrawsApart, Generators, generators_kept, private_generators
-from fepipe._core.values import batch_length, is_a, map_leaves
+from fepipe._core.values import collated_length, is_a, map_leaves
 from fepipe._pipeline._epochs import DATASETS, SAMPLERS, parts, set_epoch, takes_epochs
 from fepipe._pipeline._passes import Deliveries
 from fepipe._pipeline._request import Request
@@ -37,7 +37,7 @@ def _to_numpy(value: Any) -> Any:
     return array if array.flags.writeable else array.copy()
 
 
-def generators_of(loader: Any) -> Generators:
+def _generators_of(loader: Any) -> Generators:
     """Find the generators of a loader, its samplers and its datasets. An iterator cannot go back, so it has none."""
     if isinstance(loader, Iterator):
         return []
@@ -70,16 +70,29 @@ class _Unpadded:
         return itertools.islice(self._padded, len(self))
 
 
+def _iterates_as(part: Any, name: str) -> bool:
+    """Tell whether something goes round as one of torch's classes does. A subclass may do anything else."""
+    method: Any = getattr(part, "__iter__", None)
+    return getattr(method, "__qualname__", "") == f"{name}.__iter__" and method.__module__.startswith("torch.")
+
+
+def _samples_by_batch(loader: Any) -> Iterator[int]:
+    """Yield how many samples go into each batch of a DataLoader, round after round, as far as that is known."""
+    batches: Any = getattr(loader, "batch_sampler", None)
+    is_plain = _iterates_as(loader, "DataLoader") and _iterates_as(batches, "BatchSampler")
+    while is_plain and isinstance(batches.sampler, Sized) and (length := len(batches.sampler)):
+        whole, left = divmod(length, batches.batch_size)
+        yield from itertools.repeat(batches.batch_size, whole)
+        if left and not (batches.drop_last and whole):
+            yield left
+
+
 def _without_padding(loader: Any) -> Any:
-    """Change only torch's own samplers, since another's repeats may be anywhere, or be meant."""
-
-    def iterates_as(part: Any, name: str) -> bool:
-        return getattr(getattr(part, "__iter__", None), "__qualname__", "") == f"{name}.__iter__"
-
-    batches = getattr(loader, "batch_sampler", None)
-    if batches is None and iterates_as(getattr(loader, "sampler", None), "DistributedSampler"):
+    """Leave the repeats of other samplers than torch's own, since they may be anywhere, or be meant."""
+    batches: Any = getattr(loader, "batch_sampler", None)
+    if batches is None and _iterates_as(getattr(loader, "sampler", None), "DistributedSampler"):
         return _changed(loader, sampler=_Unpadded(loader.sampler))
-    if iterates_as(batches, "BatchSampler") and iterates_as(sampler := batches.sampler, "DistributedSampler"):  # type: ignore[union-attr]
+    if _iterates_as(batches, "BatchSampler") and _iterates_as(sampler := batches.sampler, "DistributedSampler"):
         return _changed(loader, batch_sampler=_changed(batches, sampler=_Unpadded(sampler)))
     return loader
 
@@ -91,12 +104,19 @@ class LoaderMemory:
     Attributes:
         peeked: batches that were taken from a one-shot iterator to be looked at, and are still owed.
         has_workers: its persistent workers have been started.
+        generators: those whose states go into checkpoints.
         unpadded: the loader as one of several ranks evaluates it.
     """
 
     peeked: deque[Any] = field(default_factory=deque)
     has_workers: bool = False
+    generators: Generators | None = None
     unpadded: Any = None
+
+    def generators_of(self, loader: Any) -> Generators:
+        if self.generators is None:
+            self.generators = _generators_of(loader)
+        return self.generators
 
 
 class LoaderPass:
@@ -132,7 +152,7 @@ class LoaderPass:
             return _changed(loader, persistent_workers=False)
         if not memory.has_workers and (request.fit or request.epoch > 1) and request.mode in ("train", "eval"):
             # Starting them takes a draw, which an unbroken run made in its first epoch.
-            with generators_kept(generators_of(loader)):
+            with generators_kept(_generators_of(loader)):
                 iter(loader)
         memory.has_workers = True
         return loader
@@ -162,7 +182,7 @@ class LoaderPass:
         return True
 
     def _begin(self) -> DrawsApart:
-        draws = DrawsApart(self.order.stream("batch", 0), generators_of(self._loader) if self._request.peek else [])
+        draws = DrawsApart(self.order.stream("batch", 0), _generators_of(self._loader) if self._request.peek else [])
         if self._request.mode == "train":
             with draws.drawing():
                 set_epoch(self._loader, self._first_round)
@@ -195,6 +215,7 @@ class LoaderPass:
         cursor = cursor["steps"] if isinstance(cursor, Mapping) else cursor
         draws, self._begun = self._begun or self._begin(), None
         items, position, keep = self._items(), 0, self._request.keep
+        counts = _samples_by_batch(self._loader)
         for number in itertools.islice(itertools.count(), self._most_steps):
             with draws.drawing():
                 item = next(items, _END)
@@ -204,7 +225,7 @@ class LoaderPass:
             self.keys = list(batch)
             self._request.check_keys(batch)
             data = {k: map_leaves(_to_numpy, v) for k, v in batch.items() if keep is None or k in keep}
-            size = batch_length(data)
+            size = collated_length(data, next(counts, None))
             position += size
             if number >= (cursor or 0):
                 yield Delivery(data, size, number + 1, self, number, range(position - size, position))

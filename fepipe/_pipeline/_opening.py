@@ -15,12 +15,12 @@ from fepipe._core.keys import MODES, Names, parse_keys, require_known_ds_ids, ti
 from fepipe._core.seeds import SampleRef
 from fepipe._pipeline import _sources as sources
 from fepipe._pipeline._caching import CacheView, Shelf, new_shelf
-from fepipe._pipeline._epochs import attributes_kept, tell_dataset
+from fepipe._pipeline._epochs import KerasEpochs, attributes_kept, tell_dataset
 from fepipe._pipeline._executors import Dispatcher, Executors
 from fepipe._pipeline._failures import Failure, SkipList
 from fepipe._pipeline._feed import Reader
 from fepipe._pipeline._interleaving import InterleavedPass
-from fepipe._pipeline._loader_pass import LoaderMemory, LoaderPass, generators_of, is_shared_out
+from fepipe._pipeline._loader_pass import LoaderMemory, LoaderPass, is_shared_out
 from fepipe._pipeline._passes import Pass, SamplePass
 from fepipe._pipeline._plan import Plan
 from fepipe._pipeline._request import Request
@@ -81,6 +81,7 @@ class PassOpener:
         self._skipped: dict[tuple[str, str, int], Failure] = {}
         self._shelves: dict[NumpyOp, Shelf] = {}
         self._loaders: defaultdict[int, LoaderMemory] = defaultdict(LoaderMemory)
+        self._keras_epochs: defaultdict[int, KerasEpochs] = defaultdict(KerasEpochs)
         self._for_evaluation: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._validate()
 
@@ -236,7 +237,7 @@ class PassOpener:
 
     def _loader_generators(self) -> dict[str, Generators]:
         return {
-            f"{mode} {name} {number}": generators_of(source)
+            f"{mode} {name} {number}": self._loaders[id(source)].generators_of(source)
             for mode, named in self.data.items()
             for name, scheduled in named.items()
             for number, source in enumerate(_items_ever([scheduled]))
@@ -256,7 +257,10 @@ class PassOpener:
 
     def _open_samples(self, request: Request, dataset: Any, label: str, ds_ids: Sequence[str]) -> SamplePass:
         if request.mode == "train":
-            tell_dataset(dataset, request.epoch, stream_of(self.seed, "epoch", label, request.fit, request.epoch))
+            streams = partial(stream_of, self.seed, "epoch", label, request.fit)
+            tell_dataset(dataset, request.epoch, streams(request.epoch))
+            if not request.peek:
+                self._keras_epochs[id(dataset)].reach(dataset, request.fit, request.epoch, streams)
         visits = dataset.spoof_length if isinstance(dataset, ExtendDataset) else None
         dataset = dataset.dataset if isinstance(dataset, ExtendDataset) else dataset
         if request.once and getattr(dataset, "_gives_batches", False):

@@ -11,7 +11,7 @@ import numpy as np
 
 from fepipe._core.blame import add_context
 from fepipe._core.seeds import SampleRef
-from fepipe._core.values import batch_length
+from fepipe._core.values import batch_length, collated_length
 from fepipe._pipeline._batching import finish_batch, make_batch
 from fepipe._pipeline._executors import Dispatcher
 from fepipe._pipeline._failures import SkipList, blamed, listing
@@ -196,7 +196,7 @@ class SamplePass:
                 self._settle(drops, progress, math.inf)
                 return
             columns = buffer.pop(count)
-            progress.position = int(columns[POSITION][-1]) + 1
+            progress.position = max(progress.position, int(columns[POSITION][-1]) + 1)
             if drops:
                 self._settle(drops, progress, progress.position if count >= self._size else math.inf)
             delivery = self._batch(columns, progress.batches, self.stopwatch)
@@ -213,16 +213,12 @@ class SamplePass:
             yield delivery
 
     def _fill(self, buffer: _Buffer, drops: deque[Drop], feed: Feed, progress: _Progress) -> None:
-        """Take chunks until there is a batch, the data ends, or a sample stops the run."""
+        """Take chunks until there is a batch or the data ends."""
         barren = 0
         while buffer.count < (1 if self._grouped else self._size):
-            if not buffer.count:  # Every drop so far lies before whatever is delivered next.
-                self._settle(drops, progress, math.inf)
-            if any(drop.is_fatal(self.reader.job.skip_errors) for drop in drops):
-                return
-            end = progress.end + (0 if self._grouped else sum(drop.replacement for drop in drops))
+            self._settle(drops, progress, math.inf)  # Every drop so far lies before the end of the next batch.
             wanted = self._size - buffer.count
-            end = int(min(end, feed.received + wanted + (self._most_steps - progress.steps - 1) * self._size))
+            end = int(min(progress.end, feed.received + wanted + (self._most_steps - progress.steps - 1) * self._size))
             if feed.received >= max(end, feed.issued):
                 return
             before = feed.received
@@ -303,4 +299,6 @@ class SamplePass:
             raise
         if isinstance(batch, FilteredData):
             return batch
-        return Delivery(batch, batch_length(batch), None, self, number, positions, files)
+        return Delivery(
+            batch, collated_length(batch, len(positions) if stacked else None), None, self, number, positions, files
+        )

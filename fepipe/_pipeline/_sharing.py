@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fepipe._core.values import leaves, take_rows
+from fepipe._core.values import batch_length, leaves, take_rows
+from fepipe.errors import DataError
 from fepipe.ops._observing import Stopwatch
 
 if TYPE_CHECKING:
@@ -90,6 +91,12 @@ class CutPass:
         with closing(whole.deliveries(cursor)) as deliveries:
             for number, delivery in enumerate(deliveries):
                 self.keys, whole.stopwatch = whole.keys, self.stopwatch
+                if batch_length(delivery.data) != delivery.size:
+                    raise DataError(
+                        f"The ranks cannot cut this batch of {delivery.size} samples apart, since most of its values "
+                        "do not have one row for each. Pass a dataset of samples, or give a DataLoader a "
+                        "DistributedSampler."
+                    )
                 rows = own_rows(delivery.size, self._share, 2 * delivery.size)
                 cut = slice(rows.start, rows.stop)
                 by_row = len(delivery.positions) == delivery.size

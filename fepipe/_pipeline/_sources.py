@@ -114,13 +114,12 @@ def member_names(source: Any) -> list[str]:
 
 def require_equal_labels(sources: Mapping[str, Any]) -> None:
     """Refuse folder datasets, given by where they stand, in which one class has two labels or two classes one."""
-    mappings = [
-        (place, inner.mapping)
-        for place, scheduled in sources.items()
-        for source in _items_ever([scheduled])
-        for inner in members(source)
-        if isinstance(inner, LabeledDirDataset)
-    ]
+    distinct: dict[str, tuple[str, Any]] = {}
+    for place, scheduled in sources.items():
+        for inner in (inner for source in _items_ever([scheduled]) for inner in members(source)):
+            if isinstance(inner, LabeledDirDataset):
+                distinct.setdefault(repr(inner.mapping), (place, inner.mapping))
+    mappings = list(distinct.values())
     for number, (place, mapping) in enumerate(mappings):
         for other_place, other in mappings[:number]:
             first, second = ({name: repr(label) for name, label in m.items()} for m in (other, mapping))

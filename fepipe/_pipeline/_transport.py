@@ -12,7 +12,7 @@ import struct
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -22,6 +22,8 @@ from fepipe._core.files import is_library_file
 from fepipe._core.hooks import WORKER_SETUP
 
 Parts = Sequence[bytes | memoryview]
+# The module and the name of global variables, by the id of their values.
+Globals = Mapping[int, tuple[str, str]]
 _ALIGNMENT = 64
 _SMALLEST_SEPARATE_BYTES = 4096
 # macOS refuses a read or write of 2 GiB.
@@ -41,6 +43,29 @@ def nameless_file() -> io.FileIO:
     if hasattr(os, "memfd_create"):
         return io.FileIO(os.memfd_create("fepipe"), "r+")
     return tempfile.TemporaryFile(buffering=0)
+
+
+def _global_of(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _is_users(module: Any) -> bool:
+    path = getattr(module, "__dict__", {}).get("__file__") or ""
+    return path.endswith(".py") and not is_library_file(path)
+
+
+def unsendable_globals() -> Globals:
+    """Find the globals of the user's modules that do not pickle, such as a lock, which a worker must import anew."""
+    found = {}
+    scripts = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    for module_name, module in list(sys.modules.items()):
+        for name, value in list(vars(module).items()) if _is_users(module) and module_name not in scripts else ():
+            if not name.startswith("__") and not isinstance(value, type | types.FunctionType | types.ModuleType):
+                try:
+                    encode(value, returning=True)
+                except Exception:
+                    found[id(value)] = module_name, name
+    return found
 
 
 def _known_class(token: int) -> type:
@@ -75,7 +100,9 @@ def _mapped_file(array: np.ndarray) -> tuple[Any, ...] | None:
 class _Pickler(cloudpickle.Pickler):
     """Send the user's own modules by value, as they are now. Importing them anew would lose what the run changed."""
 
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], by_value: bool, returning: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], by_value: bool, returning: bool, imported: Globals
+    ) -> None:
         def separate(buffer: pickle.PickleBuffer) -> bool:
             small = buffer.raw().nbytes < _SMALLEST_SEPARATE_BYTES
             buffers.extend([] if small else [buffer])
@@ -84,10 +111,12 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, 5, separate)
         self.registered: list[types.ModuleType] = []
         self.classes: dict[int, type] = {}
-        self._by_value = by_value
+        self._by_value, self._imported = by_value, imported
         self._tokens = {id(known): token for token, known in _sent_classes.items()} if returning else {}
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._imported:
+            return _global_of, self._imported[id(value)]
         if isinstance(value, np.ndarray):
             return _mapped_file(value) or NotImplemented
         if id(value) in _GLOBAL_GENERATORS:  # `from random import choice` must not bring a copy of one along.
@@ -98,8 +127,7 @@ class _Pickler(cloudpickle.Pickler):
             return _known_class, (self._tokens[id(value)],)
         if isinstance(value, type | types.FunctionType | types.ModuleType):
             module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-            path = getattr(module, "__file__", None) or ""
-            is_users = path.endswith(".py") and not is_library_file(path)
+            is_users = _is_users(module)
             if isinstance(value, type) and (is_users or value.__module__ == "__main__"):
                 self.classes[id(value)] = value
             known = cloudpickle.list_registry_pickle_by_value()
@@ -135,10 +163,10 @@ class _WithClasses:
         return _remember, (list(map(_Call, WORKER_SETUP)), self._value, self._classes)
 
 
-def encode(value: Any, *, by_value: bool = False, returning: bool = False) -> Parts:
+def encode(value: Any, *, by_value: bool = False, returning: bool = False, imported: Globals | None = None) -> Parts:
     """Pickle a value, with its large arrays left where they are. `returning` is for a worker's answers."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _Pickler(stream, buffers, by_value, returning)
+    pickler = _Pickler(stream, buffers, by_value, returning, imported or {})
     try:
         pickler.dump(value if returning else _WithClasses(value, pickler.classes))
     finally:

@@ -42,6 +42,8 @@ def encode_job(job: Job) -> transport.Parts:
     """Pickle a job, or raise an error that names the op or dataset that cannot be."""
     with suppress(Exception):
         return transport.encode(job, by_value=True)
+    with suppress(Exception):
+        return transport.encode(job, by_value=True, imported=transport.unsendable_globals())
     try:
         return transport.encode(job)
     except Exception as error:

@@ -11,7 +11,7 @@ from fepipe._core import checks
 from fepipe._core.blame import quoted
 from fepipe._core.draws import Draws, permutation, stream_of, substreams
 from fepipe.datasets._base import Part
-from fepipe.datasets._wrappers import CombinedDataset, Wrapper, visit
+from fepipe.datasets._wrappers import CombinedDataset, Wrapper, known_length, visit
 from fepipe.errors import ConfigError, DataError
 
 
@@ -76,21 +76,26 @@ class BatchDataset(Wrapper):
         return [chance * self.num_samples[0] for chance in self.probability] if self.probability else self.num_samples
 
     def __len__(self) -> int:
+        return self._batches(list(map(len, self.datasets)))
+
+    def _known_length(self) -> int:
+        return self._batches(list(map(known_length, self.datasets)))
+
+    def _batches(self, sizes: list[int]) -> int:
         if self._once and not self._merges:
-            return math.ceil(sum(map(len, self.datasets)) / sum(self.num_samples))
-        pairs = zip(self.datasets, self._shares(), strict=True)
-        return max(math.ceil(round(len(member) / share, 6)) for member, share in pairs if share)
+            return math.ceil(sum(sizes) / sum(self.num_samples))
+        pairs = zip(sizes, self._shares(), strict=True)
+        return max(math.ceil(round(size / share, 6)) for size, share in pairs if share)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": {}}
 
     def _load(self, index: int, stream: int) -> Any:
-        if self._once:
-            starts, ends = self._cached("used", self._usage_once, 0, len(self))[index : index + 2].tolist()
-        elif self.probability is None:
-            starts, ends = np.outer([index, index + 1], self.num_samples).tolist()
+        if self._once or self.probability is not None:
+            usage = self._usage_once if self._once else self._draw_usage
+            starts, ends = self._cached("used", usage, stream, self._known_length())[index : index + 2].tolist()
         else:
-            starts, ends = self._cached("used", self._draw_usage, stream, len(self))[index : index + 2].tolist()
+            starts, ends = np.outer([index, index + 1], self.num_samples).tolist()
         groups = [
             [self._sample(place, turn, stream) for turn in range(start, end)]
             for place, (start, end) in enumerate(zip(starts, ends, strict=True))
@@ -123,10 +128,10 @@ class BatchDataset(Wrapper):
 
     def _sample(self, place: int, turn: int, stream: int) -> Any:
         member = self.datasets[place]
-        lap, index = divmod(turn, len(member))
+        lap, index = divmod(turn, known_length(member))
         own_stream = stream_of(stream, place, lap)
         if not getattr(member, "_sequential", False):
-            index = int(self._cached(place, permutation, own_stream, len(member))[index])
+            index = int(self._cached(place, permutation, own_stream, known_length(member))[index])
         return visit(member, index, own_stream)
 
     def _cached(self, slot: Any, make: Callable[[int, int], np.ndarray], stream: int, length: int) -> np.ndarray:
@@ -148,5 +153,5 @@ def each_sample_once(dataset: Any) -> Any:
         return CombinedDataset(list(map(each_sample_once, dataset.datasets)))
     if isinstance(dataset, BatchDataset):
         dataset = copy.copy(dataset)
-        dataset._once = True
+        dataset._once, dataset._cache = True, {}
     return dataset

@@ -230,3 +230,16 @@ def test_digits_with_underscores_are_a_number_only_in_thousands(command):
     source = "def fepipe_run(**arguments): print(arguments)"
     _, output = command(source, "run", "job.py", "--folder", "2024_01", "--steps", "10_000")
     assert output.strip() == "{'folder': '2024_01', 'steps': 10000}"
+
+
+def test_an_annotation_decides_how_an_option_is_read(command):
+    source = """
+from pathlib import Path
+from typing import Optional
+def fepipe_run(tag: str, out: Path | None, run: "Optional[str]", sizes: list[str], rate="auto", shuffle=True):
+    print([tag, out, run, sizes, rate])
+"""
+    words = ["run", "job.py", "--tag", "1.10", "--out", "2024", "--run", "1e3", "--sizes", "['a']", "--rate", "1e-3"]
+    assert command(source, *words) == (0, "['1.10', '2024', '1e3', ['a'], 0.001]\n")
+    status, output = command(source, *words, "--shuffle", "no")
+    assert status == 1 and "'no' would count as True. Write --shuffle False" in output

@@ -148,3 +148,11 @@ class TestPredict:
         assert column(batches, "sample_index") == [1, 3, 5, 7, 9]
         assert column(batches, "p") == [1010, 1030, 1050, 1070, 1090]
         assert column(self.estimator().predict(numbers(6)), "sample_index") == list(range(6))
+
+
+def test_ranks_refuse_a_batch_that_cannot_be_cut_by_rows():
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(range(8), 4, collate_fn=lambda ids: {"tokens": np.tile(ids, (6, 1))})
+    with pytest.raises(DataError, match=r"cannot cut this batch of 4 samples apart.*DistributedSampler"):
+        next(fe.Pipeline(loader)._open(Request("train", 1, share=(0, 2))).deliveries())

@@ -144,3 +144,20 @@ def test_free_memory_is_measured_off_linux_too(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5 * 2**30))
     monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
     assert machine.free_memory() == 5 * 2**30
+
+
+@pytest.mark.slow
+def test_workers_see_changed_settings_in_a_module_that_also_holds_a_lock(tmp_path, monkeypatch):
+    (tmp_path / "locked_ops.py").write_text(
+        "import threading\nLOCK, FACTOR = threading.Lock(), 1\n"
+        "def scale(id):\n    with LOCK:\n        return FACTOR * id\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("locked_ops")
+    module.FACTOR = 10
+    pipeline = fe.Pipeline(numbers(3), batch_size=3, ops=ops.LambdaOp(module.scale, "id", "x"), num_process=1)
+    try:
+        assert column(epoch(pipeline, shuffle=False), "x") == [0, 10, 20]
+    finally:
+        pipeline.close()
+        del sys.modules["locked_ops"]

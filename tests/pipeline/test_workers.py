@@ -155,9 +155,9 @@ def test_local_classes_errors_and_warnings_come_back_as_themselves(make):
 
 
 def test_a_built_in_ops_warning_points_at_the_users_own_line(make):
-    data = [{"x": np.zeros((3, 40, 40), np.uint8)}] * 6
-    with pytest.warns(FepipeWarning, match="before ChannelTranspose") as caught:
-        list(make(ops.Resize(8, 8, image_in="x"), data)("train"))
+    data = [{"x": np.zeros((40, 40, 3), np.uint8), "boxes": [[5, 5, 0, 9]]}] * 6
+    with pytest.warns(FepipeWarning, match="a box with no area") as caught:
+        list(make(ops.Resize(8, 8, image_in="x", bbox_in="boxes", bbox_params="coco"), data)("train"))
     assert {warning.filename for warning in caught} == {__file__}
 
 

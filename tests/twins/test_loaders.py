@@ -1,6 +1,5 @@
 """A user's DataLoader gives under fepipe the batches and the weights that it gives in a plain torch loop."""
 
-import gc
 import random
 
 import numpy as np
@@ -18,7 +17,8 @@ from torch.utils.data import (
 
 import fepipe as fe
 from fepipe.datasets import CombinedDataset
-from fepipe.ops.tensorop import MeanSquaredError, ModelOp, UpdateOp
+from fepipe.ops.numpyop import Batch
+from fepipe.ops.tensorop import LambdaOp, MeanSquaredError, ModelOp, UpdateOp
 from fepipe.traces import RestoreWizard, Trace
 
 EPOCHS, LENGTH = 3, 12
@@ -36,9 +36,6 @@ class Sampler:
 
 class Buckets:
     """Batches whose size, and so whose number, depends on the epoch."""
-
-    def __init__(self):
-        self.set_epoch(0)
 
     def set_epoch(self, epoch):
         order = np.random.default_rng(epoch).permutation(LENGTH).tolist()
@@ -184,7 +181,6 @@ def test_a_resumed_fit_equals_a_plain_loop(make, saved_at, tmp_path):
     batches, options = [], {"every_steps": 1} if saved_at == "a step" else {}
     with pytest.raises(KilledError):
         fit(make()[0], [Seen(batches, len(expected) - 1), RestoreWizard(tmp_path, **options)])
-    gc.collect()  # The first loader's workers end, as they would with their process.
     weights = fit(make()[0], [Seen(batches), RestoreWizard(tmp_path, **options)])
     assert batches == expected
     np.testing.assert_allclose(weights, expected_weights, rtol=1e-5)
@@ -210,3 +206,73 @@ def test_a_dataset_without_a_loader_is_told_the_epoch_and_a_look_puts_it_back(wo
             pipeline.explain(epoch=9, verbose=False)
             assert set(next(iter(loader))["epoch"]) == {epoch - 1}
     pipeline.close()
+
+
+def targets(samples):
+    return torch.tensor([[float(sample["id"])] * 7 for sample in samples])
+
+
+def objects(samples):
+    return torch.zeros(sum(1 + int(sample["id"]) for sample in samples))
+
+
+# Each gives a way to collate, and the mean over such a batch.
+COLLATED = {
+    "nested": (lambda rows: {"y": {"a": targets(rows), "b": targets(rows)}}, lambda y: y["a"].mean()),
+    "time first": (lambda rows: {"y": targets(rows).T}, torch.mean),
+    "concatenated": (lambda rows: {"boxes": objects(rows), "classes": objects(rows), "y": targets(rows)}, torch.mean),
+    "tuple": (lambda rows: {"y": tuple(targets(rows))}, lambda y: torch.stack(list(y)).mean()),
+    "rejects a sample": (lambda rows: {"y": targets([row for row in rows if row["id"] != 5.5])}, torch.mean),
+}
+
+
+@pytest.mark.parametrize("in_loader", [True, False], ids=["DataLoader", "Batch"])
+@pytest.mark.parametrize("form", COLLATED)
+def test_a_short_last_batch_weighs_as_its_samples_in_any_form(form, in_loader):
+    collate, mean = COLLATED[form]
+    rows = [*ROWS, {"id": 5.5}] if form == "rejects a sample" else ROWS
+    rows = [{"id": row["id"]} for row in rows]
+    if in_loader:
+        pipeline = fe.Pipeline(test_data=DataLoader(rows, 5, collate_fn=collate))
+    else:
+        pipeline = fe.Pipeline(test_data=rows, ops=Batch(5, collate_fn=collate), num_process=0)
+    model = fe.build(new_model, None, device="cpu")
+    ops = [LambdaOp(mean, "y", "mean"), LambdaOp(lambda mean: mean.float().expand(1, 2), "mean", "x")]
+    network = fe.Network([*ops, ModelOp(model, "x", "p")])
+    estimator = fe.Estimator(pipeline, network, 1, traces=[Trace(inputs="*")], log_steps=None, monitor_names="mean")
+    assert estimator.test("run").history["test"]["mean"][0] == pytest.approx(np.mean(range(LENGTH)))
+
+
+def test_a_keras_dataset_shuffles_in_its_hooks_once_an_epoch_also_when_resumed():
+    import keras
+
+    class Shuffled(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order, self.ended, self.orders = np.arange(8.0), 0, []
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (self.order[4 * index : 4 * index + 4, None],) * 2
+
+        def on_epoch_begin(self):
+            self.orders.append(self.order.tolist())
+
+        def on_epoch_end(self):
+            self.ended += 1
+            np.random.default_rng(self.ended).shuffle(self.order)
+
+    twin = Shuffled()
+    for _ in range(3):
+        twin.on_epoch_begin()
+        twin.on_epoch_end()
+
+    def orders(epochs):
+        pipeline = fe.Pipeline(Shuffled(), keys=("x", "y"), num_process=0)
+        pipeline.get_results(epoch=3)
+        return [[x for batch in pipeline("train", n, shuffle=False) for x in batch["x"][:, 0]] for n in epochs]
+
+    assert orders([1, 2, 3]) == twin.orders
+    assert orders([3]) == twin.orders[2:]

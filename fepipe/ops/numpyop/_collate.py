@@ -131,7 +131,7 @@ def _common_dtype(key: str, values: Sequence[Any], arrays: list[np.ndarray], nam
 def _padded(key: str, arrays: list[np.ndarray], dtype: np.dtype, pad_value: float) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         fill = np.asarray(pad_value).astype(dtype)
-    if dtype.kind in "iu" and fill != pad_value:
+    if dtype.kind in "biu" and fill != pad_value:
         raise DataError(f"pad_value={pad_value} does not fit {key!r}, which is {dtype}. Cast the key, or pad with 0.")
     batch = np.full((len(arrays), *np.max([array.shape for array in arrays], axis=0)), fill)
     for out, array in zip(batch, arrays, strict=True):
