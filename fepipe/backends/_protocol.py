@@ -95,6 +95,9 @@ class Backend(Protocol):
         """Return a copy that gradients flow through."""
 
     def dense(self, gradient: Tensor) -> Tensor: ...
+    def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
+        """Divide a gradient by a scalar. A sparse one stays sparse, since optimizers treat those in their own way."""
+
     def norm(self, tensors: Sequence[Tensor]) -> Tensor: ...
     def all_finite(self, tensors: Sequence[Tensor]) -> Any: ...
     def update(

@@ -39,7 +39,8 @@ def sparse(model, **update):
 
 
 def in_batches(columns):
-    return [{key: column[start : start + BATCH] for key, column in columns.items()} for start in range(0, 22, BATCH)]
+    starts = range(0, len(next(iter(columns.values()))), BATCH)
+    return [{key: column[start : start + BATCH] for key, column in columns.items()} for start in starts]
 
 
 def seeded(make):
@@ -152,10 +153,14 @@ def test_the_rates_of_several_optimizers_keep_their_ratio():
     assert get_lr(model) == 0.002
 
 
+def pause_after_an_epoch():
+    return On("on_epoch_end", lambda system: setattr(system, "stop_training", not system.resumed))
+
+
 @pytest.mark.filterwarnings("ignore:.*order and draws are its own")
 def test_a_paused_run_goes_on_from_the_weights_and_not_from_their_averages(tmp_path):
     optimizer = sgd(use_ema=True, ema_momentum=0.8)
-    pause = On("on_epoch_end", lambda system: setattr(system, "stop_training", not system.resumed))
+    pause = pause_after_an_epoch()
     twin = under_keras(perceptron, optimizer)[0]
     weights = [
         under_fepipe(perceptron, optimizer, traces=[pause, RestoreWizard(tmp_path)])[0].get_weights() for _ in range(3)
@@ -241,6 +246,26 @@ def test_padding_is_left_out_of_a_loss(name):
     spoiled[TOKENS == 0] = -100
     ours = under_fepipe(lambda: tagger(activation), sgd(), ops, {"x": TOKENS, "y": spoiled})
     assert_twins(ours, under_keras(lambda: tagger(activation), sgd(), loss, TOKENS, y))
+
+
+def test_a_loss_scaler_leaves_an_embeddings_gradient_sparse():
+    optimizer, y = WRAPPERS["LossScaleOptimizer"], TOKENS % 3
+    ours = under_fepipe(tagger, optimizer, columns={"x": TOKENS, "y": y})
+    assert_twins(ours, under_keras(tagger, optimizer, None, TOKENS, y))
+
+
+@pytest.mark.filterwarnings("ignore:.*order and draws are its own")
+def test_a_stateful_rnn_carries_its_state_past_the_warm_up_and_a_pause(tmp_path):
+    def make():
+        return keras.Sequential(
+            [keras.Input((4, 1), batch_size=BATCH), layers.SimpleRNN(3, stateful=True, unroll=True)]
+        )
+
+    x, y = X[:16, :, None], Y[:16]
+    traces = [pause_after_an_epoch(), RestoreWizard(tmp_path)]
+    for _ in range(2):
+        model, _ = under_fepipe(make, sgd(), columns={"x": x, "y": y}, traces=traces)
+    assert_close(model.get_weights(), under_keras(make, sgd(), None, x, y)[0].get_weights())
 
 
 def two_by_two():

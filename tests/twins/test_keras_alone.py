@@ -13,7 +13,7 @@ from network_kit import assert_close, batches, fit, values_of
 
 import fepipe as fe
 from fepipe.backends import load_model, save_model, sparse_categorical_crossentropy, to_number, update_model
-from fepipe.errors import CheckpointError, LabelError
+from fepipe.errors import CheckpointError, ConfigError, LabelError
 from fepipe.ops.tensorop import (
     CrossEntropy,
     DiceLoss,
@@ -89,6 +89,32 @@ def test_the_name_of_an_optimizer_means_the_same_on_both_frameworks(name):
         fit(classifier(model), batches(8, 8, 8), eager=True)
         moves.append(values_of(model)[0] - start)
     assert np.abs(moves[0].T - moves[1]).max() < 1e-3 * np.abs(moves[0]).max()
+
+
+def test_a_weight_that_is_newer_than_the_optimizer_is_named_with_the_way_out():
+    model = fe.build(lambda: mlp("tensorflow"), "sgd")
+    fit(classifier(model), batches(4), eager=True)
+    model.layers[0].enable_lora(2)
+    with pytest.raises(ConfigError, match=r"lora_kernel_a' is newer .* fepipe.build\(lambda: model"):
+        fit(classifier(model), batches(4))
+    fit(classifier(fe.build(lambda: model, "sgd")), batches(4), eager=True)
+    assert model.layers[0].lora_kernel_b.numpy().any()
+
+
+def test_the_warm_up_leaves_a_layers_own_metric_alone():
+    class Counting(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.rows = keras.metrics.Sum()
+
+        def call(self, x):
+            self.rows.update_state(keras.ops.shape(x)[0])
+            return x
+
+    model = fe.build(lambda: keras.Sequential([mlp("tensorflow"), Counting()]), "sgd")
+    model.layers[1].rows.reset_state()
+    fit(classifier(model), batches(4, 3))
+    assert int(model.layers[1].rows.result()) == 7
 
 
 ON_ANOTHER_DEVICE = """

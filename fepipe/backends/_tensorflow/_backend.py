@@ -123,8 +123,12 @@ class TensorflowBackend:
     def optimizer(self, model: Model, optimizer_fn: str | Callable[..., Any]) -> Any:
         optimizer = _optimizers.made(optimizer_fn)
         if not _optimizers.parts(optimizer) and LAZY_SEED not in model.__dict__:
-            optimizer.build(list(self.weights(model).values()))
+            optimizer.build(self._may_train(model))
         return optimizer
+
+    def _may_train(self, model: Model) -> list[Any]:
+        """Layers that are frozen now may thaw later, and an optimizer takes no variable that it was not built with."""
+        return [*self.weights(model).values(), *(buffer for buffer in self.buffers(model).values() if buffer.trainable)]
 
     def get_lr(self, optimizer: Any) -> float:
         return _optimizers.leading_rate(optimizer)
@@ -165,7 +169,7 @@ class TensorflowBackend:
 
     def _make_lazy_weights(self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Draw them from the model's own seed, so that it makes no difference whether a trial comes first."""
-        known = set(map(id, model.variables))
+        known = set(map(id, self._every_variable(model).values()))
 
         def call() -> None:
             model(*args, **kwargs, training=False)
@@ -178,7 +182,8 @@ class TensorflowBackend:
                 tf.function(call, autograph=False).get_concrete_function()
         object.__delattr__(model, LAZY_SEED)
         for trial in self._trials:
-            trial.callback(saved_variables(self, [internals.stored(v) for v in model.variables if id(v) not in known]))
+            new = (variable for variable in self._every_variable(model).values() if id(variable) not in known)
+            trial.callback(saved_variables(self, list(map(internals.stored, new))))
 
     def penalties(self, model: Model) -> list[Tensor]:
         return [tf.reduce_sum(loss) for loss in model.losses]
@@ -214,6 +219,9 @@ class TensorflowBackend:
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
 
+    def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
+        return keras.ops.divide(gradient, tf.cast(divisor, gradient.dtype))
+
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         squares = [tf.nn.l2_loss(tf.cast(_values(tensor), tf.float32)) for tensor in tensors]
         return tf.sqrt(2 * tf.add_n(squares)) if squares else tf.constant(0.0)
@@ -224,9 +232,8 @@ class TensorflowBackend:
 
     def prepare_update(self, optimizer: Any, model: Model) -> None:
         if not optimizer.built:
-            # Layers that are frozen now may thaw later, and an optimizer takes no variable that it was not built with.
             with tf.init_scope(), self.on_device(built(model).device):
-                optimizer.build(list(self.weights(model).values()))
+                optimizer.build(self._may_train(model))
         if hasattr(optimizer, "dynamic_scale"):  # So that it tells the scale which the UpdateOp uses.
             attach(optimizer, dynamic_scale=built(model).scaling[0])
 
@@ -285,7 +292,7 @@ class TensorflowBackend:
         return self._variables(model, internals.own_buffers)
 
     def snapshot(self, model: Model, weights: bool = False, optimizer: Any = None) -> Restore:
-        variables = model.variables if weights else list(self.buffers(model).values())
+        variables = [*self.buffers(model).values(), *(self.weights(model).values() if weights else ())]
         slots = optimizer.variables if optimizer is not None else ()
         return saved_variables(self, [internals.stored(variable) for variable in (*variables, *slots)])
 
@@ -299,16 +306,23 @@ class TensorflowBackend:
             stack.enter_context(internals.eager_seeds_kept())
             for model in models:
                 stack.callback(self.snapshot(model, weights))
+                stack.callback(saved_variables(self, [internals.stored(v) for v in model.metrics_variables]))
             self._trials.append(stack)
             stack.callback(self._trials.pop)
             yield
 
+    def _every_variable(self, model: Model) -> dict[str, Any]:
+        return self.weights(model) | {f"{name} (buffer)": buffer for name, buffer in self.buffers(model).items()}
+
     def model_state(self, model: Model) -> dict[str, np.ndarray]:
-        variables = self.weights(model) | {f"{name} (buffer)": buffer for name, buffer in self.buffers(model).items()}
+        variables = self._every_variable(model)
         return {name: np.array(self.tensors.to_numpy(variable)) for name, variable in variables.items()}
 
     def load_model_state(self, model: Model, state: Mapping[str, np.ndarray]) -> None:
-        variables = self.weights(model) | {f"{name} (buffer)": buffer for name, buffer in self.buffers(model).items()}
+        variables = self._every_variable(model)
+        for name in variables.keys() - state.keys():
+            if variables[name].name == "rnn_state":  # The first format has none, so they stay as they are.
+                del variables[name]
         require_same_entries({name: variable.shape for name, variable in variables.items()}, state)
         for name, variable in variables.items():
             variable.assign(state[name])

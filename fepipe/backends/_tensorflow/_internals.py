@@ -140,7 +140,12 @@ def own_weights(layer: Any) -> list[Any]:
 
 
 def own_buffers(layer: Any) -> list[Any]:
-    return [*_of_keras(layer, "_non_trainable_variables"), *seed_states(layer)]
+    return [*_of_keras(layer, "_non_trainable_variables"), *seed_states(layer), *carried_states(layer)]
+
+
+def carried_states(layer: Any) -> list[Any]:
+    """List what a stateful RNN carries from batch to batch, which Keras leaves out of its variables."""
+    return keras.tree.flatten(layer.states or []) if isinstance(layer, keras.layers.RNN) and layer.stateful else []
 
 
 def seed_states(layer: Any) -> list[Any]:

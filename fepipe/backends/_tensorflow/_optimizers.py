@@ -76,21 +76,25 @@ def _frozen_weights_kept(optimizer: Any) -> Iterator[None]:
 
 def step(optimizer: Any, pairs: Sequence[tuple[Tensor, Any]], scaled: bool) -> None:
     """Apply pairs of a gradient and its weight."""
+    known = {id(weight): part for part in parts(optimizer) for weight in internals.weights_of(part)}
+    if new := [weight.path for _, weight in pairs if id(weight) not in known]:
+        raise ConfigError(
+            f"The weight {new[0]!r} is newer than its Keras optimizer, which cannot take on more. Give the model a "
+            "new one, with fepipe.build(lambda: model, optimizer_fn), or make the weight inside model_fn."
+        )
     if scaled and (optimizer is not unwrapped(optimizer) or optimizer.loss_scale_factor):
         optimizer.apply_gradients(pairs)
         return
-    several = parts(optimizer) != [unwrapped(optimizer)]
     for part in parts(optimizer):
-        known = set(map(id, internals.weights_of(part))) if several else None
-        if own := [pair for pair in pairs if known is None or id(pair[1]) in known]:
+        if own := [pair for pair in pairs if known[id(pair[1])] is part]:
             _step_part(part, *map(list, zip(*own, strict=True)))
-    if several:
+    if parts(optimizer) != [unwrapped(optimizer)]:
         unwrapped(optimizer).iterations.assign_add(1)
 
 
 def _step_part(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
     if (factor := optimizer.loss_scale_factor) is not None:  # It divides by that.
-        gradients = [tf.convert_to_tensor(gradient) * factor for gradient in gradients]
+        gradients = [keras.ops.divide(gradient, 1 / factor) for gradient in gradients]
     if optimizer.use_ema and optimizer.ema_overwrite_frequency:
         with _frozen_weights_kept(optimizer):
             optimizer.apply(gradients, weights)

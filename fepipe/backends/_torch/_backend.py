@@ -261,6 +261,9 @@ class TorchBackend:
     def dense(self, gradient: Tensor) -> Tensor:
         return gradient.to_dense() if gradient.is_sparse else gradient
 
+    def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
+        return gradient / divisor
+
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return joint_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
 

@@ -153,9 +153,8 @@ class UpdateOp(TensorOp):
         if self._built.exchange is not None:  # Each sample's gradient is then as large as on one process.
             own, whole = (backend.tensors.constant(n, scale) for n in (state["batch_size"], state.samples_on_all_ranks))
             scale = scale * own / whole
-        like = backend.tensors.constant
-        scaled = backend.weight_gradients(like(loss, scale) * scale, weights, tape, state.retain)
-        return [None if g is None else backend.dense(g) / like(scale, g) for g in scaled]
+        scaled = backend.weight_gradients(backend.tensors.constant(loss, scale) * scale, weights, tape, state.retain)
+        return [None if g is None else backend.divided(g, scale) for g in scaled]
 
     def _prepare(self, update: Update) -> None:
         """Make, outside any branch of a graph, what `_apply` needs. Gradients that accumulate are shared later."""
