@@ -84,6 +84,7 @@ class Loop:
             try:
                 if self.team is not None:
                     cleanup.enter_context(self.team.working("train" in self.modes))
+                system.network._set_modes(self.modes[0], system.network.models)
                 for trace in traces:
                     trace._before_begin(cleanup)
                 data = Data()
@@ -140,6 +141,7 @@ class Loop:
     def _phase(self, ds_ids: Sequence[str]) -> None:
         system, place = self.system, self.place
         system.network._select_optimizers(system.epoch_idx)
+        system.network._set_modes(system.mode, system.network.models)
         traces = in_order([self.monitor, *active_traces(system, system.mode, system.epoch_idx), self._logger])
         system.ds_id, system._delivery, self.dataset_logs = "", None, Data()
         if place.dataset is None:

@@ -1,24 +1,27 @@
 """The Network class."""
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from fepipe._core import checks, seeds
 from fepipe._core.blame import warn
-from fepipe._core.keys import MODES, title
+from fepipe._core.keys import MODES, runs_in, title
 from fepipe._core.values import map_leaves
 from fepipe.backends._built import attach, built
 from fepipe.backends._conversion import to_numpy
 from fepipe.backends._models import adapter_of
 from fepipe.backends._protocol import Model
+from fepipe.backends._registry import adapter
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer
-from fepipe.ops._runner import absent_writers, declared_ops, keys_after, keys_needed, lone_node, resolve, walk
+from fepipe.ops._runner import Node, absent_writers, declared_ops, keys_after, keys_needed, lone_node, resolve, walk
 from fepipe.ops.numpyop._base import NumpyOp, require_sample, run_alone
 from fepipe.ops.numpyop._basic import Batch, RemoveIf
 from fepipe.ops.numpyop._rows import Rows
 from fepipe.ops.tensorop._base import TensorOp
+from fepipe.ops.tensorop._model import ModelOp
 from fepipe.ops.tensorop._step import (
     Step,
     StepOptions,
@@ -91,9 +94,21 @@ class Network:
 
     def _validate_models(self) -> None:
         names = [model.model_name.lower() for model in self.models]
+        updated = models_of(self._update_ops())
+        for model in updated:
+            for optimizer in _items_ever(model.optimizer):
+                adapter(built(model).backend, "checks").require_usable(optimizer, model, updated)
         for model in self.models:
             if names.count(model.model_name.lower()) > 1:
                 raise ConfigError(f"Two models are both called {model.model_name!r}. Give each its own model_name.")
+
+    @property
+    def _device(self) -> Any:
+        """Where a step that names no model runs, since a LambdaOp in it may call one."""
+        return built(self.models[0]).device if self.models else None
+
+    def _every_node(self) -> Iterable[Node]:
+        return walk(map(lone_node, _items_ever(self.ops)))
 
     def get_loss_keys(self) -> set[str]:
         """Return the names of the losses that the UpdateOps train on."""
@@ -128,12 +143,24 @@ class Network:
         if backend is not self._backend and backend is not None:
             build_once(_items_ever(self.ops), backend, None)
         step = Step(plan.nodes, backend, plan.mode, None, options)
-        values = step.look(batch, epoch)
+        step.device = self._device
+        # A LambdaOp may call a model that no op of this plan names.
+        others = [model for model in self.models if model not in step.models]
+        with looking(backend, others, [], weights=False) if others else nullcontext():
+            self._set_modes(plan.mode, others)
+            values = step.look(batch, epoch)
         if plan.pops:
             stream = 0 if options.warmup else seeds.loose_stream()
             with looking(None, [], [node.op for node in walk(plan.pops)], weights=False):
                 plan.postprocess(values, stream)
         return {key: step.for_reading(value) for key, value in values.items()}
+
+    def _set_modes(self, mode: str, models: Iterable[Any]) -> None:
+        """Traces and users' ops then meet the models as a ModelOp runs them."""
+        ops = [node.op for node in self._every_node()]
+        trained = [op.model for op in ops if isinstance(op, ModelOp) and op.trainable and runs_in(op, "train")]
+        for model in models:
+            built(model).backend.set_training(model, (model in trained or None) if mode == "train" else False)
 
     def _select_optimizers(self, epoch: int) -> None:
         for model in self.models:
@@ -141,7 +168,7 @@ class Network:
                 attach(model, current_optimizer=_at_epoch(model.optimizer, epoch))
 
     def _update_ops(self) -> list[UpdateOp]:
-        return [node.op for node in walk(map(lone_node, _items_ever(self.ops))) if isinstance(node.op, UpdateOp)]
+        return [node.op for node in self._every_node() if isinstance(node.op, UpdateOp)]
 
     def _trained(self) -> list[tuple[str, Model]]:
         """Pair each loss with the models that train on it, and so on their own penalties too."""
@@ -169,5 +196,8 @@ class Network:
             self._steps[name] = Step(
                 plan.nodes, self._backend, plan.mode, wanted, options, sorted(self.get_loss_keys()), self._trained()
             )
+        self._steps[name].device = self._device
+        if plan.mode != "train":
+            self._set_modes(plan.mode, self.models)
         self._steps[name].begin()
         return self._steps[name]

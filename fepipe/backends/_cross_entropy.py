@@ -5,25 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.blame import warn
 from fepipe._core.labels import require_labels
 from fepipe._core.values import NUMERIC_KINDS
+from fepipe.backends._log_probabilities import binary_logs, class_logs, classes_last
 from fepipe.backends._padding import blanked, masked_mean, padding_mask
 from fepipe.backends._pairing import as_float, checked_shares, fits, shape_text
 from fepipe.backends._registry import tensors_of
 from fepipe.backends._tensors import Tensor, Tensors
 from fepipe.errors import ConfigError, LabelError, ShapeError
 
-_EPSILON = 1e-7
 ClassWeights = Mapping[int, float] | None
+SPARSE_ADVICE = "For class numbers, use the sparse form."
 _TEXT_LABELS = (
     "The labels are text or other objects, and must be class numbers from 0. Number them in the Pipeline, as with "
     "LambdaOp(['cat', 'dog'].index, 'y', 'y')."
 )
-
-
-def _clipped(tensors: Tensors, probabilities: Tensor) -> Tensor:
-    return tensors.clip(probabilities, _EPSILON, 1 - _EPSILON)
 
 
 def _weights(
@@ -39,30 +35,38 @@ def _reduced(losses: Tensor, mask: Tensor | None, average_loss: bool) -> Tensor:
     return masked_mean(losses, mask, None if average_loss else tuple(range(1, len(losses.shape))))
 
 
-def _classes_last(tensors: Tensors, tensor: Tensor, axis: int) -> Tensor:
-    rank = len(tensor.shape)
-    return tensor if axis in (-1, rank - 1) else tensors.permute(tensor, [0, *range(2, rank), 1])
-
-
-def label_axis(y_pred: Tensor, y_true: Tensor) -> int | None:
-    """Return the prediction's class axis if the truth has the shape of labels for it. The usual axis is tried first."""
-    for axis in (tensors_of(y_pred).channel_axis, -1) if len(y_pred.shape) > 1 else ():
+def label_axes(y_pred: Tensor, y_true: Tensor) -> list[int]:
+    """List the prediction's axes for whose classes the truth has the shape of labels, the usual one first."""
+    found, rank = [], len(y_pred.shape)
+    for axis in dict.fromkeys((tensors_of(y_pred).channel_axis % rank, rank - 1)) if rank > 1 else ():
         kept, dropped = list(y_pred.shape), list(y_pred.shape)
         kept[axis] = 1
         del dropped[axis]
         # A mask comes from its file as (H, W, 1), whichever axis the framework has its channels on.
-        forms = (kept, dropped, [*dropped, 1]) if len(kept) > 3 else (kept, dropped)
+        forms = (kept, dropped, [*dropped, 1]) if rank > 3 else (kept, dropped)
         if any(fits(y_true.shape, form) for form in forms):
-            return axis
-    return None
+            found.append(axis)
+    return found
+
+
+def _label_axis(y_pred: Tensor, y_true: Tensor, class_axis: int | None) -> int:
+    axes, rank = label_axes(y_pred, y_true), len(y_pred.shape)
+    if not (axes := [axis for axis in axes if class_axis is None or axis == class_axis % rank]):
+        raise ShapeError(
+            f"Sparse cross-entropy needs one label for each row of class scores, but the prediction has shape "
+            f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+        )
+    if len(axes) > 1 and rank == 3:
+        raise ShapeError(f"Axis 1 or axis 2 of the shape {shape_text(y_pred)} may hold the classes. Pass class_axis=.")
+    return axes[0]
 
 
 def binary_losses(y_pred: Tensor, y_true: Tensor, from_logits: bool) -> Tensor:
     tensors = tensors_of(y_pred)
     if from_logits:
         return (1 - y_true) * tensors.call("softplus", y_pred) + y_true * tensors.call("softplus", -y_pred)
-    y_pred = _clipped(tensors, y_pred)
-    return -y_true * tensors.call("log", y_pred) - (1 - y_true) * tensors.call("log1p", -y_pred)
+    yes, no = binary_logs(y_pred)
+    return -y_true * yes - (1 - y_true) * no
 
 
 def class_numbers(labels: Tensor, like: Tensor) -> Tensor:
@@ -110,25 +114,27 @@ def categorical_crossentropy(
     from_logits: bool = False,
     average_loss: bool = True,
     class_weights: ClassWeights = None,
+    *,
+    class_axis: int | None = None,
 ) -> Tensor:
-    """Compare with one-hot or soft labels. Images have their classes on the framework's channel axis."""
+    """Compare with one-hot or soft labels. By default the classes are on the framework's channel axis."""
     tensors = tensors_of(y_pred, y_true)
     if len(y_pred.shape) < 2 or not fits(y_pred.shape, y_true.shape):
         raise ShapeError(
             f"Categorical cross-entropy needs a truth of the prediction's shape, (batch, classes), but the prediction "
             f"has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. Are the classes the same?"
         )
-    mask = padding_mask(y_pred)
-    y_pred = _classes_last(tensors, as_float(y_pred), tensors.channel_axis)
+    mask, axis = padding_mask(y_pred), tensors.channel_axis if class_axis is None else class_axis
+    y_pred = as_float(y_pred)
     y_true = blanked(tensors.constant(y_true, y_pred), mask)
-    y_true = checked_shares(y_true, "categorical cross-entropy", "For class numbers, use the sparse form.")
-    y_true = _classes_last(tensors, y_true, tensors.channel_axis)
-    logs = tensors.log_softmax(y_pred) if from_logits else tensors.call("log", _clipped(tensors, y_pred))
+    y_true = checked_shares(y_true, "categorical cross-entropy", SPARSE_ADVICE)
+    y_true = classes_last(y_true, axis)
+    logs = tensors.log_softmax(classes_last(y_pred, axis)) if from_logits else class_logs(y_pred, axis)
     # A class that is masked out with a logit of -inf must not turn 0 * -inf into NaN.
-    logs = tensors.where((y_true == 0) & (logs == -np.inf), tensors.constant(0, logs), logs) if from_logits else logs
+    logs = tensors.where((y_true == 0) & (logs == -np.inf), tensors.constant(0, logs), logs)
     losses = -tensors.reduce("sum", y_true * logs, -1, False)
     if class_weights:
-        losses = losses * _weights(tensors, class_weights, y_pred.shape[-1], tensors.argmax(y_true, -1), losses)
+        losses = losses * _weights(tensors, class_weights, logs.shape[-1], tensors.argmax(y_true, -1), losses)
     return _reduced(losses, mask, average_loss)
 
 
@@ -138,27 +144,22 @@ def sparse_categorical_crossentropy(
     from_logits: bool = False,
     average_loss: bool = True,
     class_weights: ClassWeights = None,
+    *,
+    class_axis: int | None = None,
 ) -> Tensor:
-    """Compare with class numbers: one for each sample, pixel or token."""
+    """Compare with class numbers: one for each sample, pixel or token. `class_axis` is 1 or -1, where both fit."""
     tensors = tensors_of(y_pred, y_true)
     rows, labels, shape, other = as_float(y_pred), class_numbers(y_true, y_pred), y_pred.shape, y_true.shape
     mask = padding_mask(y_pred)
     is_plain = len(shape) == 2 and len(other) == 1 and (shape[0] == other[0] or fits(shape[:1], other))
+    axis = -1 if is_plain else _label_axis(y_pred, y_true, class_axis)
+
+    def as_rows(scores: Tensor) -> Tensor:
+        return scores if is_plain else tensors.reshape(scores, [-1, layout[-1]])
+
     if not is_plain:
-        if (axis := label_axis(y_pred, y_true)) is None:
-            raise ShapeError(
-                f"Sparse cross-entropy needs one label for each row of class scores, but the prediction has shape "
-                f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
-            )
-        if axis == 1 and len(shape) == 3 and len(other) == 2 and shape[1] == shape[2]:
-            warn(
-                f"Axes 1 and 2 of the prediction both have the size {shape[1]}, so cross-entropy cannot tell which "
-                "holds the classes, and takes axis 1. Say which with the shape of the labels: (batch, length, 1) for "
-                "classes last, or (batch, 1, length). ExpandDims adds that axis."
-            )
-        rows = _classes_last(tensors, rows, axis)
-        layout = tensors.shape(rows)
-        rows, labels = tensors.reshape(rows, [-1, layout[-1]]), tensors.reshape(blanked(labels, mask), [-1])
+        layout = tensors.shape(rows := classes_last(rows, axis))
+        rows, labels = as_rows(rows), tensors.reshape(blanked(labels, mask), [-1])
     at_once = from_logits and average_loss and not class_weights and mask is None
     if tensors.fails_late(rows):
         classes = rows.shape[-1]
@@ -167,7 +168,7 @@ def sparse_categorical_crossentropy(
         if from_logits:
             losses = tensors.label_cross_entropy(rows, labels, at_once)
         else:
-            losses = -tensors.call("log", _clipped(tensors, tensors.pick(rows, labels)))
+            losses = -class_logs(y_pred, axis, lambda each: tensors.pick(as_rows(each), labels))
     except Exception:
         if tensors.has_value(y_true):
             _blame_labels(blanked(y_true, mask), rows.shape[-1])

@@ -163,17 +163,18 @@ def normalize(
 ) -> Tensor:
     """Return (tensor - mean * max_pixel_value) / (std * max_pixel_value), dividing by no less than `epsilon`.
 
-    The channels are on the last axis or, if that has another length, on the one after the batch.
+    The channels are last or on axis 1, whichever has their number. If both have, they are where the framework has them.
     """
     tensor, (means, stds) = floating(tensor), checks.mean_and_std(mean, std)
     rank = len(tensor.shape)
-    if len(means) > 1 and tensor.shape[-1] not in (len(means), None):
+    tensors = tensors_of(tensor)
+    is_first = rank > 3 and tensors.channel_axis == 1 and tensor.shape[1] == len(means)
+    if len(means) > 1 and (is_first or tensor.shape[-1] not in (len(means), None)):
         if rank < 2 or tensor.shape[1] != len(means):
             raise ShapeError(
                 f"mean and std are for {len(means)} channels, but the shape is {tuple(tensor.shape)}. "
                 "Give one value for each channel, or one number for all."
             )
         means, stds = (values.reshape(-1, *[1] * (rank - 2)) for values in (means, stds))
-    tensors = tensors_of(tensor)
     spread = np.maximum(stds * max_pixel_value, epsilon)
     return (tensor - tensors.constant(means * max_pixel_value, tensor)) / tensors.constant(spread, tensor)

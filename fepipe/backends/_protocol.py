@@ -59,6 +59,9 @@ class Backend(Protocol):
     def begin(self, model: Model) -> None:
         """Make the model ready for a run of steps."""
 
+    def set_training(self, model: Model, training: bool | None) -> None:
+        """Where a model has a mode, set it, but for parts that the user has frozen. None only takes back a False."""
+
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
     ) -> Any: ...
@@ -98,6 +101,14 @@ class Backend(Protocol):
     def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
         """Divide a gradient by a scalar. A sparse one stays sparse, since optimizers treat those in their own way."""
 
+    def on_values(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        """Apply an element-wise function that leaves 0 at 0."""
+
+    def scaled(self, gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]: ...
+    def is_sparse(self, gradient: Tensor) -> bool:
+        """Tell whether it must stay sparse, since an optimizer may refuse a dense one."""
+
+    def sparse(self, gradient: Tensor) -> Tensor: ...
     def norm(self, tensors: Sequence[Tensor]) -> Tensor: ...
     def all_finite(self, tensors: Sequence[Tensor]) -> Any: ...
     def update(

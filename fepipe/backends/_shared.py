@@ -20,6 +20,10 @@ from fepipe.errors import CheckpointError, ConfigError
 LAZY_SEED = "_fepipe_lazy_seed"
 
 
+class UnsettledError(ConfigError):
+    """An op that is being traced must first see values. The step then tries its batch eagerly, as warm-up would."""
+
+
 def private_part(release: str, owner: Any, path: str) -> Any:
     """Follow a dotted path from an object, or from the module of that name, that a later `release` may have dropped."""
     try:
@@ -59,17 +63,31 @@ def map_within(function: Callable[[Any], Any], value: Any) -> Any:
     return map_leaves(function, value)
 
 
+class _Shadow:
+    """Stands in for a layer's method, past the frameworks' own `__setattr__`."""
+
+    def __init__(self, layer: Any, name: str, wrapper: LayerWrapper) -> None:
+        self._layer, self._name, self._was_own = layer, name, name in vars(layer)
+        self._original, self._wrapper = getattr(layer, name), wrapper
+        method = functools.update_wrapper(functools.partial(self._call), self._original)
+        object.__setattr__(layer, name, method)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def remove(self) -> None:
+        """Another library may have taken it off, or put its own around it. That one stays, and this does no more."""
+        self._wrapper, own = operator.call, vars(self._layer)
+        if self._name not in own or getattr(own[self._name], "func", None) == self._call:
+            own.pop(self._name, None)
+            own.update({self._name: self._original} if self._was_own else {})
+
+
 @contextmanager
 def replacing_methods(name: str, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> Iterator[None]:
-    """Shadow a method on each layer for the length of the block, past the frameworks' own `__setattr__`."""
     with ExitStack() as stack:
         for layer, wrapper in wrappers:
-            original = getattr(layer, name)
-            if name in vars(layer):
-                stack.callback(object.__setattr__, layer, name, original)
-            else:
-                stack.callback(object.__delattr__, layer, name)
-            object.__setattr__(layer, name, functools.update_wrapper(functools.partial(wrapper, original), original))
+            stack.callback(_Shadow(layer, name, wrapper).remove)
         yield
 
 
@@ -85,6 +103,14 @@ def require_same_entries(shapes: Mapping[str, Any], state: Mapping[str, Any]) ->
     if differences:
         more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise CheckpointError(f"The model has changed: {', '.join(differences[:5])}{more}.")
+
+
+def non_finite(backend: Backend, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that hold a NaN or an infinity. Where none does, the device is asked only once."""
+    floats = {name: tensor for name, tensor in tensors.items() if "float" in backend.tensors.dtype(tensor)}
+    if backend.all_finite(list(floats.values())):
+        return {}
+    return {name: tensor for name, tensor in floats.items() if not backend.all_finite([tensor])}
 
 
 def saved_variables(backend: Backend, variables: Sequence[Any]) -> Restore:

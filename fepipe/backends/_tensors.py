@@ -1,5 +1,6 @@
 """The half of the seam that needs no model: what fepipe asks of one kind of array."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
@@ -16,10 +17,12 @@ class Tensors(Protocol):
     Attributes:
         name: "np", "torch" or "tf".
         channel_axis: where a batch of images has its channels, by that library's custom.
+        least_log: where that library's own losses clip the logarithm of a probability.
     """
 
     name: str
     channel_axis: int
+    least_log: float
 
     def is_tensor(self, value: Any) -> bool: ...
     def from_numpy(self, array: np.ndarray) -> Tensor: ...
@@ -74,6 +77,9 @@ class Tensors(Protocol):
     def log_softmax(self, tensor: Tensor) -> Tensor:
         """Normalise the last axis."""
 
+    def logits_behind(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | None:
+        """Return the logits that a softmax over the axis, or for None a sigmoid, may have had, and whether it did."""
+
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         """Take (N, classes) and (N,). A label that is out of range raises."""
 
@@ -114,6 +120,10 @@ class Eager:
     """Control flow where every value can be read at once."""
 
     from_numpy: Callable[..., Tensor]
+    least_log = math.log(1e-7)
+
+    def logits_behind(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | None:
+        return None
 
     def beside(self, array: np.ndarray, like: Tensor) -> Tensor:
         return self.from_numpy(array)

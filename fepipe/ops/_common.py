@@ -3,11 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from fepipe._core import checks
-from fepipe._core.blame import warn
-from fepipe._core.keys import Names, title
+from fepipe._core.keys import Names
 from fepipe.errors import ConfigError
 from fepipe.ops._op import Op, State
 
@@ -55,13 +52,3 @@ def pair_keys(op: Op) -> None:
     """Check that an op has one output for each input, and have its `forward` take and give lists."""
     require_pairs(op, inputs=op.inputs, outputs=op.outputs)
     op.in_list = op.out_list = True
-
-
-def warn_if_scaled_already(op: Op, read: Callable[[], np.ndarray], max_pixel_value: float) -> None:
-    """Warn a Normalize that expects whole levels and is given fractions of 1. Dark pixels and masks are whole."""
-    if max_pixel_value >= 255 and (np.abs(values := read()) < 2).all() and (values % 1).any():
-        warn(
-            f"{title(op)} divides by max_pixel_value={max_pixel_value:g}, but its values run only from "
-            f"{values.min():.3g} to {values.max():.3g}, so they seem to be scaled already. Pass max_pixel_value=1, or "
-            "leave out the ToFloat or Minmax before it."
-        )

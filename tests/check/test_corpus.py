@@ -101,6 +101,7 @@ def picture_folders(folder):
 ARGUMENTS = {
     "fashion_mnist": idx_files,
     "cifar10": picture_folders,
+    "vgg16_cifar10": picture_folders,
     "segmentation": lambda folder: {"size": 16, "shapes": 60},
     "tabular": lambda folder: {"save_dir": folder},
 }

@@ -10,7 +10,7 @@ from scipy import optimize, special
 from tensorop_kit import KINDS, alone, estimator, laid_out, linear, stepped, tensor
 
 from fepipe import backends as k
-from fepipe.errors import ConfigError, FepipeWarning, LabelError, ShapeError
+from fepipe.errors import ConfigError, LabelError, ShapeError
 from fepipe.ops import tensorop
 from fepipe.ops.tensorop import (
     CrossEntropy,
@@ -147,8 +147,9 @@ def test_a_truth_with_several_channels_last_is_refused_on_torch():
 
 @every_kind
 @pytest.mark.parametrize(("p", "y"), [([[0, 1]], [0]), ([[0, 1]], [[0]]), ([[0, 1]], [[1, 0]]), ([[0]], [1])])
-def test_a_probability_of_zero_is_clipped(kind, p, y):
-    assert alone(kind, CrossEntropy(*KEYS), p=np.float32(p), y=y)["l"] == pytest.approx(-math.log(1e-7))
+def test_a_probability_of_zero_is_clipped_where_the_framework_clips_it(kind, p, y):
+    expected = 100 if kind == "torch" else -math.log(1e-7)
+    assert alone(kind, CrossEntropy(*KEYS), p=np.float32(p), y=y)["l"] == pytest.approx(expected)
 
 
 def test_nan_in_a_prediction_reaches_its_own_loss_and_no_other(backend):
@@ -183,7 +184,7 @@ BAD_LABELS = {
     "a fraction": (CrossEntropy, {"from_logits": True}, LABELS / 1, 1.5),
     "NaN": (CrossEntropy, {"from_logits": True}, LABELS / 1, np.nan),
     "binary": (CrossEntropy, {"form": "binary"}, BITS, 2),
-    "categorical": (CrossEntropy, {}, BITS, 3),
+    "categorical": (CrossEntropy, {"form": "categorical"}, BITS, 3),
     "hinge": (Hinge, {}, 2 * BITS - 1, 0),
     "focal": (FocalLoss, {}, BITS, 255),
 }
@@ -228,12 +229,6 @@ def test_an_open_size_cannot_broadcast_in_a_graph():
         loss(TARGETS[:, :1], SCORES)
 
 
-@pytest.mark.parametrize("loss", [CrossEntropy, FocalLoss])
-def test_logits_taken_for_probabilities_are_warned_of(backend, loss):
-    with pytest.warns(FepipeWarning, match="from_logits=True"):
-        stepped(backend, [loss(*KEYS)], {"p": SCORES, "y": BITS}, ["l"], train=True)
-
-
 def test_l2_regularization_adds_half_the_squares_and_decays_the_weights(backend):
     model = linear(backend, [[1, 2], [3, 4]])
     ops = [L2Regularizaton("base", "l", model, beta=0.1), GradientOp("l", "g", model=model)]
@@ -256,15 +251,15 @@ def test_super_loss_follows_its_definition_with_a_running_mean(backend):
     inner = MeanSquaredError(*KEYS)
     op = SuperLoss(inner, regularization=2, average_loss=False, output_confidence="c")
     ops = [Watch("p"), op, GradientOp("l", "g", "p")]
-    seen, threshold = stepped(backend, ops, {"p": SCORES, "y": TARGETS}, ["l", "c", "g"], batch_size=2), None
-    for step, errors in enumerate((SCORES - TARGETS).reshape(3, 2, 4)):
+    seen, threshold = stepped(backend, ops, {"p": SCORES, "y": TARGETS}, list("lcgpy"), True, batch_size=2), None
+    for step, errors in enumerate(np.subtract(seen["p"], seen["y"]).reshape(3, 2, 4)):
         losses = (errors**2).mean(1)
         threshold = losses.mean() if step == 0 else 0.9 * threshold + 0.1 * losses.mean()
         values, confidences = np.array([best_confidence(loss, threshold, 2) for loss in losses]).T
         np.testing.assert_allclose(seen["l"][step], values, 1e-3, 1e-5)
         np.testing.assert_allclose(seen["c"][step], confidences, 1e-3)
         np.testing.assert_allclose(seen["g"][step], confidences[:, None] * errors / 2, 1e-3)
-    assert op.state_dict()["test"] == pytest.approx(threshold) and np.isnan(op.state_dict()["train"])
+    assert op.state_dict()["train"] == pytest.approx(threshold)
     assert inner.average_loss
 
 
@@ -280,8 +275,8 @@ def test_super_loss_state_is_restored_and_is_not_changed_by_looking(kind):
 
 def test_a_nan_batch_does_not_spoil_the_running_mean(backend):
     data = {"p": np.float32([[2], [np.nan], [2]]), "y": np.zeros((3, 1))}
-    seen = stepped(backend, [SuperLoss(MeanSquaredError(*KEYS))], data, ["l"], batch_size=1)
-    np.testing.assert_allclose(seen["l"], [0, np.nan, 0], atol=1e-6)
+    seen = stepped(backend, [SuperLoss(MeanSquaredError(*KEYS))], data, ["l", "p"], True, batch_size=1, epochs=2)
+    np.testing.assert_allclose(seen["l"], 0 * np.ravel(seen["p"]), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -316,7 +311,7 @@ def test_a_mask_may_keep_the_channel_axis_of_its_file(kind, shape):
 
 def test_as_many_tokens_as_classes_are_settled_by_the_shape_of_the_labels():
     chances, labels = RNG.uniform(0.1, 0.9, (2, 3, 3)), RNG.integers(3, size=(2, 3))
-    with pytest.warns(FepipeWarning, match="cannot tell which holds the classes"):
+    with pytest.raises(ConfigError, match="may hold the classes"):
         alone("torch", CrossEntropy(*KEYS), p=chances, y=labels)
     for axis in (1, 2):
         shaped = np.expand_dims(labels, axis)

@@ -6,7 +6,7 @@ from scipy import stats
 from tensorop_kit import KINDS, alone, laid_out, stepped
 
 import fepipe as fe
-from fepipe.errors import ConfigError, DataError, FepipeWarning, LabelError, ShapeError
+from fepipe.errors import ConfigError, DataError, LabelError, ShapeError
 from fepipe.ops.tensorop import (
     Argmax,
     Average,
@@ -125,5 +125,5 @@ def test_wrong_arguments_fail_at_once(make, words):
 
 
 def test_warm_up_reports_scaling_twice(backend):
-    with pytest.warns(FepipeWarning, match="Normalize.*scaled already"):
+    with pytest.raises(ConfigError, match="Normalize.*scaled already"):
         stepped(backend, [Normalize("x", "x")], {"x": IMAGES / np.float32(255)}, ["x"], train=True)

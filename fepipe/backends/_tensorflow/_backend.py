@@ -160,6 +160,9 @@ class TensorflowBackend:
                 "A Keras layer takes its dtype when it is made, so make the layers inside model_fn."
             )
 
+    def set_training(self, model: Model, training: bool | None) -> None:
+        """Keras is told at each call."""
+
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
     ) -> Any:
@@ -221,6 +224,18 @@ class TensorflowBackend:
 
     def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
         return keras.ops.divide(gradient, tf.cast(divisor, gradient.dtype))
+
+    def on_values(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        return function(self.dense(gradient))
+
+    def scaled(self, gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+        return [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
+
+    def is_sparse(self, gradient: Tensor) -> bool:
+        return False
+
+    def sparse(self, gradient: Tensor) -> Tensor:
+        return gradient
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         squares = [tf.nn.l2_loss(tf.cast(_values(tensor), tf.float32)) for tensor in tensors]

@@ -1,6 +1,6 @@
 """What `check` asks of TensorFlow."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -71,6 +71,10 @@ def graph_behind(tensor: Tensor) -> Callable[[], Any] | None:
 
 def is_lazy(model: Model) -> bool:
     return not model.built
+
+
+def require_usable(optimizer: Any, model: Model, updated: Sequence[Model]) -> None:
+    """A Keras optimizer takes whatever weights it is first given."""
 
 
 def as_optimizer(optimizer: Any) -> Any:

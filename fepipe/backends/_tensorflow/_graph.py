@@ -11,6 +11,7 @@ import tensorflow as tf
 from fepipe._core.blame import warn
 from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._python_state import PythonState
+from fepipe.backends._shared import UnsettledError
 from fepipe.backends._tensorflow._internals import flat_caller, mask_of, with_mask
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
@@ -120,7 +121,7 @@ class Graph:
             try:
                 with reads_of_unknown_sizes() as readers:
                     function = self._faithful(specs, counters)
-            except NeedsEagerError:
+            except (NeedsEagerError, UnsettledError):
                 raise
             except Exception as error:
                 if isinstance(error, tf.errors.OperatorNotAllowedInGraphError) and not self._autograph:

@@ -62,9 +62,14 @@ def with_mask_of(old: Any, new: Any) -> Any:
     return with_mask(new, mask_of(old))
 
 
+def logits_of(tensor: Any) -> Any:
+    """Return the input that Keras hangs on the output of a softmax or sigmoid, or None."""
+    return getattr(tensor, "_keras_logits", None)
+
+
 def with_logits_of(old: Any, new: Any) -> Any:
     """Hand on the logits that a softmax or sigmoid hangs on its result, which Keras's cross-entropies read."""
-    if (logits := getattr(old, "_keras_logits", None)) is not None:
+    if (logits := logits_of(old)) is not None:
         new._keras_logits = logits
     return new
 

@@ -11,10 +11,18 @@ import tensorflow as tf
 
 from fepipe._core.values import leaves
 from fepipe.backends._tensorflow._graph import NeedsEagerError
-from fepipe.backends._tensorflow._internals import global_seed_state, is_recording, mask_of, with_mask_of
+from fepipe.backends._tensorflow._internals import (
+    global_seed_state,
+    is_recording,
+    logits_of,
+    mask_of,
+    with_logits_of,
+    with_mask_of,
+)
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.errors import ConfigError
 
+_HALF_PRECISION_ERROR = 2e-2
 _FUNCTIONS = {
     "isfinite": tf.math.is_finite,
     "isnan": tf.math.is_nan,
@@ -82,7 +90,7 @@ class TensorflowTensors(Eager):
         return getattr(tensor.dtype, "name", tensor.dtype)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return with_mask_of(tensor, tf.cast(tensor, dtype))
+        return with_logits_of(tensor, with_mask_of(tensor, tf.cast(tensor, dtype)))
 
     def shape(self, tensor: Tensor) -> list[Any]:
         return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
@@ -134,6 +142,14 @@ class TensorflowTensors(Eager):
 
     def log_softmax(self, tensor: Tensor) -> Tensor:
         return tf.nn.log_softmax(tensor)
+
+    def logits_behind(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | None:
+        if (logits := logits_of(probabilities)) is None:
+            return None
+        # Keras does not note which activation it was, nor along which axis.
+        logits = tf.cast(logits, probabilities.dtype)
+        again = tf.sigmoid(logits) if axis is None else tf.nn.softmax(logits, axis)
+        return logits, tf.reduce_all(tf.abs(again - probabilities) < _HALF_PRECISION_ERROR)
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(_in_range(labels, logits), logits)

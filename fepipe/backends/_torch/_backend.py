@@ -18,14 +18,16 @@ from fepipe._core.values import NUMERIC_KINDS, map_leaves
 from fepipe.backends._exchange import note_torch_model
 from fepipe.backends._optimizer_names import torch_settings
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Restore, Tensor, Tensors
-from fepipe.backends._shared import LAZY_SEED, parse_device, replacing_methods
+from fepipe.backends._shared import LAZY_SEED, parse_device
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
 from fepipe.backends._torch import _devices as devices
+from fepipe.backends._torch import _modes as modes
 from fepipe.backends._torch import _state
 from fepipe.backends._torch._groups import leading_value, set_in_proportion
 from fepipe.backends._torch._recompute import call_recomputing
-from fepipe.backends._torch._shortcuts import backward, joint_norm, step_plain_sgd
+from fepipe.backends._torch._shortcuts import backward, each_times, joint_norm, step_plain_sgd
 from fepipe.backends._torch._tensors import TorchTensors
+from fepipe.backends._torch._wrapping import wrapping_forward
 from fepipe.errors import ConfigError
 
 _OPTIMIZERS = {
@@ -117,6 +119,7 @@ class TorchBackend:
     def place(self, model: Model, device: Any) -> None:
         note_torch_model(device)
         model.to(device)
+        modes.note_arrival(model)
         if not all(map(_is_real, itertools.chain(model.parameters(), model.buffers()))):
             setattr(model, LAZY_SEED, int(torch.randint(2**31, (), device=devices.CPU)))
 
@@ -166,9 +169,12 @@ class TorchBackend:
         return tensor.contiguous()
 
     def begin(self, model: Model) -> None:
-        # A pretrained part often comes in eval mode inside a model that is not, so the root's flag cannot be trusted.
-        model.train(model.training)
+        self.set_training(model, model.training)
         self._recurrent.pop(model, None)
+
+    def set_training(self, model: Model, training: bool | None) -> None:
+        if training is not None or modes.was_switched_to_eval(model):
+            modes.set_modes(model, training is not False, modes.frozen_parts(model))
 
     def forward(
         self, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, precision: str | None
@@ -176,7 +182,7 @@ class TorchBackend:
         if LAZY_SEED in model.__dict__:
             self._make_lazy_weights(model, args, kwargs)
         if model.training != training:
-            model.train(training)
+            self.set_training(model, training)
         caller: Any = self._callers.get(model, model)
         with self._recurrence(model), self._autocast(model, precision):
             return caller(*args, **kwargs)
@@ -197,7 +203,8 @@ class TorchBackend:
         with ExitStack() as stack, torch.no_grad():
             stack.callback(self.set_random_state, self.random_state())
             torch.manual_seed(getattr(model, LAZY_SEED))
-            model.eval()(*args, **kwargs)
+            self.set_training(model, False)
+            model(*args, **kwargs)
         delattr(model, LAZY_SEED)
         for trial in self._trials:
             trial.callback(self.snapshot(model, True))
@@ -209,7 +216,7 @@ class TorchBackend:
         return dict(model.named_modules())
 
     def wrapping(self, wrappers: Sequence[tuple[Any, LayerWrapper]]) -> AbstractContextManager[None]:
-        return replacing_methods("forward", wrappers)
+        return wrapping_forward(wrappers)
 
     def recomputing(self, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any, tape: Any) -> Any:
         return call_recomputing(layer, call, args, kwargs)
@@ -259,13 +266,29 @@ class TorchBackend:
         return tensor.clone()
 
     def dense(self, gradient: Tensor) -> Tensor:
-        return gradient.to_dense() if gradient.is_sparse else gradient
+        return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+    def on_values(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        if not gradient.is_sparse:
+            return function(gradient)
+        gradient = gradient.coalesce().clone()
+        gradient.values().copy_(function(gradient.values()))
+        return gradient
+
+    def scaled(self, gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+        return each_times(gradients, factor)
+
+    def is_sparse(self, gradient: Tensor) -> bool:
+        return gradient.is_sparse
+
+    def sparse(self, gradient: Tensor) -> Tensor:
+        return gradient if gradient.is_sparse else gradient.to_sparse(1)
 
     def divided(self, gradient: Tensor, divisor: Tensor) -> Tensor:
         return gradient / divisor
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        return joint_norm([t.coalesce().values() if t.is_sparse else t for t in tensors])
+        return joint_norm([t if t.layout is torch.strided else t.to_sparse().coalesce().values() for t in tensors])
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Any:
         if all(tensor.ndim == 0 and tensor.is_cpu for tensor in tensors):
@@ -365,8 +388,7 @@ class TorchBackend:
             stack.callback(self.set_random_state, self.random_state())
             for model in models:
                 stack.callback(self.snapshot(model, weights))
-                for layer in model.modules():
-                    stack.callback(setattr, layer, "training", layer.training)
+                stack.callback(modes.saved_modes(model))
                 for weight in model.parameters():
                     stack.callback(setattr, weight, "grad", weight.grad)
             self._trials.append(stack)

@@ -4,13 +4,14 @@ import copy
 import importlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from fepipe._core import checks
+from fepipe._core.blame import counted
 from fepipe._core.users_code import users_classes
 from fepipe._core.values import leaves
 from fepipe.backends._protocol import Model, Tensor
@@ -91,11 +92,31 @@ def is_lazy(model: Model) -> bool:
     return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
+def _needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def require_usable(optimizer: Any, model: Model, updated: Sequence[Model]) -> None:
+    """Refuse an optimizer that an UpdateOp cannot step as a plain loop would. `updated` models have an UpdateOp."""
+    title = f"The {type(optimizer).__name__} of {model.model_name!r}"
+    if _needs_closure(optimizer):
+        raise ConfigError(
+            f"{title} runs the model again within its step, which an UpdateOp does not offer. Choose another, such as "
+            "Adam, or call model.optimizer.step(closure) in a TensorOp of your own."
+        )
+    known = {id(weight) for each in updated for weight in each.parameters()}
+    if strays := [weight for weight in held_by(optimizer) or () if weight.requires_grad and id(weight) not in known]:
+        raise ConfigError(
+            f"{title} holds {counted(len(strays), 'weight')} of no model that an UpdateOp trains, the first of shape "
+            f"{tuple(strays[0].shape)}. They would never learn, nor be saved. Make them attributes of the model."
+        )
+
+
 def as_optimizer(optimizer: Any) -> Any:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"optimizer must be the torch optimizer that the loop steps, but is {optimizer!r:.60}.")
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
+    if _needs_closure(optimizer):
         raise ConfigError(f"{type(optimizer).__name__} steps with a closure. Give check another one, such as Adam.")
     return optimizer
 

@@ -25,6 +25,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return of_torch(tensor, "_base")
 
 
+def softmax_axis(node: Any) -> int:
+    """A node gives a negative axis as an unsigned number."""
+    return (of_torch(node, "_saved_dim") + 2**63) % 2**64 - 2**63
+
+
 def writes_to(tensor: Tensor) -> int:
     """Count the in-place changes to a tensor and its views."""
     return of_torch(tensor, "_version")

@@ -15,6 +15,7 @@ from fepipe.backends._protocol import Model
 from fepipe.backends._shared import require_same_entries
 from fepipe.backends._stored import uncompiled
 from fepipe.backends._torch._groups import set_in_proportion
+from fepipe.backends._torch._modes import ModeSwitch, frozen_parts
 from fepipe.backends._torch._state import named_like
 from fepipe.errors import CheckpointError
 
@@ -153,4 +154,6 @@ def describe_layers(model: Model) -> list[str]:
 
 
 def switches(model: Model) -> dict[str, tuple[Any, str]]:
-    return {uncompiled(name): (weight, "requires_grad") for name, weight in model.named_parameters()}
+    frozen, parts = frozen_parts(model), list(dict(model.named_modules()))[1:]
+    modes = {uncompiled(f"{name}.training"): (ModeSwitch(model, name, name not in frozen), "follows") for name in parts}
+    return modes | {uncompiled(name): (weight, "requires_grad") for name, weight in model.named_parameters()}

@@ -1,5 +1,6 @@
 """Gradient checkpointing of one layer, on PyTorch."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,9 +11,18 @@ from torch.utils.checkpoint import checkpoint
 from fepipe.backends._shared import map_within
 
 
+def _as_it_is_now(value: Any) -> Any:
+    """Copy a key-value cache, as transformers has, but not its tensors. A layer appends to it on each run."""
+    if not hasattr(value, "get_seq_length"):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update(map_within(_as_it_is_now, vars(value)))
+    return twin
+
+
 def _copied(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return value
+        return _as_it_is_now(value)
     # The last copy is no leaf, so the layer may write to it.
     return value.detach().requires_grad_(value.requires_grad).clone()
 

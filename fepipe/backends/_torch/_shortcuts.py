@@ -14,6 +14,7 @@ from fepipe.backends._protocol import Tensor
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _add_to_each = getattr(torch, "_foreach_add_", None)
+_multiply_each = getattr(torch, "_foreach_mul", None)
 _norm_of_each = getattr(torch, "_foreach_norm", None)
 _is_sparse = operator.attrgetter("is_sparse")
 _GLOBAL_HOOKS = [getattr(optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
@@ -49,6 +50,14 @@ def step_plain_sgd(optimizer: Any, weights: Sequence[Any], gradients: Sequence[T
     with torch.no_grad():
         _add_to_each(weights, gradients, alpha=-group["lr"])
     return True
+
+
+def each_times(tensors: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+    if _multiply_each and all(
+        t.dtype is factor.dtype and t.device == factor.device and not t.is_sparse for t in tensors
+    ):
+        return list(_multiply_each(tensors, factor))
+    return [tensor * factor.to(tensor.device, tensor.dtype) for tensor in tensors]
 
 
 def joint_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from fepipe.backends._tensors import Axes, Eager, Tensor
 from fepipe.backends._torch._cuda_kernels import deterministic_attention
 from fepipe.backends._torch._devices import CPU, PostponedChecks, moved
+from fepipe.backends._torch._logits import LEAST_LOG, logits_behind
 
 _FUNCTIONS = {"softplus": functional.softplus, "power": torch.pow}
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -24,6 +25,7 @@ _NO_IGNORED_LABEL = 1 - 2**63
 class TorchTensors(Eager):
     name = "torch"
     channel_axis = 1
+    least_log = LEAST_LOG
     _postponed: PostponedChecks | None = None
 
     def is_tensor(self, value: Any) -> bool:
@@ -37,6 +39,7 @@ class TorchTensors(Eager):
         return torch.from_numpy(array)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
         return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
     def constant(self, value: Any, like: Tensor) -> Tensor:
@@ -132,6 +135,10 @@ class TorchTensors(Eager):
 
     def log_softmax(self, tensor: Tensor) -> Tensor:
         return tensor.log_softmax(-1)
+
+    def logits_behind(self, probabilities: Tensor, axis: int | None) -> tuple[Tensor, Tensor] | None:
+        logits = logits_behind(probabilities, axis)
+        return None if logits is None else (logits, logits.new_ones((), dtype=torch.bool))
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         return functional.cross_entropy(

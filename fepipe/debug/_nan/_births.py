@@ -11,6 +11,7 @@ import numpy as np
 from fepipe._core.values import Facts, facts_of, leaves
 from fepipe.backends._primitives import Call, Watch, identifier, watching
 from fepipe.backends._protocol import Backend, LayerWrapper, Model, Tensor
+from fepipe.backends._shared import non_finite
 from fepipe.debug._sites import Site, around_layers, users_line
 from fepipe.ops._observing import Part
 from fepipe.ops._runner import Node
@@ -32,6 +33,7 @@ class Birth:
         rows: where along its first axis the value is not finite.
         meant: it is an infinity that was written as one, as in a mask. It is blamed only through what it turns into.
         stored: the name, within its layer, of the weight or buffer that held the value before the step.
+        output_key: the first of an op's outputs that held it.
     """
 
     site: Site
@@ -43,15 +45,14 @@ class Birth:
     key: str | None = None
     meant: bool = False
     stored: str | None = None
+    output_key: str | None = None
 
 
 def flawed_state(backend: Backend, owner: Any) -> dict[str, Tensor]:
     """Return a model's or layer's weights that are not finite, and its buffers that hold a NaN."""
-    tensors = backend.tensors
-    floats = {name: buffer for name, buffer in backend.buffers(owner).items() if "float" in tensors.dtype(buffer)}
-    return {name: weight for name, weight in backend.weights(owner).items() if not backend.all_finite([weight])} | {
-        name: buffer for name, buffer in floats.items() if np.isnan(tensors.to_numpy(buffer)).any()
-    }
+    buffers = non_finite(backend, backend.buffers(owner)).items()
+    with_nan = {name: buffer for name, buffer in buffers if np.isnan(backend.tensors.to_numpy(buffer)).any()}
+    return non_finite(backend, backend.weights(owner)) | with_nan
 
 
 class BirthRegister(Watch):
@@ -217,6 +218,9 @@ class BirthRegister(Watch):
             self._nodes.pop()
         with self.pause():
             self._register([store.get(key) for key in node.op.outputs], Site(node), inputs, None)
+            for key in node.op.outputs:
+                for birth in filter(None, map(self.birth_of, self._bad_floats(store.get(key)))):
+                    birth.output_key = birth.output_key or key
 
     def _register(self, value: Any, site: Site, inputs: Any, key: str | None) -> None:
         """Note values that no primitive made: the batch's own, and any that an op computed outside the framework."""

@@ -15,7 +15,7 @@ from fepipe._pipeline._request import Request
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Tensor
-from fepipe.backends._shared import saved_variables
+from fepipe.backends._shared import non_finite, saved_variables
 from fepipe.errors import ConfigError
 from fepipe.ops._observing import Observer
 from fepipe.ops.tensorop import UpdateOp
@@ -88,14 +88,14 @@ class Rerun:
         self._loss_keys = sorted(network.get_loss_keys())
         nodes = NetworkPlan(network, request.mode, request.epoch, request.ds_id).nodes
         self.step = Step(nodes, self.backend, request.mode, self._loss_keys, StepOptions(eager=True, trial=True))
+        self.step.device = network._device
         self.unreplayable = False
         self._masks = [name for name, value in self._bad_buffers().items() if np.isinf(to_number(value)).any()]
 
     def _bad_buffers(self) -> dict[str, Tensor]:
         backend = self.backend
         named = ((model.model_name, *entry) for model in self.step.models for entry in backend.buffers(model).items())
-        floats = ((f"{model}.{name}", value) for model, name, value in named if "float" in backend.tensors.dtype(value))
-        return {name: value for name, value in floats if not backend.all_finite([value])}
+        return non_finite(backend, {f"{model}.{name}": value for model, name, value in named})
 
     @contextmanager
     def as_before(self) -> Iterator[ExitStack]:

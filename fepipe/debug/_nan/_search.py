@@ -102,7 +102,7 @@ def _fill(report: NaNReport, birth: Birth | None, node: Node | None) -> None:
         report.key = report.key or next(iter(node.op.outputs or node.op.inputs), None)
     if birth is not None:
         report.layer, report.primitive = birth.site.layer, birth.primitive
-        report.key, report.source = birth.key or report.key, birth.site.source or report.source
+        report.key, report.source = birth.key or birth.output_key or report.key, birth.site.source or report.source
         report.inputs, report.output, report.weight = birth.inputs, birth.output, birth.stored
 
 

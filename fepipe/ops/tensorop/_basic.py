@@ -3,18 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from fepipe import backends
 from fepipe._core import checks
-from fepipe._core.keys import Names, parse_keys, to_list
+from fepipe._core.keys import Names, parse_keys, title, to_list
 from fepipe.backends._math import alike, floating
 from fepipe.backends._pairing import fits, shape_text
+from fepipe.backends._registry import tensors_of
 from fepipe.backends._shapes import RESIZE_MODES, axes_of, volume_shape
 from fepipe.backends._tensors import Tensor
 from fepipe.errors import ConfigError, ShapeError
-from fepipe.ops._common import DeleteBase, LambdaBase, pair_keys, require_pairs, warn_if_scaled_already, wrong_keys
+from fepipe.ops._common import DeleteBase, LambdaBase, pair_keys, require_pairs, wrong_keys
 from fepipe.ops._observing import Observer
 from fepipe.ops._op import State
 from fepipe.ops._runner import Node
@@ -48,14 +48,25 @@ class _EachOp(TensorOp):
 
 
 class Argmax(_EachOp):
-    """Find the place of the largest value. The default axis is the batch's: for a class, pass `axis=-1`."""
+    """Find the place of the largest value.
 
-    def __init__(self, inputs: Names, outputs: Names, axis: int = 0, mode: Names = None, ds_id: Names = None) -> None:
+    Args:
+        axis: it counts the batch's. By default it is that of the classes: the last of two, or an image's channels.
+    """
+
+    def __init__(
+        self, inputs: Names, outputs: Names, axis: int | None = None, mode: Names = None, ds_id: Names = None
+    ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self.axis = checks.whole_number("axis", axis, -math.inf)
+        self.axis = None if axis is None else checks.whole_number("axis", axis, -math.inf)
 
     def _apply(self, tensor: Tensor) -> Tensor:
-        return backends.argmax(tensor, *axes_of(tensor, self.axis))
+        axis, rank = tensors_of(tensor).channel_axis if self.axis is None else self.axis, len(tensor.shape)
+        if self.axis is None and (rank < 2 or (rank == 3 and axis == 1)):
+            raise ShapeError(
+                f"Argmax cannot tell which axis of {shape_text(tensor)} holds the classes. Pass axis=, as in axis=-1."
+            )
+        return backends.argmax(tensor, *axes_of(tensor, axis))
 
 
 class Reshape(_EachOp):
@@ -97,7 +108,10 @@ class Permute(_EachOp):
 class Normalize(_EachOp):
     """Compute (x - mean * max_pixel_value) / (std * max_pixel_value), as a float.
 
-    The channels are on the last axis or, if that has another length, on the one after the batch.
+    The channels are last or on axis 1, whichever has their number. If both have, they are where the framework has them.
+
+    Args:
+        max_pixel_value: the value of white. By default it is 255, and floats that seem scaled already are refused.
     """
 
     def __init__(
@@ -106,19 +120,25 @@ class Normalize(_EachOp):
         outputs: Names,
         mean: float | Sequence[float] = (0.485, 0.456, 0.406),
         std: float | Sequence[float] = (0.229, 0.224, 0.225),
-        max_pixel_value: float = 255.0,
+        max_pixel_value: float | None = None,
         mode: Names = None,
         ds_id: Names = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
-        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30)
+        self._is_told = max_pixel_value is not None
+        self.max_pixel_value = checks.number("max_pixel_value", max_pixel_value, 1e-30) if self._is_told else 255.0
         if not checks.mean_and_std(mean, std)[1].all():
             raise ConfigError(f"std must be above 0, but is {std!r}.")
         self.mean, self.std = mean, std
 
     def forward(self, data: list[Any], state: State) -> list[Any]:
-        for tensor in data if state.get("warmup") else ():
-            warn_if_scaled_already(self, partial(backends.to_number, tensor), self.max_pixel_value)
+        for values in map(backends.to_number, data if state.get("warmup") and not self._is_told else ()):
+            if (abs(values) < 2).all() and (values % 1).any():  # Dark pixels and masks are whole.
+                raise ConfigError(
+                    f"{title(self)} takes white to be 255, but its values run only from {values.min():.3g} to "
+                    f"{values.max():.3g}, so they seem to be scaled already. Pass max_pixel_value=1, or leave out the "
+                    "ToFloat or Minmax before it. If they really are that dark, pass max_pixel_value=255."
+                )
         return super().forward(data, state)
 
     def _apply(self, tensor: Tensor) -> Tensor:

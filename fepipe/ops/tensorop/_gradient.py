@@ -30,8 +30,11 @@ class Watch(_Recorded):
         super().__init__(keys, keys, mode, ds_id)
 
     def forward(self, data: list[Any], state: State) -> list[Any]:
-        # Watching marks a torch tensor for good, so it gets a view and the dataset's own stays as it is.
-        return [watch(tensor[...], state.get("tape")) for tensor in data]
+        # Watching marks a torch leaf for good, so it gets a view and the dataset's own stays as it is.
+        return [
+            watch(x[...] if getattr(x, "is_leaf", False) and not x.requires_grad else x, state.get("tape"))
+            for x in data
+        ]
 
 
 class GradientOp(_Recorded):

@@ -8,17 +8,18 @@ import numpy as np
 
 from fepipe import backends
 from fepipe._core import checks
-from fepipe._core.blame import warn
 from fepipe._core.keys import Names, title
-from fepipe.backends._cross_entropy import CROSS_ENTROPIES, label_axis
+from fepipe.backends._cross_entropy import CROSS_ENTROPIES, SPARSE_ADVICE, label_axes
 from fepipe.backends._losses import MASK_ADVICE, REDUCTIONS, focal_alpha
 from fepipe.backends._padding import blanked, masked_mean, padding_mask
-from fepipe.backends._pairing import checked_shares, fits, paired
+from fepipe.backends._pairing import as_float, checked_shares, fits, paired
 from fepipe.backends._protocol import Tensor
-from fepipe.errors import ConfigError
+from fepipe.backends._registry import tensors_of
+from fepipe.errors import ConfigError, DataError, LabelError
 from fepipe.ops._common import wrong_keys
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
+from fepipe.ops.tensorop._loss_forms import FORM_ADVICE, ROUNDING, Reading, dense_reading, form_by_shape, sparse_reading
 
 
 class LossOp(TensorOp):
@@ -67,7 +68,7 @@ class LossOp(TensorOp):
         scores = backends.to_number(y_pred)
         scores = scores[np.isfinite(scores)]
         if ((scores < -1e-2) | (scores > 1 + 1e-2)).any():
-            warn(
+            raise DataError(
                 f"{title(self)} expects probabilities, but {self.pred_key!r} runs from {scores.min():.3g} to "
                 f"{scores.max():.3g}. If the model does not end in softmax or sigmoid, {way_out}."
             )
@@ -83,12 +84,14 @@ def _checked_weights(name: str, weights: Mapping[int, float] | None) -> dict[int
 
 
 class CrossEntropy(LossOp):
-    """Cross-entropy of a prediction, which holds probabilities unless `from_logits`. They are clipped at 1e-7.
+    """Cross-entropy of a prediction, which holds probabilities unless `from_logits`.
 
     Args:
-        form: "binary", "categorical" (one-hot truth) or "sparse" (class numbers). By default, a truth with one
-            label for each row of several scores is sparse, two equal matrices are categorical, and all else is binary.
+        form: "binary", "categorical" (one-hot truth) or "sparse" (class numbers). By default, one label for each row
+            of several scores is sparse. A truth of the prediction's shape is categorical if the first batch has a
+            softmax, or has logits and truths that add up to 1. All else is binary.
         class_weights: multiplies each loss by the weight of its true class, which is 1 unless listed.
+        class_axis: 1 or -1, where shapes and values leave both open.
     """
 
     def __init__(
@@ -101,29 +104,61 @@ class CrossEntropy(LossOp):
         average_loss: bool = True,
         form: str | None = None,
         class_weights: Mapping[int, float] | None = None,
+        *,
+        class_axis: int | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, average_loss)
         self.from_logits = checks.flag("from_logits", from_logits)
         self.form = checks.one_of("form", form, (None, *CROSS_ENTROPIES))
         self.class_weights = _checked_weights("class_weights", class_weights)
+        self.class_axis = checks.one_of("class_axis", class_axis, (None, 1, -1))
+        # What the first batch has settled, for each kind of shapes.
+        self._readings: dict[tuple[str | None, int], Reading] = {}
 
     def forward(self, data: list[Any], state: State) -> Tensor:
         y_pred, y_true = data
-        form = self.form or _form_of(y_pred, y_true)
-        loss = CROSS_ENTROPIES[form](y_pred, y_true, self.from_logits, self.average_loss, self.class_weights)
         if not self.from_logits:
             self._expect_probabilities(y_pred, state, "pass from_logits=True")
-        return loss
+        reading = self._reading(y_pred, y_true, state)
+        options = {} if reading.axis is None else {"class_axis": reading.axis}
+        if reading.provisional:
+            y_true = _adding_up_to_one(y_true, y_pred, reading.axis)
+        loss = CROSS_ENTROPIES[reading.form]
+        return loss(y_pred, y_true, self.from_logits, self.average_loss, self.class_weights, **options)
+
+    def _reading(self, y_pred: Tensor, y_true: Tensor, state: State) -> Reading:
+        form, rank = self.form or form_by_shape(y_pred, y_true), len(y_pred.shape)
+        if form == "binary" or (form is not None and (rank < 3 or self.class_axis is not None)):
+            return Reading(form, None if form == "binary" else self.class_axis)
+        held = self._readings.get((form, rank))
+        if form != "sparse" and fits(y_pred.shape, y_true.shape):
+            reading = held or dense_reading(y_pred, y_true, form, self.class_axis, self.from_logits)
+        elif form == "sparse" and (axes := label_axes(y_pred, y_true)):
+            reading = held if held and held.axis in axes else sparse_reading(y_pred, axes, self.from_logits)
+        else:
+            return Reading(str(form))  # The loss says what is wrong with the shapes.
+        if state.get("warmup") or not getattr(state, "trial", True):
+            self._readings[form, rank] = reading
+        return reading
 
 
-def _form_of(y_pred: Tensor, y_true: Tensor) -> str:
-    shape, other = y_pred.shape, (len(y_true),) if isinstance(y_true, list) else y_true.shape
-    if len(shape) == 2 and shape[1] != 1:
-        return "categorical" if len(other) == 2 and other[-1] != 1 else "sparse"
-    if len(shape) > 2 and not fits(shape, other):
-        axis = label_axis(y_pred, y_true)
-        return "sparse" if axis is not None and shape[axis] != 1 else "binary"
-    return "binary"
+def _adding_up_to_one(y_true: Tensor, y_pred: Tensor, axis: Any) -> Tensor:
+    tensors = tensors_of(y_pred, y_true)
+    y_true = tensors.constant(y_true, as_float(y_pred))
+    y_true = checked_shares(blanked(y_true, padding_mask(y_pred)), "categorical cross-entropy", SPARSE_ADVICE)
+    sums = blanked(tensors.reduce("sum", y_true, axis, True), padding_mask(y_pred), 1)
+    wrong = backends.abs(sums - 1) > ROUNDING
+
+    def fail() -> None:
+        total, marks = tensors.to_numpy(sums), tensors.to_numpy(wrong)
+        error = LabelError(
+            f"The first truths added up to 1, so cross-entropy is categorical, but one adds up to {total[marks][0]:g}. "
+            + FORM_ADVICE
+        )
+        error.rows = np.unique(np.nonzero(marks)[0]).tolist()  # type: ignore[attr-defined]
+        raise error
+
+    return y_true + 0 * tensors.checked(sums, wrong, fail)
 
 
 class _PlainLoss(LossOp):

@@ -63,6 +63,10 @@ class _ControlOp(_MetaOp):
                     f"runs. Put it after the {type(self).__name__}, and to train in some epochs only, schedule it."
                 )
 
+    def _is_augmentation(self) -> bool:
+        """Tell whether it changes keys in place and at random, which by default only training does."""
+        return False
+
     def _tensors(self, store: Store, state: State) -> Tensors:
         backend = getattr(state, "backend", None)
         return backend.tensors if backend else tensors_of(*leaves([store[key] for key in self.inputs]))
@@ -94,6 +98,8 @@ class _ControlOp(_MetaOp):
         observer: Observer | None,
     ) -> None:
         """Draw once, and run the branch in whose stretch between the thresholds the draw falls."""
+        if state["mode"] != "train" and not self.mode and self._is_augmentation():
+            return
         tensors, traced = self._tensors(store, state), list[list[Any]]()
 
         def run(nodes: Sequence[Node]) -> list[Any]:
@@ -113,7 +119,8 @@ class _ControlOp(_MetaOp):
 class Sometimes(_ControlOp):
     """Run an op on a batch with probability `prob`.
 
-    Every output must exist beforehand, since it keeps its value when the op is skipped.
+    Every output must exist beforehand, since it keeps its value when the op is skipped. Outside training it
+    is always skipped, unless its `mode` says otherwise.
     """
 
     def __init__(self, tensor_op: TensorOp, prob: float = 0.5) -> None:
@@ -122,12 +129,18 @@ class Sometimes(_ControlOp):
         self.prob = checks.number("prob", prob, 0, 1)
         self._declare(wrapping.distinct(tensor_op.inputs, tensor_op.outputs), tensor_op.outputs)
 
+    def _is_augmentation(self) -> bool:
+        return self.prob < 1
+
     def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
         self._run_one([node.children, []], [self.prob], store, state, observer)
 
 
 class OneOf(_ControlOp):
-    """Run one of several ops on a batch, chosen evenly or by `probs`. They must have the same inputs and outputs."""
+    """Run one of several ops on a batch, chosen evenly or by `probs`. They must have the same inputs and outputs.
+
+    Where they change keys in place and run no model, none runs outside training, unless their `mode` says otherwise.
+    """
 
     def __init__(self, *tensor_ops: TensorOp, probs: Sequence[float] | None = None) -> None:
         self._adopt(tensor_ops)
@@ -136,6 +149,9 @@ class OneOf(_ControlOp):
         self.probs = probs
         self._thresholds = wrapping.thresholds(probs, len(self.ops)).tolist()
         self._declare(self.ops[0].inputs, self.ops[0].outputs)
+
+    def _is_augmentation(self) -> bool:
+        return set(self.outputs) <= set(self.inputs) and not self.get_fe_models()
 
     def _route(self, node: Node, store: Store, state: State, observer: Observer | None) -> None:
         self._run_one([[child] for child in node.children], self._thresholds, store, state, observer)

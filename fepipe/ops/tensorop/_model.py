@@ -1,9 +1,7 @@
 """The op that runs a model."""
 
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,24 +11,13 @@ from fepipe._core.keys import Names, to_list
 from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._models import adapter_of
-from fepipe.backends._protocol import LayerWrapper, Model, Tensor
+from fepipe.backends._protocol import LayerWrapper, Model
 from fepipe.backends._shared import LAZY_SEED, map_within
 from fepipe.errors import ConfigError, FepipeError, OutputError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._base import TensorOp
+from fepipe.ops.tensorop._input_ways import Way, Ways
 from fepipe.ops.tensorop._layer_choice import find_layer, layers_to_recompute
-
-_NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
-_MOST_WAYS_TRIED = 8
-_MOST_WAYS_KEPT = 1024
-
-
-@dataclass(frozen=True)
-class _Way:
-    """How inputs are handed to a model: a dtype for each tensor or None, and a memory layout or None."""
-
-    dtypes: Sequence[str | None]
-    layout: Callable[[Tensor], Tensor] | None
 
 
 def _refuse_misplaced(argument: str, keys: Sequence[str], own_names: Sequence[str], model: Model) -> None:
@@ -47,8 +34,8 @@ def _refuse_misplaced(argument: str, keys: Sequence[str], own_names: Sequence[st
 class ModelOp(TensorOp):
     """Run a model that comes from `build`. It is in training mode only when the mode is "train" and `trainable`.
 
-    Inputs go to the model's device. Floats, and integers that the model cannot take as they are, become the model's
-    float type; ids for an embedding stay integers.
+    Inputs go to the model's device. Floats, images, and integers whose dtype the framework refuses on the first batch,
+    become the model's float type; ids for an embedding stay integers.
 
     Args:
         inputs: several keys become separate arguments if the model takes several, and otherwise one list. A dict
@@ -98,7 +85,7 @@ class ModelOp(TensorOp):
         self._output_names = list(outputs) if isinstance(outputs, Mapping) else None
         own_inputs, self._own_outputs = adapter_of(self._built.backend).end_names(model)
         self._arrange = self._arrangement(list(inputs) if isinstance(inputs, Mapping) else self._named(own_inputs))
-        self._ways: dict[Any, _Way] = {}
+        self._ways = Ways(model, self.channels_last)
 
     def get_fe_models(self) -> set[Model]:
         return {self.model}
@@ -142,15 +129,14 @@ class ModelOp(TensorOp):
         return lambda data: (data if spread else (data,), {})
 
     def forward(self, data: Any, state: State) -> Any:
-        training = self.trainable and state["mode"] == "train"
         if self._recomputed and self.gradients and state.get("req_grad"):
             with self._built.backend.wrapping(self._recomputing_wrappers(state["tape"])):
-                return self._call_some_way(data, training)
+                return self._run(data, state)
         if self.gradients:
-            return self._call_some_way(data, training)
+            return self._run(data, state)
         backend = self._built.backend
         with backend.not_recording(state.get("tape")):
-            result = self._call_some_way(data, training)
+            result = self._run(data, state)
         return map_within(lambda x: backend.tensors.detach(x) if backend.tensors.is_tensor(x) else x, result)
 
     def _recomputing_wrappers(self, tape: Any) -> list[tuple[Any, LayerWrapper]]:
@@ -168,25 +154,14 @@ class ModelOp(TensorOp):
 
         return [(layer, partial(recompute, layer)) for layer in self._recomputed]
 
-    def _call_some_way(self, data: Any, training: bool) -> Any:
-        """Find the first way that the model accepts. The choice depends on the inputs' forms alone, never on timing."""
-        if hasattr(data, "dtype"):
-            values, form = [data], (training, data.dtype, *data.shape)
-        else:
-            values = leaves(data)
-            form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
-        if (way := self._ways.get(form)) is not None:
-            return self._call(data, way, training)
+    def _run(self, data: Any, state: State) -> Any:
+        training = self.trainable and state["mode"] == "train"
         try:
-            result, way = self._try_ways(data, values, training)
+            return self._ways.call(data, training, lambda way: self._call(data, way, training, state))
         except Exception as error:
             if not isinstance(error, FepipeError):
                 error.add_note(f"{self.model.model_name!r} was given {self._described(data)}.")
             raise
-        if len(self._ways) >= _MOST_WAYS_KEPT:
-            self._ways.clear()
-        self._ways[form] = way
-        return result
 
     def _described(self, data: Any) -> str:
         tensors = self._built.backend.tensors
@@ -196,39 +171,7 @@ class ModelOp(TensorOp):
         ]
         return " and ".join(given) or "no inputs"
 
-    def _try_ways(self, data: Any, values: Sequence[Any], training: bool) -> tuple[Any, _Way]:
-        backend, ways, errors = self._built.backend, list(self._candidates(values)), []
-        restore = backend.before_attempt(self.model) if len(ways) > 1 else None
-        for way in ways:
-            try:
-                return self._call(data, way, training), way
-            except Exception as error:
-                if restore is None or isinstance(error, FepipeError | MemoryError) or "out of memory" in str(error):
-                    raise
-                errors += [error] if way.layout is None else []
-                restore()
-        raise errors[0]
-
-    def _candidates(self, values: Sequence[Any]) -> Iterator[_Way]:
-        backend, tensors = self._built.backend, self._built.backend.tensors
-        floats, has_ids = backend.float_dtype(self.model), backend.has_embedding(self.model)
-
-        def choices(value: Any) -> list[str | None]:
-            dtype = tensors.dtype(value) if tensors.is_tensor(value) else ""
-            if "float" in dtype:
-                return [None if dtype == floats else floats]
-            if dtype in _NARROW_INTEGERS:
-                return ["int64", floats] if has_ids and len(value.shape) < 3 else [floats, "int64"]
-            if "int" in dtype:
-                return [None, floats] if has_ids or len(value.shape) < 3 or len(values) > 1 else [floats, None]
-            return [None, floats] if dtype == "bool" else [None]
-
-        has_images = any(tensors.is_tensor(value) and len(value.shape) == 4 for value in values)
-        layout = backend.faster_layout(self.model, self._built.precision) if self.channels_last and has_images else None
-        for dtypes in itertools.islice(itertools.product(*map(choices, values)), _MOST_WAYS_TRIED):
-            yield from (_Way(dtypes, each) for each in dict.fromkeys((layout, None)))
-
-    def _call(self, data: Any, way: _Way, training: bool) -> Any:
+    def _call(self, data: Any, way: Way, training: bool, state: State) -> Any:
         backend, precision = self._built.backend, self._built.precision
         tensors, dtypes = backend.tensors, iter(way.dtypes)
 
@@ -247,19 +190,39 @@ class ModelOp(TensorOp):
 
         args, kwargs = self._arrange(prepare(data) if hasattr(data, "dtype") else map_leaves(prepare, data))
         if self.intermediate_layers:
-            result = self._with_layers(lambda: backend.forward(self.model, args, kwargs, training, precision))
+            result = self._with_layers(
+                partial(backend.forward, self.model, args, kwargs, training, precision), finish, state
+            )
         else:
             result = self._picked(backend.forward(self.model, args, kwargs, training, precision), self.outputs)
         return result if precision is None and way.layout is None else map_within(finish, result)
 
-    def _with_layers(self, run: Callable[[], Any]) -> list[Any]:
-        backend, seen = self._built.backend, dict[str, Any]()
+    def _with_layers(self, run: Callable[[], Any], finish: Callable[[Any], Any], state: State) -> list[Any]:
+        backend, tensors, seen = self._built.backend, self._built.backend.tensors, dict[str, Any]()
+
+        def handed_out(value: Any) -> Any:
+            value = finish(value)
+            if (
+                self.gradients
+                and state.get("req_grad")
+                and tensors.is_tensor(value)
+                and "float" in tensors.dtype(value)
+            ):
+                tensors.watch(value, state["tape"])  # Even a frozen layer's output can be differentiated by.
+            return value
 
         def keeper(name: str) -> Callable[..., Any]:
             def keep(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-                seen[name] = call(*args, **kwargs)
-                # The model goes on with a copy, which an in-place activation is free to overwrite.
-                return map_within(lambda x: backend.copy(x) if backend.tensors.is_tensor(x) else x, seen[name])
+                output = call(*args, **kwargs)
+                seen[name] = map_within(handed_out, output)
+                kept = iter(leaves(seen[name]))
+
+                # The model goes on from what is handed out, with a copy that an in-place activation may overwrite.
+                def going_on(value: Any) -> Any:
+                    own = next(kept)
+                    return backend.copy(tensors.cast(own, tensors.dtype(value))) if tensors.is_tensor(value) else value
+
+                return map_within(going_on, output)
 
             return keep
 

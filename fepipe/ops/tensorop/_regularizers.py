@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
-from fepipe._core.keys import MODES, Names
+from fepipe._core.keys import Names
 from fepipe.backends import clip_by_value, exp, lambertw, reduce_sum, to_number, where
 from fepipe.backends._built import built
 from fepipe.backends._math import alike
@@ -60,7 +60,7 @@ class SuperLoss(LossOp):
     The keys, mode and ds_id are those of `loss`. The result is below 0 for samples that are easier than the threshold.
 
     Args:
-        threshold: a number, or "exp" for a running mean of the loss, kept for each mode.
+        threshold: a number, or "exp" for a running mean of the training loss, which other modes only read.
         regularization: the larger it is, the closer every confidence stays to 1.
         output_confidence: a key for each sample's confidence.
     """
@@ -86,8 +86,8 @@ class SuperLoss(LossOp):
         self.regularization = checks.number("regularization", regularization, 1e-30)
         self.average_loss = checks.flag("average_loss", average_loss)
         self._backend: Backend | None = None
-        # NaN stands for a mode that has seen no batch yet.
-        self._means: dict[str, Any] = {mode: np.array(np.nan, np.float32) for mode in MODES if is_name}
+        # It is NaN until a batch has been trained on.
+        self._means: dict[str, Any] = {mode: np.array(np.nan, np.float32) for mode in ["train"] if is_name}
 
     def _children(self) -> Sequence[TensorOp]:
         return [self.loss]
@@ -112,7 +112,9 @@ class SuperLoss(LossOp):
 
     def _running_mean(self, latest: Tensor, mode: str) -> Tensor:
         tensors = tensors_of(latest)
-        before = tensors.constant(self._means[mode], latest)
+        before = tensors.constant(self._means["train"], latest)
+        if mode != "train":  # A threshold that moved would make the result depend on the batch size.
+            return where(before == before, before, 0.0)
         mean = where(before == before, before + _THRESHOLD_RATE * (latest - before), latest)
         # A batch that is not finite must not spoil the batches after it.
         self._keep(mode, where(tensors.call("isfinite", mean), mean, before))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from fepipe.backends._built import built
 from fepipe.backends._protocol import Backend, Model
 from fepipe.backends._python_state import PythonState
 from fepipe.backends._registry import framework_tensors, get_backend, title_of
-from fepipe.backends._shared import LAZY_SEED
+from fepipe.backends._shared import LAZY_SEED, UnsettledError, non_finite
 from fepipe.errors import ConfigError, DataError, FepipeError
 from fepipe.ops._observing import Observer, Part
 from fepipe.ops._runner import Node, keys_after, keys_needed, lone_node, run_ops, walk
@@ -135,7 +135,7 @@ class Step:
         early = [node for run in self._runs[:-1] for node in run if takers and nodes.index(node) < takers[-1]]
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._changing += [model for op in self.every_op for model in op._models_changed_within()]
-        self._device: Any = None
+        self.device: Any = None
         self._postpones = False
         self._exchange: Any = None
         self._watched: list[tuple[Model, set[str]]] = []
@@ -167,7 +167,7 @@ class Step:
     @property
     def shares_memory(self) -> bool:
         """Whether an op that writes in place would change the batch's own arrays."""
-        return self.backend is not None and self.backend.name == "torch" and not self.backend.is_gpu(self._device)
+        return self.backend is not None and self.backend.name == "torch" and not self.backend.is_gpu(self.device)
 
     def begin(self) -> None:
         """Look again at what may have changed since the last run of steps."""
@@ -175,11 +175,13 @@ class Step:
             return
         for model in self.models:
             backend.begin(model)
+            if self.mode != "train":  # An op of the user's may call the model itself.
+                backend.set_training(model, False)
             if (device := backend.device_of(model)) is not None:
                 built(model).device = device
         if self.models:
-            self._device, self._exchange = built(self.models[0]).device, built(self.models[0]).exchange
-            self._postpones = backend.is_gpu(self._device) and not self.options.trial
+            self.device, self._exchange = built(self.models[0]).device, built(self.models[0]).exchange
+        self._postpones = self.device is not None and backend.is_gpu(self.device) and not self.options.trial
         for op in self.every_op:
             if isinstance(op, UpdateOp):
                 op._begin()
@@ -187,7 +189,8 @@ class Step:
         for model in self.models if self.options.guard else ():
             # A model that has not run yet may still make buffers.
             if (buffers := backend.buffers(model)) or hasattr(model, LAZY_SEED):
-                infinite = {name for name, value in buffers.items() if np.isinf(backend.tensors.to_numpy(value)).any()}
+                flawed = non_finite(backend, buffers).items()
+                infinite = {name for name, value in flawed if np.isinf(backend.tensors.to_numpy(value)).any()}
                 self._watched.append((model, infinite))
 
     def __call__(
@@ -196,9 +199,9 @@ class Step:
         """Return the wanted outputs, detached, and on their device still. A `size` of 0 counts for nothing."""
         if (backend := self.backend) is None:
             return self._run({key: batch[key] for key in self.inputs}, (epoch, step, size), observer)
-        with backend.on_device(self._device):
+        with backend.on_device(self.device):
             with _UNOBSERVED if observer is None else observer.watch(TRANSFER):
-                inputs = {key: backend.to_device(batch[key], self._device) for key in self.inputs}
+                inputs = {key: backend.to_device(batch[key], self.device) for key in self.inputs}
                 rows = size or batch_length(batch)
                 counters = backend.counters(
                     epoch, step, rows, size, self._exchange.sizes[1] if self._exchange else rows
@@ -208,13 +211,20 @@ class Step:
                     if self._graph is None:
                         return self._run(inputs, counters, observer)
                     with _UNOBSERVED if observer is None else observer.watch(GRAPH):
-                        return self._graph(inputs, counters)
+                        return self._as_graph(inputs, counters, batch, epoch)
             except Exception as error:
                 was_postponed = self._postpones and isinstance(error, DataError)
                 if not was_postponed and (self._graph is None or isinstance(error, FepipeError)):
                     raise
                 failure = error
             raise self._explained(failure, batch, epoch, step, size)
+
+    def _as_graph(self, inputs: dict[str, Any], counters: Any, batch: Mapping[str, Any], epoch: int) -> dict[str, Any]:
+        graph: Any = self._graph
+        with suppress(UnsettledError):
+            return graph(dict(inputs), counters)
+        self.as_trial(warmup=True).look(batch, epoch)
+        return graph(inputs, counters)
 
     def _explained(self, failure: Exception, batch: Mapping[str, Any], epoch: int, step: int, size: int) -> Exception:
         """A graph or a postponed check hardly says where its error came from. An eager trial names the op."""
@@ -228,8 +238,9 @@ class Step:
             add_context(failure, "The step fails when it is compiled, and works eagerly. fit(eager=True) runs it so.")
         return failure
 
-    def as_trial(self) -> "Step":
-        trial = Step(self.nodes, self.backend, self.mode, None, StepOptions(eager=True, trial=True))
+    def as_trial(self, warmup: bool = False) -> "Step":
+        trial = Step(self.nodes, self.backend, self.mode, None, StepOptions(eager=True, trial=True, warmup=warmup))
+        trial.device = self.device
         trial.begin()
         return trial
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,8 @@ class UpdateOp(TensorOp):
         # Running totals for merge_grad: "batches", "samples", and the weighted gradient of each weight by its name.
         self._totals: dict[str, Any] = {}
         self._names: dict[int, str] = {}
+        # The weights that have had a gradient since the last step, and whether it was sparse.
+        self._reached: dict[int, bool] = {}
 
     def get_fe_models(self) -> set[Model]:
         return {self.model}
@@ -221,12 +224,15 @@ class UpdateOp(TensorOp):
                 backend.assign(total, total + backend.tensors.constant(backend.dense(gradient), total) * samples)
 
         backend.branch(samples > 0, add, lambda: None)
+        self._reached |= {id(w): backend.is_sparse(g) for w, g in zip(update.weights, update.gradients, strict=True)}
         backend.assign(totals["samples"], totals["samples"] + samples)
         backend.assign(totals["batches"], totals["batches"] + 1)
 
         def step() -> None:
-            weights = [weight for weight in self._trainable() if id(weight) in self._names]
+            weights = [weight for weight in self._trainable() if id(weight) in self._reached]
             sums = [totals[self._names[id(weight)]] for weight in weights]
+            sums = [backend.sparse(s) if self._reached[id(w)] else s for s, w in zip(sums, weights, strict=True)]
+            self._reached = {}
             if self._built.exchange is None:
                 means = [total / totals["samples"] for total in sums]
             else:
@@ -243,11 +249,12 @@ class UpdateOp(TensorOp):
     def _step(self, weights: Sequence[Any], gradients: list[Tensor]) -> None:
         backend = self._built.backend
         if self.clip_value is not None:
-            gradients = [backend.tensors.clip(backend.dense(g), -self.clip_value, self.clip_value) for g in gradients]
+            clip = partial(backend.tensors.clip, low=-self.clip_value, high=self.clip_value)
+            gradients = [backend.on_values(clip, gradient) for gradient in gradients]
         if self.clip_norm is not None:
-            gradients = [backend.dense(gradient) for gradient in gradients]
+            gradients = [g if backend.is_sparse(g) else backend.dense(g) for g in gradients]
             factor = self.clip_norm / backend.tensors.clip(backend.norm(gradients), self.clip_norm, None)
-            gradients = [gradient * backend.tensors.constant(factor, gradient) for gradient in gradients]
+            gradients = backend.scaled(gradients, factor)
         backend.update(self.model.current_optimizer, weights, gradients)
 
     def _variables(self) -> list[Any]:
@@ -269,3 +276,4 @@ class UpdateOp(TensorOp):
         for name, total in self._totals.items():
             backend.assign(total, state[name] if name in state else backend.tensors.call("zeros_like", total))
         self._names |= {id(weight): name for name, weight in backend.weights(self.model).items() if name in state}
+        self._reached = {weight: False for weight, name in self._names.items() if np.any(state[name])}

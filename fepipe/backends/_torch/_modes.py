@@ -1,0 +1,89 @@
+"""Switch a model between training and evaluation, and keep in eval mode the parts that its user has put there."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from fepipe.backends._protocol import Model, Restore
+
+# On a model that fepipe has switched to eval mode: the names of the parts that were in it already.
+_FROZEN = "_fepipe_frozen"
+# The names of the parts, made of layers, that were in eval mode when the model was built and have not trained since.
+_CAME_IN_EVAL = "_fepipe_came_in_eval"
+
+
+def note_arrival(model: Model) -> None:
+    parts = model.named_modules()
+    vars(model)[_CAME_IN_EVAL] = {name for name, part in parts if not part.training and any(part.children())}
+
+
+def _frozen_within(part: nn.Module, path: str, came_in_eval: set[str]) -> Iterator[str]:
+    if not part.training:
+        # `from_pretrained` gives a whole network in eval mode. If it has weights to train, that froze nothing.
+        if path in came_in_eval and any(weight.requires_grad for weight in part.parameters()):
+            return
+        yield path
+    for name, child in part.named_children():
+        yield from _frozen_within(child, f"{path}.{name}".removeprefix("."), came_in_eval if part.training else set())
+
+
+def frozen_parts(model: Model) -> set[str]:
+    """Name the parts that stay in eval mode while the model trains."""
+    if not model.training:
+        return vars(model).get(_FROZEN, set())
+    return set(_frozen_within(model, "", vars(model).get(_CAME_IN_EVAL, set())))
+
+
+def set_modes(model: Model, training: bool, frozen: set[str]) -> None:
+    was_training = model.training or _FROZEN in vars(model)
+    model.train(training)
+    if not training:
+        if was_training:
+            vars(model)[_FROZEN] = frozen
+        return
+    vars(model).pop(_FROZEN, None)
+    vars(model)[_CAME_IN_EVAL] = vars(model).get(_CAME_IN_EVAL, set()) & frozen
+    forced = {name for name, part in model.named_modules() if not part.training} if frozen else set()
+    for name, part in model.named_modules() if frozen else ():
+        # A model's own `train` may keep some parts in eval mode too.
+        if part.training == (name in frozen or name in forced):
+            part.train(not part.training)
+
+
+def was_switched_to_eval(model: Model) -> bool:
+    return not model.training and _FROZEN in vars(model)
+
+
+def saved_modes(model: Model) -> Restore:
+    flags = [(part, part.training) for part in model.modules()]
+    notes = {name: vars(model)[name] for name in (_FROZEN, _CAME_IN_EVAL) if name in vars(model)}
+
+    def restore() -> None:
+        if model.training != flags[0][1]:  # `train` may do more than set flags, as when it merges LoRA weights.
+            model.train(flags[0][1])
+        for part, training in flags:
+            part.training = training
+        for name in (_FROZEN, _CAME_IN_EVAL):
+            vars(model).pop(name, None)
+        vars(model).update(notes)
+
+    return restore
+
+
+class ModeSwitch:
+    """Whether a part follows its model into training mode, as a flag that a checkpoint reads and sets."""
+
+    def __init__(self, model: Model, name: str, follows: bool) -> None:
+        self._model, self._name, self._follows = model, name, follows
+
+    @property
+    def follows(self) -> bool:
+        return self._follows
+
+    @follows.setter
+    def follows(self, follows: bool) -> None:
+        model, was, self._follows = self._model, self._follows, follows
+        if follows != was and model.training:
+            model.get_submodule(self._name).training = follows
+        elif follows != was:
+            vars(model)[_FROZEN] = frozen_parts(model) ^ {self._name}

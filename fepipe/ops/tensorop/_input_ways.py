@@ -1,0 +1,111 @@
+"""Choose the dtypes and the memory layout in which a model gets its inputs."""
+
+import itertools
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fepipe._core.files import is_library_file
+from fepipe._core.values import leaves
+from fepipe.backends._built import built
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.errors import FepipeError
+
+_NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
+_MOST_DTYPES_TRIED = 8
+_MOST_SHAPES_KEPT = 1024
+_ABOUT_LAYOUT = re.compile(r"view size|contiguous|stride|memory.format|channels.last", re.IGNORECASE)
+_ABOUT_DTYPE = re.compile(
+    r"dtype|scalar type|Input type|not implemented for '|result type|used as indices|only applicable to index"
+    r"|expected to be a \w+ tensor|for attr 'T\w*'|allowed values|type \w+ that does not match",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Way:
+    """A dtype for each tensor or None, and a memory layout or None."""
+
+    dtypes: Sequence[str | None]
+    layout: Callable[[Tensor], Tensor] | None
+
+
+def _last_line(error: Exception) -> traceback.FrameSummary:
+    return traceback.extract_tb(error.__traceback__)[-1]
+
+
+def _refuses_layout(error: Exception) -> bool:
+    """The layout was fepipe's idea, so a refusal of the user's own counts too."""
+    return _ABOUT_LAYOUT.search(f"{error} {_last_line(error).line}") is not None
+
+
+def _refuses_dtype(error: Exception) -> bool:
+    """Only the framework's own refusal counts. What the user's code raises is meant to be seen."""
+    last = _last_line(error)
+    is_raised_by_hand = (last.line or "").startswith(("raise", "assert")) and not is_library_file(last.filename)
+    # Keras adds the dtypes of a layer's arguments to every error.
+    said = str(error).partition("Arguments received by")[0]
+    return not (isinstance(error, FepipeError) or is_raised_by_hand) and _ABOUT_DTYPE.search(said) is not None
+
+
+class Ways:
+    """The dtypes are settled by the first batch. The layout depends on the inputs' shapes, and never on timing."""
+
+    def __init__(self, model: Model, channels_last: bool) -> None:
+        self._model, self._channels_last = model, channels_last
+        self._dtypes: dict[Any, Sequence[str | None]] = {}
+        self._known: dict[Any, Way] = {}
+
+    def call(self, data: Any, training: bool, run: Callable[[Way], Any]) -> Any:
+        values = [data] if hasattr(data, "dtype") else leaves(data)
+        form = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
+        if (way := self._known.get(form)) is not None:
+            return run(way)
+        kinds = tuple((x.dtype, len(x.shape)) if hasattr(x, "dtype") else None for x in values)
+        choices = [self._dtypes[kinds]] if kinds in self._dtypes else self._dtype_choices(values)
+        result, way = self._first_taken(choices, self._layout(values), run)
+        if len(self._known) >= _MOST_SHAPES_KEPT:
+            self._known.clear()
+        self._known[form], self._dtypes[kinds] = way, way.dtypes
+        return result
+
+    def _first_taken(self, choices: list[Any], layout: Any, run: Callable[[Way], Any]) -> tuple[Any, Way]:
+        if len(choices) == 1 and layout is None:
+            return run(way := Way(choices[0], None)), way
+        restore, refusals = built(self._model).backend.before_attempt(self._model), []
+        while len(refusals) < len(choices):
+            try:
+                return run(way := Way(choices[len(refusals)], layout)), way
+            except Exception as error:
+                if _refuses_dtype(error):
+                    refusals.append(error)
+                elif layout is not None and _refuses_layout(error):
+                    layout = None
+                else:
+                    raise
+            restore()
+        raise refusals[0]
+
+    def _layout(self, values: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
+        settings = built(self._model)
+        has_images = any(settings.backend.tensors.is_tensor(value) and len(value.shape) == 4 for value in values)
+        wanted = self._channels_last and has_images
+        return settings.backend.faster_layout(self._model, settings.precision) if wanted else None
+
+    def _dtype_choices(self, values: Sequence[Any]) -> list[Any]:
+        backend = built(self._model).backend
+        floats, has_ids = backend.float_dtype(self._model), backend.has_embedding(self._model)
+
+        def choices(value: Any) -> list[str | None]:
+            dtype = backend.tensors.dtype(value) if backend.tensors.is_tensor(value) else ""
+            if "float" in dtype:
+                return [None if dtype == floats else floats]
+            if dtype in _NARROW_INTEGERS:
+                return ["int64", floats] if has_ids and len(value.shape) < 3 else [floats, "int64"]
+            if "int" in dtype:
+                return [None, floats] if has_ids or len(value.shape) < 3 or len(values) > 1 else [floats, None]
+            return [None, floats] if dtype == "bool" else [None]
+
+        return list(itertools.islice(itertools.product(*map(choices, values)), _MOST_DTYPES_TRIED))
