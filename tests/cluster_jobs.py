@@ -146,6 +146,16 @@ def accumulated_and_clipped(backend):
     return define(backend, NumpyDataset(columns(49, 0)), merge_grad=3, clip_norm=0.2)
 
 
+def summed_loss(backend):
+    model = model_of(backend)
+    losses = [
+        CrossEntropy(("y_pred", "y"), "each", from_logits=True, average_loss=False),
+        LambdaOp(lambda each: backends.reduce_sum(each) / 8, "each", "ce"),
+        UpdateOp(model, "ce", merge_grad=2),
+    ]
+    return define(backend, NumpyDataset(columns(49, 0)), model=model, losses=losses)
+
+
 def two_models(backend):
     first, second = model_of(backend), model_of(backend, "second", (3, 5, 3))
     losses = [
@@ -304,6 +314,7 @@ def tested_with_other_metrics_and_a_picture(backend):
 
 
 SAME_AS_ONE_PROCESS = [
+    summed_loss,
     tested_with_other_metrics_and_a_picture,
     with_no_trace_of_the_users,
     stopped_by_diagnostics,

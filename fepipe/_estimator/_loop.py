@@ -264,6 +264,8 @@ class Loop:
 
     def _run_step(self, wiring: Wiring, delivery: Delivery) -> dict[str, Any]:
         system, step = self.system, self.step
+        if self.team is not None:
+            step.summed = self.team.summed_losses(step, delivery.data)
         if system._before_step is not None:
             system._before_step()
         outputs = step(delivery.data, system.epoch_idx, system.global_step or 0, delivery.size, system._observer)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,8 @@ from fepipe.backends._exchange import Exchange
 from fepipe.backends._registry import adapter
 from fepipe.errors import ConfigError, DataError
 from fepipe.ops._observing import Part
-from fepipe.ops.tensorop._step import own_batch
+from fepipe.ops.tensorop._step import Step, own_batch
+from fepipe.ops.tensorop._summed_losses import is_summed, may_be_summed
 
 COMMUNICATION = Part("communication", "exchange with the other ranks")
 _STEPS_CHECKED_FOR_DRIFT = 3
@@ -51,6 +54,7 @@ class Team:
         self._stand_in: tuple[Wiring, Delivery] | None = None
         self._steps = self.signal = 0
         self.stops_before_steps = False
+        self._summed: dict[Any, list[str]] = {}
 
     @contextmanager
     def working(self, trains: bool) -> Iterator[None]:
@@ -138,6 +142,14 @@ class Team:
             first.data = take_rows(first.data, slice(max(2, first.size // self._system.world_size)))
             self._stand_in = wiring, first
         return self._stand_in[1]
+
+    def summed_losses(self, step: Step, batch: dict[str, Any]) -> list[str]:
+        """Find out on the first batch, and agree, since a loss of 0 tells a rank nothing."""
+        if (plan := (step.mode, *(id(node.op) for node in step.nodes))) not in self._summed:
+            keys = [key for key in sorted(self._system.network.get_loss_keys()) if may_be_summed(step, key)]
+            own = [is_summed(step, key, batch, self._system.epoch_idx) for key in keys]
+            self._summed[plan] = list(compress(keys, self._exchange.table(*own).any(0))) if keys else []
+        return self._summed[plan]
 
     @contextmanager
     def counting_for_nothing(self) -> Iterator[None]:

@@ -351,7 +351,9 @@ class TensorflowBackend:
         elif optimizer.built:  # It cannot be unbuilt, so it takes a new one's slots, which need not be zeros.
             self.prepare_update(new := type(optimizer).from_config(optimizer.get_config()), model)
             slots = self.optimizer_state(new, model)["variables"]
-            state = {"variables": [*state["variables"], *slots[len(state["variables"]) :]]}
+            # They are counted from the end, since the new one keeps its weight decay in no variable.
+            missing = len(optimizer.variables) - len(state["variables"])
+            state = {"variables": [*state["variables"], *slots[len(slots) - missing :]]}
         stored = {f"optimizer variable {number}": value for number, value in enumerate(state["variables"])}
         require_same_entries({f"optimizer variable {n}": v.shape for n, v in enumerate(optimizer.variables)}, stored)
         for variable, value in zip(optimizer.variables, state["variables"], strict=True):

@@ -137,8 +137,9 @@ class BirthRegister(Watch):
         output = self._facts(tensor)
         # NaN spreads by itself, so it explains the output better than an infinity beside it, which may be harmless.
         suspects = [birth for facts, birth in inputs if facts.nan] or [birth for facts, birth in inputs if facts.inf]
-        if guilty := next((birth for birth in suspects if birth is not None and not birth.meant), None):
-            return guilty
+        if guilty := [birth for birth in suspects if birth is not None and not birth.meant]:
+            # A NaN that was only copied from a constant, as a filler for `where`, is the last to be blamed.
+            return min(guilty, key=lambda birth: any(facts.nan for facts in birth.inputs))
         if not suspects and (disguised := self._behind_disguise(call)):
             return disguised
         site = self._backward_site(call) if call.backward else call.site or Site()

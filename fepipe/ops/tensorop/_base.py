@@ -1,6 +1,6 @@
 """TensorOp, and the state of the step that it runs in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fepipe.backends._protocol import Backend, Model
@@ -20,13 +20,15 @@ class StepState(dict[str, Any]):
         retain: more than one op takes gradients.
         counters: the three numbers, and those of the two properties.
         updates: takes each UpdateOp's gradients.
+        summed: on several ranks, the losses that add up over the batch.
     """
 
-    __slots__ = ("backend", "counters", "retain", "trial", "updates")
+    __slots__ = ("backend", "counters", "retain", "summed", "trial", "updates")
 
     backend: Backend
     trial: bool
     retain: bool
+    summed: Collection[str]
     counters: Any
     updates: Any
 
@@ -38,6 +40,13 @@ class StepState(dict[str, Any]):
     @property
     def samples_on_all_ranks(self) -> Any:
         return self.counters[4]
+
+    def for_all_ranks(self, key: str, loss: Any) -> Any:
+        """Scale this rank's part of a summed loss up to the whole batch, so that the ranks' mean is the sum."""
+        if key not in self.summed:
+            return loss
+        like = self.backend.tensors.constant
+        return loss * like(self.samples_on_all_ranks, loss) / like(self["batch_size"], loss)
 
 
 class TensorOp(Op):

@@ -136,6 +136,7 @@ class Step:
         self._changing = models_of([n.op for n in walk(early) if isinstance(n.op, UpdateOp) and not n.op.defer])
         self._changing += [model for op in self.every_op for model in op._models_changed_within()]
         self.device: Any = None
+        self.summed: Collection[str] = ()
         self._postpones = False
         self._exchange: Any = None
         self._watched: list[tuple[Model, set[str]]] = []
@@ -252,7 +253,7 @@ class Step:
         if backend is None:
             run_ops(self.nodes, store, state | {"tape": None}, observer)
             return {key: store[key] for key in self._outputs if key in store}
-        guarded, state.counters = options.guard and not options.trial, counters
+        guarded, state.counters, state.summed = options.guard and not options.trial, counters, self.summed
         state.updates = updates = GuardedUpdates(backend, self._watched) if guarded else self.make_updates(backend)
         updates.exchange = self._exchange
         with backend.recording(self._records, self._changing) as tape:
@@ -270,7 +271,7 @@ class Step:
                 for functions in () if options.trial else state["deferred"].values():
                     for function in functions:
                         function()
-        outputs = {key: self._detached(store[key]) for key in self._outputs if key in store}
+        outputs = {key: state.for_all_ranks(key, self._detached(store[key])) for key in self._outputs if key in store}
         for key, penalty in penalties:
             if key in outputs:
                 outputs[key] = outputs[key] + backend.tensors.constant(penalty, outputs[key])

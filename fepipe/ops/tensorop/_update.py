@@ -113,6 +113,7 @@ class UpdateOp(TensorOp):
                 f"{self.model.model_name!r} has no trainable weight for {self.loss_name!r} to train."
             )
         loss = backend.tensors.reduce("mean", data[0], None, False) if len(data[0].shape) else data[0]
+        loss = state.for_all_ranks(self.loss_name, loss)
         gradients = (
             self._ready(data[1], weights, state.trial) if self.gradients else self._differentiate(loss, weights, state)
         )

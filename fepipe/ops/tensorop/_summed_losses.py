@@ -1,0 +1,73 @@
+"""Tell a loss that adds up over the batch from one that averages. Ranks must merge the two in different ways."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fepipe._core.values import batch_length, map_leaves, take_rows
+from fepipe.backends._conversion import to_number, to_numpy
+from fepipe.ops._observing import Part
+from fepipe.ops._runner import Node, walk
+from fepipe.ops.tensorop._losses import CrossEntropy, DiceLoss, Hinge, L1_Loss, MeanSquaredError
+from fepipe.ops.tensorop._model import ModelOp
+from fepipe.ops.tensorop._step import Step, StepOptions
+
+_MEANS = (CrossEntropy, DiceLoss, Hinge, L1_Loss, MeanSquaredError)
+
+
+def _ops_after_the_models(step: Step, key: str) -> list[Node]:
+    """Go back from a loss to the outputs of models. What lies between draws no dropout mask, and can run again."""
+    needed, found = {key}, list[Node]()
+    for node in reversed(step.nodes):
+        if not needed.isdisjoint(node.op.outputs):
+            needed -= set(node.op.outputs)
+            op: Any = node.op
+            if op.fe_retain_graph() is None and not any(isinstance(inner.op, ModelOp) for inner in walk([node])):
+                found.insert(0, node)
+                needed |= set(op.inputs)
+            if type(op) in _MEANS:
+                needed -= set(op.inputs)
+    return found
+
+
+def may_be_summed(step: Step, key: str) -> bool:
+    nodes = _ops_after_the_models(step, key)
+    return bool(nodes) and type(nodes[-1].op) not in _MEANS
+
+
+def _copied(value: Any) -> Any:
+    value = to_numpy(value)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+class _Inputs:
+    """Observes a step, and keeps what some of its ops read from the others."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes, self._own, self.values = nodes, set[str](), dict[str, Any]()
+
+    @contextmanager
+    def watch(self, part: Part, node: Node | None = None, store: Any = None) -> Iterator[None]:
+        if node is not None and node in self._nodes:
+            new = set(node.op.inputs) - self._own - self.values.keys()
+            self.values |= {key: map_leaves(_copied, store[key]) for key in new}
+            self._own |= set(node.op.outputs)
+        yield
+
+
+def is_summed(step: Step, key: str, batch: Mapping[str, Any], epoch: int) -> bool:
+    """A sum doubles when each sample stands in the batch twice."""
+    nodes = _ops_after_the_models(step, key)
+    step.as_trial().look(batch, epoch, inputs := _Inputs(nodes))
+    size = batch_length(batch)
+    once = {"": np.arange(size), **inputs.values}
+    tail = Step(nodes, step.backend, step.mode, [key], StepOptions(eager=True, trial=True))
+    tail.device = step.device
+    single = np.mean(to_number(tail.look(once, epoch)[key]))
+    try:
+        double = np.mean(to_number(tail.look(take_rows(once, np.tile(np.arange(size), 2)), epoch)[key]))
+    except Exception:  # Its inputs do not have a row for each sample, and the step itself has just run well.
+        return False
+    return bool(single != 0 and np.isclose(double, 2 * single, rtol=0.05, atol=0))
