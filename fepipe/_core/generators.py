@@ -47,10 +47,14 @@ def _seed_generator(generator: np.random.Generator, seed: int) -> None:
     generator.bit_generator.state = type(generator.bit_generator)(seed).state
 
 
+def _restore_legacy(generator: Any, state: dict[str, Any]) -> None:
+    if state["bit_generator"] == "MT19937":  # NumPy reads the 624 words one by one, and far faster from a list.
+        state = state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}}
+    generator.set_state(state)
+
+
 _PYTHON = _Access(lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, seed: g.seed(seed))
-_LEGACY = _Access(
-    lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state), lambda g, seed: g.seed(seed >> 32)
-)
+_LEGACY = _Access(lambda g: g.get_state(legacy=False), _restore_legacy, lambda g, seed: g.seed(seed >> 32))
 _NUMPY = _Access(
     lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state), _seed_generator
 )

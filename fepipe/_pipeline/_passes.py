@@ -254,14 +254,13 @@ class SamplePass:
     def _require_one_scale(self, delivery: Delivery) -> None:
         """What one batch may not mix, two batches may not either, or the batch size would decide."""
         for key, value in delivery.data.items():
-            if type(value) is np.ndarray and value.ndim > 1 and value.size:
-                if key not in self._first_dtypes:
-                    self._first_dtypes[key] = value.dtype, _first_sample(delivery)
-                dtype, sample = self._first_dtypes[key]
-                if dtype != value.dtype:
-                    first, second = scale_of(dtype), scale_of(value.dtype)
-                    if first and second and first != second:
-                        raise mixed_scales(key, first, str(sample), second, str(_first_sample(delivery)))
+            dtype, sample = self._first_dtypes.get(key, (None, None))
+            if type(value) is not np.ndarray or value.dtype is dtype or value.ndim < 2 or not value.size:
+                continue
+            if dtype is None:
+                self._first_dtypes[key] = value.dtype, _first_sample(delivery)
+            elif (first := scale_of(dtype)) and (second := scale_of(value.dtype)) and first != second:
+                raise mixed_scales(key, first, str(sample), second, str(_first_sample(delivery)))
 
     def _require_survivors(self, visits_in_vain: int) -> None:
         if visits_in_vain > 2 * self.order.length + 100 * self._size:
