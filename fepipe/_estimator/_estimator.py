@@ -141,7 +141,8 @@ class Estimator:
 
         Args:
             data: anything that a Pipeline takes as a dataset, or a dict of columns.
-            outputs: the keys to yield. By default, the batch's own and all that the Network writes.
+            outputs: the keys to yield. By default, the batch's own and all that the Network writes. The key
+                "sample_index" holds each row's place in the data.
             batch_size: overrides the Pipeline's. Where that takes ready batches from loaders, the default is 32.
             ds_id: also run the ops that are meant for this named dataset.
             restore: as for `test`.

@@ -8,14 +8,14 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.blame import add_context
-from fepipe._core.keys import Names, runs_in, title
+from fepipe._core.keys import MODES, Names, runs_in, title
 from fepipe._estimator._data import Data
 from fepipe._estimator._state import ops_in
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
 from fepipe._estimator._warmup import name_samples
 from fepipe.backends import to_number
-from fepipe.errors import DataError, FepipeError
+from fepipe.errors import ConfigError, DataError, FepipeError
 from fepipe.ops.tensorop import LossOp
 from fepipe.schedule import _items_ever
 from fepipe.traces._decisions import ClassAxis
@@ -117,7 +117,16 @@ class Metric(Trace):
             )
         return array
 
+    def _runs_beside(self, other: "Metric") -> bool:
+        return self.ds_id == other.ds_id and any(runs_in(self, mode) and runs_in(other, mode) for mode in MODES)
+
     def _rehearse(self, system: System, values: Mapping[str, Any]) -> None:
+        for other in (trace for trace in system.traces if isinstance(trace, Metric) and trace is not self):
+            if other.output_name == self.output_name and self._runs_beside(other):
+                raise ConfigError(
+                    f"{title(self)} and {title(other)} both log {self.output_name!r}, so one would hide the other. "
+                    "Give each its own output_name."
+                )
         # A subclass may change the values before it passes them on.
         if type(self).on_batch_end.__module__.startswith("fepipe.") and values.keys() >= set(self.inputs):
             self._settle(system)

@@ -96,6 +96,8 @@ class OwnFiles:
         except BaseException:
             if kept is not None and not path.exists():
                 kept.rename(path)
+                if not any(kept.parent.iterdir()):
+                    kept.parent.rmdir()
             raise
         if kept is not None:
             tell_of(kept, self._system)

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kit import blobs, classifier, mlp
 from sklearn import metrics as oracle
 from trace_kit import scoring
 
+import fepipe as fe
 from fepipe import traces
 from fepipe.errors import ConfigError, DataError, FepipeWarning, LabelError, ShapeError
 from fepipe.traces import (
@@ -216,3 +218,14 @@ def test_a_nan_mask_is_not_taken_for_an_empty_one():
     y, p = np.reshape([1.0, 0.0], (2, 1, 1, 1)), np.reshape([1.0, np.nan], (2, 1, 1, 1))
     with pytest.warns(FepipeWarning, match="scores 1 samples as 0"):
         assert score(Dice("y", "p"), y, p) == 0.5
+
+
+def test_two_metrics_of_one_name_are_refused_before_training():
+    def fit(**second):
+        both = [Accuracy("y", "p"), Accuracy("id", "p", **second)]
+        network = classifier(fe.build(lambda: mlp("torch", (4, 8)), "sgd"))
+        return fe.Estimator(fe.Pipeline(blobs(8), blobs(8), batch_size=8), network, 1, traces=both).fit("run")
+
+    with pytest.raises(ConfigError, match="(?s)both log 'accuracy'.*output_name.*warm-up"):
+        fit()
+    assert {"accuracy", "other"} <= fit(output_name="other").history["eval"].keys()

@@ -1,6 +1,7 @@
 """An op or Trace that keeps what `load_state_dict` gives it has its tensors where it can use them."""
 
 import pytest
+from device_kit import DEVICE
 from kit import blobs, classifier, mlp
 from network_kit import framework
 
@@ -50,11 +51,9 @@ def assert_as_unbroken(tmp_path, device):
     framework("torch").testing.assert_close(resumed, run(tmp_path / "whole", 2, device))
 
 
-@pytest.mark.parametrize("second", ["cuda", "cpu"])
-def test_tensors_on_a_gpu_follow_the_models(tmp_path, second):
-    if not framework("torch").cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    run(tmp_path / "broken", 1, "cuda")
+@pytest.mark.parametrize("second", dict.fromkeys([DEVICE.type, "cpu"]))
+def test_tensors_follow_the_models(tmp_path, second):
+    run(tmp_path / "broken", 1, DEVICE.type)
     assert_as_unbroken(tmp_path, second)
 
 
