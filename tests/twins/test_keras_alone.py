@@ -13,6 +13,7 @@ from network_kit import assert_close, batches, fit, values_of
 
 import fepipe as fe
 from fepipe.backends import load_model, save_model, sparse_categorical_crossentropy, to_number, update_model
+from fepipe.debug import checked
 from fepipe.errors import CheckpointError, ConfigError, LabelError
 from fepipe.ops.tensorop import (
     CrossEntropy,
@@ -56,6 +57,8 @@ def test_deterministic_cross_entropy_avoids_the_kernel_that_a_gpu_refuses():
     traced = tf.function(lambda p, y: sparse_categorical_crossentropy(p, y, True), autograph=False)
     kinds = {op.type for op in traced.get_concrete_function(*specs).graph.get_operations()}
     assert "LogSoftmax" in kinds and "SparseSoftmaxCrossEntropyWithLogits" not in kinds
+    with checked():  # No step of it makes a NaN.
+        sparse_categorical_crossentropy(tf.ones((2, 3)), tf.constant([0, 2]), True)
     data = batches(4, 4)
     data[1]["y"][2] = 3
     with pytest.raises(LabelError, match="3 classes"):

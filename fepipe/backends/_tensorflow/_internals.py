@@ -82,6 +82,10 @@ def is_working_out_shapes() -> bool:
     return graph is not None
 
 
+def is_deterministic() -> bool:
+    return of_tensorflow("tensorflow.python.framework.config", "is_op_determinism_enabled")()
+
+
 def is_recording(tape: Any) -> bool:
     """A wrong False only has the tape record the gradient's own steps as well."""
     return getattr(tape, "_recording", False)

@@ -13,6 +13,7 @@ from fepipe._core.values import leaves
 from fepipe.backends._tensorflow._graph import NeedsEagerError
 from fepipe.backends._tensorflow._internals import (
     global_seed_state,
+    is_deterministic,
     is_recording,
     logits_of,
     mask_of,
@@ -34,9 +35,10 @@ _FUNCTIONS = {
 
 
 def _in_range(labels: Tensor, rows: Tensor) -> Tensor:
-    """On a GPU, and with deterministic ops, TensorFlow gives 0 or NaN for a label that is out of range."""
-    fits = (labels >= 0) & (labels < tf.shape(rows, labels.dtype)[1])
-    tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=["A label is out of range."])
+    """On a GPU, TensorFlow gives 0 or NaN for a label that is out of range, where on a CPU it raises."""
+    if tf.config.list_logical_devices("GPU"):
+        fits = (labels >= 0) & (labels < tf.shape(rows, labels.dtype)[1])
+        tf.debugging.Assert(tf.reduce_all(fits), ["A label is out of range:", labels])
     return labels
 
 
@@ -152,7 +154,13 @@ class TensorflowTensors(Eager):
         return logits, tf.reduce_all(tf.abs(again - probabilities) < _HALF_PRECISION_ERROR)
 
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(_in_range(labels, logits), logits)
+        # A GPU has no deterministic fused kernel. What `tf.nn` does instead makes NaN in every step, as a filler.
+        if is_deterministic():
+            losses = -self.pick(tf.nn.log_softmax(logits), labels)
+        else:
+            losses, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
+                features=logits, labels=_in_range(labels, logits)
+            )
         return tf.reduce_mean(losses) if average else losses
 
     def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
