@@ -217,6 +217,7 @@ def test_fit_equals_the_trainer(quiet_gpt2, adapt, tmp_path):
     from transformers import Trainer, TrainingArguments
 
     data, twin = columns("gpt2", 16), adapt(quiet_gpt2())
+    data["labels"][:, 0] = -100  # No loss reads the first label, but for GPT-2 the Trainer would count it.
     samples = [{key: value[n] for key, value in data.items()} for n in range(16)]
     settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
     settings |= {"num_train_epochs": 2, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
