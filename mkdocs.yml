@@ -25,6 +25,7 @@ nav:
       - Traces: traces.md
       - Exact resume: resume.md
   - Performance: performance.md
+  - GPUs: gpu.md
   - Scaling: scaling.md
   - Migrating: migrating.md
   - Inside fepipe:

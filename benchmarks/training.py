@@ -72,14 +72,16 @@ def torch_step(
     import torch
 
     model, functional = wrap(make_model(size, "torch")), torch.nn.functional
-    optimizer = torch.optim.SGD(model.parameters(), 0.01) if size == "loop" else torch.optim.Adam(model.parameters())
+    weights = model.parameters()
+    optimizer = torch.optim.SGD(weights, 0.01) if size == "loop" else torch.optim.Adam(weights, fused=True)
 
     def step(x: Any, y: Any) -> None:
         optimizer.zero_grad()
         (functional.cross_entropy(model(x), y) if size == "loop" else functional.nll_loss(model(x).log(), y)).backward()
         optimizer.step()
 
-    return step, lambda array: torch.from_numpy(array.transpose(0, 3, 1, 2).copy() if array.ndim == 4 else array)
+    # Images stay channels-last in memory, as fepipe lays them out.
+    return step, lambda array: torch.from_numpy(array.transpose(0, 3, 1, 2) if array.ndim == 4 else array)
 
 
 def tensorflow_step(size: str) -> tuple[Callable[..., None], Callable[..., Any]]:
