@@ -15,6 +15,7 @@ from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
 from fepipe._estimator._warmup import name_samples
 from fepipe.backends import to_number
+from fepipe.backends._padding import padding_mask
 from fepipe.errors import ConfigError, DataError, FepipeError
 from fepipe.ops.tensorop import LossOp
 from fepipe.schedule import _items_ever
@@ -120,6 +121,21 @@ class Metric(Trace):
     def _runs_beside(self, other: "Metric") -> bool:
         return self.ds_id == other.ds_id and any(runs_in(self, mode) and runs_in(other, mode) for mode in MODES)
 
+    def _tally_of(self, values: Mapping[str, Any]) -> Tally:
+        y_true, y_pred = self._numbers(values, self.true_key), self._numbers(values, self.pred_key)
+        if (mask := padding_mask(values[self.pred_key])) is None or y_true.shape[: len(mask.shape)] != mask.shape:
+            return self._tally(y_true, y_pred)
+        return self._tally_without_padding(y_true, y_pred, to_number(mask).astype(bool))
+
+    def _tally_without_padding(self, y_true: np.ndarray, y_pred: np.ndarray, real: np.ndarray) -> Tally:
+        """Score each place that a Keras mask leaves in as a sample of its own."""
+        try:
+            return self._tally(y_true[real], y_pred[real])
+        except DataError as error:
+            if hasattr(error, "rows"):
+                error.rows = np.unique(real.nonzero()[0][list(error.rows)]).tolist()
+            raise
+
     def _rehearse(self, system: System, values: Mapping[str, Any]) -> None:
         for other in (trace for trace in system.traces if isinstance(trace, Metric) and trace is not self):
             if other.output_name == self.output_name and self._runs_beside(other):
@@ -131,7 +147,7 @@ class Metric(Trace):
         if type(self).on_batch_end.__module__.startswith("fepipe.") and values.keys() >= set(self.inputs):
             self._settle(system)
             try:
-                self._refuse(self._tally(self._numbers(values, self.true_key), self._numbers(values, self.pred_key)))
+                self._refuse(self._tally_of(values))
             except FepipeError as error:
                 add_context(error, f"Raised in {title(self)}.")
                 raise
@@ -148,7 +164,7 @@ class Metric(Trace):
             return
         self._settle(system)
         try:
-            tally = self._tally(self._numbers(data, self.true_key), self._numbers(data, self.pred_key))
+            tally = self._tally_of(data)
         except DataError as error:
             if hasattr(error, "rows") and system._delivery is not None:
                 name_samples(error, system._delivery, f"at {system.mode} batch {system.batch_idx}")

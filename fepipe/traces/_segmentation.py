@@ -100,6 +100,10 @@ class Dice(Metric):
             f"with channels on axis {axis}, and a truth of that shape or with a class for each pixel."
         )
 
+    def _tally_without_padding(self, y_true: np.ndarray, y_pred: np.ndarray, real: np.ndarray) -> Tally:
+        """What is 0 in both masks adds to no score."""
+        return self._tally(*(np.where(real.T, array.T, 0).T for array in (y_true, y_pred)))
+
     def _tally(self, y_true: np.ndarray, y_pred: np.ndarray) -> Tally:
         truth, pred = self._by_channel(y_true, y_pred)
         channels = pred.shape[1]

@@ -12,7 +12,7 @@ import fepipe as fe
 from fepipe.backends import get_lr, set_lr
 from fepipe.errors import ConfigError
 from fepipe.ops.tensorop import CrossEntropy, Hinge, L1_Loss, LambdaOp, MeanSquaredError, ModelOp, UpdateOp
-from fepipe.traces import NaNTrace, RestoreWizard
+from fepipe.traces import Accuracy, Dice, NaNTrace, RestoreWizard
 
 BATCH, EPOCHS = 8, 2
 _rng = np.random.default_rng(0)
@@ -246,6 +246,24 @@ def test_padding_is_left_out_of_a_loss(name):
     spoiled[TOKENS == 0] = -100
     ours = under_fepipe(lambda: tagger(activation), sgd(), ops, {"x": TOKENS, "y": spoiled})
     assert_twins(ours, under_keras(lambda: tagger(activation), sgd(), loss, TOKENS, y))
+
+
+def test_padding_is_left_out_of_a_metric():
+    y, real = TOKENS % 3, TOKENS > 0
+    columns = {"x": TOKENS, "y": np.where(real, y, -100), "hot": ONE_HOT}
+
+    def ops(model):
+        return [ModelOp(model, "x", "p"), CrossEntropy(("p", "y"), "loss"), UpdateOp(model, "loss")]
+
+    traces = [Accuracy("y", "p"), Dice("hot", "p", threshold=0.34, class_axis=-1)]
+    logs = under_fepipe(lambda: tagger("softmax"), sgd(), ops, columns, traces)[1]["eval"]
+    twin = under_keras(lambda: tagger("softmax"), sgd(), "sparse_categorical_crossentropy", TOKENS, y)[0]
+    scores = np.array(twin(TOKENS))
+    assert list(logs["accuracy"].values())[-1] == pytest.approx((scores.argmax(-1) == y)[real].mean())
+    chosen, truth = (scores > 0.34) & real[..., None], ONE_HOT * real[..., None]
+    sizes = (chosen.sum(1) + truth.sum(1))[real.any(1)]
+    each = 2 * (chosen * truth).sum(1)[real.any(1)] / np.where(sizes, sizes, np.nan)
+    assert list(logs["Dice"].values())[-1] == pytest.approx(np.nanmean(each, 0).mean())
 
 
 def test_a_loss_scaler_leaves_an_embeddings_gradient_sparse():
