@@ -17,7 +17,7 @@ from fepipe.traces import Accuracy, LRScheduler, NaNTrace
 PEAK_RATE = 1e-3
 
 
-def get_estimator(backend="torch", data_dir=None, epochs=15, batch_size=256, seed=0):
+def get_estimator(backend="torch", data_dir=None, epochs=15, batch_size=256, mixed_precision="bfloat16", seed=0):
     fe.enable_deterministic(seed)
     if data_dir is None:
         train, evaluation = cifar10.load_data()
@@ -40,7 +40,7 @@ def get_estimator(backend="torch", data_dir=None, epochs=15, batch_size=256, see
         from fepipe.architectures.tensorflow import VGG16
     pipeline = fe.Pipeline(train, evaluation, batch_size=batch_size, ops=ops)
 
-    model = fe.build(VGG16, "adam", mixed_precision="bfloat16")
+    model = fe.build(VGG16, "adam", mixed_precision=mixed_precision)
     network = fe.Network(
         [
             ModelOp(model, inputs="x", outputs="y_pred"),

@@ -8,15 +8,18 @@ from fepipe._core.hooks import EXTRA_TRACES
 from fepipe._core.keys import Names, parse_keys, require_known_ds_ids, to_list
 from fepipe._estimator._loop import Loop
 from fepipe._estimator._predict import predict
+from fepipe._estimator._state import ops_in
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import declared_traces
 from fepipe._estimator._trained import load_trained
+from fepipe._estimator._truths import look_ahead
 from fepipe._estimator._warmup import warm_up, warn_of_unread_keys
 from fepipe._network._network import Network
 from fepipe._pipeline._pipeline import Pipeline
 from fepipe.backends._built import built
 from fepipe.errors import ConfigError
+from fepipe.ops.tensorop._step import looking
 from fepipe.schedule import _items_ever
 
 
@@ -119,6 +122,8 @@ class Estimator:
         epoch = system.epoch_idx or system.total_epochs
         if not self.pipeline.get_ds_ids(epoch, "test"):
             raise ConfigError(f"test needs test_data, and the Pipeline has none in epoch {epoch}.")
+        with looking(None, [], ops_in(self.pipeline.ops), weights=False):
+            look_ahead(system, "test", epoch)
         system._reset_run()
         system.mode, system.summary.name = "test", summary or system.summary.name
         system.summary.history.pop("test", None)

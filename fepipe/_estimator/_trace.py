@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fepipe._core import checks
@@ -70,6 +71,10 @@ class Trace(Declaration):
 
     def _on_agreed_stop(self, signal: int) -> None:
         """Among several ranks: all have learnt of a stop or a signal, which after a batch is later than its event."""
+
+    def _saved_weights(self) -> Sequence[tuple[Any, Path]]:
+        """Return each model and file of weights that an earlier run of this Trace has left."""
+        return ()
 
     def _optional_inputs(self) -> Sequence[str]:
         """Return keys that it reads where they exist."""

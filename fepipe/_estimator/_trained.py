@@ -53,6 +53,20 @@ def _is_untrained(model: Model, first_weights: Sequence[str], path: Path) -> boo
     return True
 
 
+def _refuse_first_weights(system: System) -> None:
+    """A saver's file may be of any run and epoch, so it is named rather than loaded."""
+    for model, path in (entry for trace in _items_ever(system.traces) for entry in trace._saved_weights()):
+        settings = built(model)
+        if (
+            not (settings.trained or settings.loaded)
+            and settings.marks.items() <= weight_marks(settings.backend, model).items()
+        ):
+            raise ConfigError(
+                f"{model.model_name!r} has the weights that it was built with, and {path} holds trained ones. Load "
+                "them with build(weights_path=) or load_model, or pass restore=False to use those that it has now."
+            )
+
+
 def _load(system: System, state: Mapping[str, Any], wanted: Sequence[bool]) -> None:
     network, saved = system.network, state["network"]
     require_same_models(network, saved)
@@ -80,6 +94,7 @@ def load_trained(system: System, restore: bool | None, same_data: bool) -> None:
     if keeper is None or saved is None:
         if restore:
             raise CheckpointError("restore=True needs a RestoreWizard among the traces whose folder has a checkpoint.")
+        _refuse_first_weights(system)
         return
     path, state = saved
     wanted = [restore or _is_untrained(model, state["provenance"]["first_weights"], path) for model in models]

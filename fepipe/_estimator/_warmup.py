@@ -10,6 +10,7 @@ from fepipe._estimator._monitor import require_numbers
 from fepipe._estimator._state import ops_in
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import base_key
+from fepipe._estimator._truths import look_ahead
 from fepipe._estimator._wiring import Wiring
 from fepipe._pipeline._visits import Delivery
 from fepipe.errors import MissingKeyError
@@ -39,6 +40,7 @@ def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterato
 def warm_up(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:
     with looking(None, [], ops_in(system.pipeline.ops), weights=False):
         _try_each(system, monitored, modes, epochs)
+        look_ahead(system, "train", epochs[0])
 
 
 def _try_each(system: System, monitored: Collection[str], modes: Sequence[str], epochs: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.blame import add_context
 from fepipe._core.labels import require_labels
 from fepipe._core.values import NUMERIC_KINDS
 from fepipe.backends._log_probabilities import binary_logs, class_logs, classes_last
@@ -184,7 +185,11 @@ def _blame_labels(labels: Tensor, classes: int) -> None:
     """Raise in place of the framework's own error, if a label is its cause."""
     try:
         require_labels(tensors_of(labels).to_numpy(labels), classes, f"the prediction has {classes} classes")
-    except Exception as error:
+    except LabelError as error:
+        if (tensors_of(labels).to_numpy(labels) == -100).any():
+            add_context(
+                error, "CrossEntropy ignores no label. For -100, train on the model's own loss, or on a LambdaOp's."
+            )
         raise error from None
 
 

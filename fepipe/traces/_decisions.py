@@ -50,7 +50,7 @@ class ClassAxis:
 
     def align(self, y_true: np.ndarray, y_pred: np.ndarray) -> Aligned:
         shapes = f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}."
-        if y_pred.ndim == 1 or (y_pred.dtype.kind != "f" and y_pred.shape == y_true.shape):
+        if y_pred.ndim == 1 or (y_pred.dtype.kind != "f" and y_true.shape in (y_pred.shape, (*y_pred.shape, 1))):
             y_pred, axes = y_pred[..., None], [-1]
         elif y_pred.ndim in self._settled:
             axes = [self._settled[y_pred.ndim]]

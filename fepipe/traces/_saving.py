@@ -1,5 +1,8 @@
 """Traces that save a model's weights."""
 
+import glob
+import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -56,6 +59,11 @@ class ModelSaver(Trace):
 
     def _path(self, epoch: int) -> Path:
         return weights_file(self.model, self.save_dir, self._name(epoch), self.save_architecture, "ModelSaver")
+
+    def _saved_weights(self) -> Sequence[tuple[Model, Path]]:
+        before, _, after = self._path(0).name.rpartition("_0")
+        files = self.save_dir.glob(f"{glob.escape(before)}_[0-9]*{after}")
+        return [(self.model, file) for file in sorted(files, key=os.path.getmtime)[-1:]]
 
     def on_begin(self, data: Data) -> None:
         self._epochs = []
@@ -139,9 +147,14 @@ class BestModelSaver(BestWatcher):
         if self.system.rank == 0:
             make_folder(self.save_dir)
 
+    def _path(self) -> Path:
+        return weights_file(self.model, self.save_dir, self.weights_name, self.save_architecture, "BestModelSaver")
+
+    def _saved_weights(self) -> Sequence[tuple[Model, Path]]:
+        return [(self.model, self._path())] if self._path().exists() else []
+
     def _save(self) -> str:
-        path = weights_file(self.model, self.save_dir, self.weights_name, self.save_architecture, "BestModelSaver")
-        with self._files.writing(path):
+        with self._files.writing(self._path()):
             return save_model(self.model, self.save_dir, self.weights_name, save_architecture=self.save_architecture)
 
     def _judged(self, better: bool, data: Data) -> None:

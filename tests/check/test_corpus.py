@@ -101,7 +101,7 @@ def picture_folders(folder):
 ARGUMENTS = {
     "fashion_mnist": idx_files,
     "cifar10": picture_folders,
-    "vgg16_cifar10": picture_folders,
+    "vgg16_cifar10": lambda folder: picture_folders(folder) | {"mixed_precision": False},
     "segmentation": lambda folder: {"size": 16, "shapes": 60},
     "tabular": lambda folder: {"save_dir": folder},
 }

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from kit import blobs, mlp, state_of
+from kit import blobs, classifier, mlp, state_of
 from network_kit import framework
 from trace_kit import At, Script, crash, small_model, small_run
 
 import fepipe as fe
 from fepipe.backends import load_model, save_model
 from fepipe.errors import CheckpointError, ConfigError
-from fepipe.traces import EarlyStopping, RestoreWizard
+from fepipe.traces import BestModelSaver, EarlyStopping, ModelSaver, RestoreWizard
 
 
 def estimator(folder, model=None, traces=()):
@@ -96,3 +96,21 @@ def test_with_no_checkpoint_nothing_is_made(tmp_path):
     with pytest.raises(CheckpointError, match="restore=True needs"):
         estimator(tmp_path / "none").test(restore=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("saver", [ModelSaver, BestModelSaver])
+def test_untrained_weights_are_not_scored_beside_a_savers_file(backend, saver, tmp_path):
+    def make(weights_path=None):
+        model = fe.build(lambda: mlp(backend), "adam", weights_path, "m")
+        pipeline = fe.Pipeline(blobs(8), blobs(8), blobs(8), batch_size=4)
+        return fe.Estimator(pipeline, classifier(model), 1, traces=saver(model, tmp_path), log_steps=None)
+
+    def loss(estimator, **options):
+        return next(iter(estimator.test("run", **options).history["test"]["ce"].values()))
+
+    untrained, first = loss(make()), make()
+    first.fit()
+    (path,) = tmp_path.glob("m_*")
+    with pytest.raises(ConfigError, match=f"{path.name}.*weights_path"):
+        make().test()
+    assert loss(make(path)) == loss(first) != loss(make(), restore=False) == untrained

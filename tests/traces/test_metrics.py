@@ -229,3 +229,13 @@ def test_two_metrics_of_one_name_are_refused_before_training():
     with pytest.raises(ConfigError, match="(?s)both log 'accuracy'.*output_name.*warm-up"):
         fit()
     assert {"accuracy", "other"} <= fit(output_name="other").history["eval"].keys()
+
+
+def test_class_numbers_meet_a_mask_as_it_comes_from_its_file(backend):
+    rng = np.random.default_rng(0)
+    y, classes = rng.integers(3, size=(4, 5, 5, 1)), rng.integers(3, size=(4, 5, 5))
+    data = fe.datasets.NumpyDataset({"x": np.ones((4, 4), "float32"), "y": y, "classes": classes})
+    network = fe.Network([fe.ops.tensorop.ModelOp(fe.build(lambda: mlp(backend), None), "x", "x")])
+    run = fe.Estimator(fe.Pipeline(test_data=data, batch_size=2), network, 1, traces=Accuracy("y", "classes"))
+    (found,) = run.test("run").history["test"]["accuracy"].values()
+    assert found == pytest.approx(oracle.accuracy_score(y.ravel(), classes.ravel()))

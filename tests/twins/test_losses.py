@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from kit import state_of
+from kit import mlp, state_of
 from network_kit import assert_close, fit, framework, sgd
-from tensorop_kit import alone, laid_out, stepped
+from tensorop_kit import Keep, alone, laid_out, stepped
 
 import fepipe as fe
 from fepipe.backends import to_number
@@ -151,12 +151,12 @@ def test_the_form_is_held_for_the_run(backend):
     several, single = np.array([[1, 1, 0]] * 2, "float32"), np.array([[0, 1, 0]] * 2, "float32")
 
     def losses(*truths):
-        data = {"p": np.zeros((4, 3), "float32"), "y": np.concatenate(truths)}
+        data = {"p": np.zeros((2 * len(truths), 3), "float32"), "y": np.concatenate(truths)}
         return stepped(backend, [CrossEntropy(*KEYS, from_logits=True)], data, ["loss"], batch_size=2)["loss"]
 
     assert losses(several, single) == pytest.approx([np.log(2)] * 2)
-    with pytest.raises(LabelError, match="(?s)one adds up to 2.*form='binary'.*sample 2"):
-        losses(single, several)
+    with pytest.raises(LabelError, match="(?s)one adds up to 2.*form='binary'.*sample 1040"):
+        losses(*[single] * 520, several)
 
 
 def test_a_length_that_equals_the_number_of_classes():
@@ -215,3 +215,33 @@ def test_a_random_op_of_the_network_leaves_evaluation_alone_unless_told(backend,
         return np.any(stepped(backend, [op], {"x": np.zeros((8, 1), "float32")}, ["x"], batch_size=1)["x"])
 
     assert not changed(None) and changed("test")
+
+
+@pytest.mark.parametrize("precision", [False, "bfloat16"])
+@pytest.mark.parametrize("spread", [0, 0.01])
+def test_two_fresh_sigmoids_are_not_taken_for_a_softmax(backend, spread, precision):
+    def make():
+        if backend == "torch":
+            return framework("torch").nn.Sigmoid()
+        return framework("keras").Sequential([framework("keras").layers.Activation("sigmoid")])
+
+    x, y = spread * np.random.default_rng(0).normal(size=(4, 2)).astype("float32"), np.eye(2)[[0, 1, 1, 0]]
+    network = fe.Network([ModelOp(fe.build(make, None, mixed_precision=precision), "x", "p"), CrossEntropy(*KEYS)])
+    found = fit(network, [{"x": x, "y": y}, {"x": x + 2, "y": y}])
+    assert found("loss")[1] == pytest.approx(binary(found("p")[1], y), rel=1e-4)
+
+
+def test_rare_samples_with_several_labels_are_found_before_training_and_before_test_alone(backend):
+    def data(several):
+        y = np.eye(3, dtype="float32")[np.arange(200) % 3]
+        y[several] = 1
+        return NumpyDataset({"x": np.zeros((200, 3), "float32"), "y": y})
+
+    def losses(method):
+        model = fe.build(lambda: mlp(backend, (3, 3)), None)
+        network = fe.Network([ModelOp(model, "x", "p"), CrossEntropy(*KEYS, from_logits=True)])
+        pipeline, keep = fe.Pipeline(data([7]), None, data([]), batch_size=4, seed=0), Keep(["loss"])
+        getattr(fe.Estimator(pipeline, network, 1, traces=keep, log_steps=None), method)()
+        return keep.seen["loss"]
+
+    assert losses("fit") + losses("test") == pytest.approx([np.log(2)] * 100)

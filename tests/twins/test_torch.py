@@ -294,3 +294,34 @@ def test_evaluation_logs_the_loss_over_all_samples():
     history = fe.Estimator(fe.Pipeline(data, data), fe.Network(ops), 1, log_steps=None).fit("run").history
     x, y = (torch.tensor(np.concatenate([batch[key] for batch in data])) for key in "xy")
     assert list(history["eval"]["ce"].values()) == pytest.approx([functional.cross_entropy(model(x), y).item()])
+
+
+def test_the_frozen_batch_norms_of_a_model_that_comes_in_eval_mode_stay_as_they_are():
+    def make():
+        model = nn.Sequential(mlp("torch", (4, 8, 4), norm=True), mlp("torch", norm=True)).eval()
+        model[0].requires_grad_(False)
+        return model
+
+    fit(classifier(model := fe.build(make, "sgd")), batches(8, 8), 2, evaluation=batches(8))
+    assert [int(part[1].num_batches_tracked) for part in model] == [0, 4]
+
+
+def test_a_layer_that_is_put_back_in_training_mode_between_two_runs_trains():
+    model = fe.build(lambda: mlp("torch", norm=True), "sgd")
+    model[1].eval()
+    fit(network := classifier(model), batches(8, 8), evaluation=batches(8))
+    model[1].train()
+    fit(network, batches(8, 8, 8), evaluation=batches(8))
+    assert model[1].num_batches_tracked == 3
+
+
+class Summing(nn.Linear):
+    def forward(self, *columns):
+        return sum(super(Summing, self).forward(functional.normalize(column)) for column in columns)
+
+
+@pytest.mark.parametrize("count", [1, 4, 8])
+def test_integer_features_become_floats(count):
+    model, batch = fe.build(lambda: Summing(4, 3), None), {f"x{n}": np.arange(8).reshape(2, 4) for n in range(count)}
+    found = fe.Network([ModelOp(model, list(batch), "p")]).transform(batch, "eval")["p"]
+    assert_close([found], [model(*[torch.tensor(x).float() for x in batch.values()]).detach()])

@@ -17,10 +17,19 @@ def note_arrival(model: Model) -> None:
     vars(model)[_CAME_IN_EVAL] = {name for name, part in parts if not part.training and any(part.children())}
 
 
+def _frozen_norms(part: nn.Module, path: str) -> Iterator[str]:
+    """A batch norm that is in eval mode, and whose weights are frozen too, is meant to stay as it is."""
+    for name, layer in part.named_modules(prefix=path):
+        weights = list(layer.parameters()) if hasattr(layer, "running_mean") and not layer.training else []
+        if weights and not any(weight.requires_grad for weight in weights):
+            yield name
+
+
 def _frozen_within(part: nn.Module, path: str, came_in_eval: set[str]) -> Iterator[str]:
     if not part.training:
         # `from_pretrained` gives a whole network in eval mode. If it has weights to train, that froze nothing.
         if path in came_in_eval and any(weight.requires_grad for weight in part.parameters()):
+            yield from _frozen_norms(part, path)
             return
         yield path
     for name, child in part.named_children():
@@ -29,8 +38,10 @@ def _frozen_within(part: nn.Module, path: str, came_in_eval: set[str]) -> Iterat
 
 def frozen_parts(model: Model) -> set[str]:
     """Name the parts that stay in eval mode while the model trains."""
+    if was_switched_to_eval(model):
+        return vars(model)[_FROZEN] & {name for name, part in model.named_modules() if not part.training}
     if not model.training:
-        return vars(model).get(_FROZEN, set())
+        return set(_frozen_norms(model, ""))
     return set(_frozen_within(model, "", vars(model).get(_CAME_IN_EVAL, set())))
 
 

@@ -14,12 +14,12 @@ from fepipe.backends._protocol import Model, Tensor
 from fepipe.errors import FepipeError
 
 _NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
-_MOST_DTYPES_TRIED = 8
+_MOST_DTYPES_TRIED = 64
 _MOST_SHAPES_KEPT = 1024
 _ABOUT_LAYOUT = re.compile(r"view size|contiguous|stride|memory.format|channels.last", re.IGNORECASE)
 _ABOUT_DTYPE = re.compile(
     r"dtype|scalar type|Input type|not implemented for '|result type|used as indices|only applicable to index"
-    r"|expected to be a \w+ tensor|for attr 'T\w*'|allowed values|type \w+ that does not match",
+    r"|floating.point|expected to be a \w+ tensor|for attr 'T\w*'|allowed values|type \w+ that does not match",
     re.IGNORECASE,
 )
 
@@ -108,4 +108,6 @@ class Ways:
                 return [None, floats] if has_ids or len(value.shape) < 3 or len(values) > 1 else [floats, None]
             return [None, floats] if dtype == "bool" else [None]
 
-        return list(itertools.islice(itertools.product(*map(choices, values)), _MOST_DTYPES_TRIED))
+        each = list(map(choices, values))
+        all_floats = tuple(floats if floats in own else own[0] for own in each)
+        return list(dict.fromkeys([*itertools.islice(itertools.product(*each), _MOST_DTYPES_TRIED), all_floats]))

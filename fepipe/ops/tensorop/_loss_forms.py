@@ -53,6 +53,18 @@ def _adding_up_to_one(values: Tensor, y_pred: Tensor, axes: list[int]) -> list[i
     return [axis for axis in axes if np.allclose(_sums(values, y_pred, axis), 1, atol=ROUNDING)]
 
 
+def _softmax_axes(y_pred: Tensor, axes: list[int]) -> list[int]:
+    """Fresh sigmoids may nearly add up to 1 too, so this allows for no more than rounding.
+
+    Two that are near a half in 16 bits cannot be told from a softmax. For two classes, both forms then agree.
+    """
+    values = np.nan_to_num(to_number(y_pred)).astype(np.float32)
+    is_coarse = not (values.view(np.uint32) & 0x1FFF).any()  # These bits are 0 in what has been a 16-bit float.
+    tolerance = ROUNDING if is_coarse else 1e-5
+    halves = np.allclose(values, 0.5, atol=5 * tolerance)
+    return [axis for axis in axes if not halves and np.allclose(_sums(y_pred, y_pred, axis), 1, 0, tolerance)]
+
+
 def _only_axis(axes: list[int], y_pred: Tensor) -> int:
     """Images have their classes on the channel axis. In a sequence they may be on either."""
     if len(axes) > 1 and len(y_pred.shape) == 3:
@@ -65,7 +77,7 @@ def _only_axis(axes: list[int], y_pred: Tensor) -> int:
 
 def sparse_reading(y_pred: Tensor, axes: list[int], from_logits: bool) -> Reading:
     """Choose among the axes that the labels' shape allows."""
-    by_softmax = [] if from_logits or len(axes) < 2 else _adding_up_to_one(y_pred, y_pred, axes)
+    by_softmax = [] if from_logits or len(axes) < 2 else _softmax_axes(y_pred, axes)
     return Reading("sparse", _only_axis(by_softmax or axes, y_pred))
 
 
@@ -77,7 +89,7 @@ def dense_reading(y_pred: Tensor, y_true: Tensor, form: str | None, axis: int | 
             raise UnsettledError(f"A graph cannot see what kind of truths these are. {FORM_ADVICE}")
         return Reading(form, axes[0])
     one_hot = _adding_up_to_one(y_true, y_pred, axes)
-    softmax = [] if from_logits else _adding_up_to_one(y_pred, y_pred, axes)
+    softmax = [] if from_logits else _softmax_axes(y_pred, axes)
     at_most_one = [each for each in axes if (_sums(y_true, y_pred, each) < 1 + ROUNDING).all()]
     if form is not None:
         return Reading(form, _only_axis(softmax or one_hot or at_most_one or axes, y_pred))

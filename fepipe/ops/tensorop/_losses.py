@@ -126,6 +126,15 @@ class CrossEntropy(LossOp):
         loss = CROSS_ENTROPIES[reading.form]
         return loss(y_pred, y_true, self.from_logits, self.average_loss, self.class_weights, **options)
 
+    def _rests_on_few_truths(self, mode: str) -> bool:
+        """Tell whether more truths could change its form. In training, warm-up has shown it a batch by now."""
+        if mode == "train":
+            return self._readings.get((None, 2), Reading("")).provisional
+        return self.form is None and self.from_logits and not self._readings
+
+    def _expect_several_labels(self) -> None:
+        self._readings[None, 2] = Reading("binary")
+
     def _reading(self, y_pred: Tensor, y_true: Tensor, state: State) -> Reading:
         form, rank = self.form or form_by_shape(y_pred, y_true), len(y_pred.shape)
         if form == "binary" or (form is not None and (rank < 3 or self.class_axis is not None)):

@@ -1,0 +1,44 @@
+"""One batch of one-hot truths may be the start of a dataset whose samples can have several labels. So look further."""
+
+import numpy as np
+
+from fepipe._estimator._state import ops_in
+from fepipe._estimator._system import System
+from fepipe._estimator._wiring import Wiring
+from fepipe._pipeline._request import Request
+from fepipe.backends import to_number
+from fepipe.ops.numpyop import Onehot
+from fepipe.ops.tensorop import CrossEntropy
+from fepipe.ops.tensorop._loss_forms import ROUNDING
+
+_MOST_SAMPLES = 1024
+
+
+def _has_several_labels(system: System, key: str, mode: str, epoch: int) -> bool | None:
+    """Return None if the truths are no matrices. It stops at the first batch that settles the question."""
+    found = None
+    for ds_id in system.pipeline.get_ds_ids(epoch, mode):
+        keep, seen = Wiring(system, (), mode, epoch, ds_id).keep, 0
+        request = Request(mode, epoch, ds_id, system._fits, keep=keep, inline=True, quiet=True, uncached=True)
+        with system.pipeline._peek(request) as deliveries:
+            for delivery in deliveries:
+                truths = to_number(delivery.data.get(key, 0))
+                if truths.ndim != 2 or truths.shape[1] < 2 or truths.dtype.kind not in "biuf":
+                    break
+                if found := bool((truths.sum(1, dtype=np.float64) > 1 + ROUNDING).any()):
+                    return True
+                if (seen := seen + len(truths)) >= _MOST_SAMPLES:
+                    break
+    return found
+
+
+def look_ahead(system: System, mode: str, epoch: int) -> None:
+    """Training data has the last word, so that `test` alone reports the loss that it does after `fit`."""
+    one_hot = {key for op in ops_in(system.pipeline.ops) if isinstance(op, Onehot) for key in op.outputs}
+    for loss in ops_in(system.network.ops):
+        if isinstance(loss, CrossEntropy) and loss._rests_on_few_truths(mode) and loss.true_key not in one_hot:
+            several = _has_several_labels(system, loss.true_key, mode, epoch)
+            if several is False and mode != "train":
+                several = _has_several_labels(system, loss.true_key, "train", epoch)
+            if several:
+                loss._expect_several_labels()
