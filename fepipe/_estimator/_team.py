@@ -148,7 +148,7 @@ class Team:
         if (plan := (step.mode, *(id(node.op) for node in step.nodes))) not in self._summed:
             keys = [key for key in sorted(self._system.network.get_loss_keys()) if may_be_summed(step, key)]
             own = [is_summed(step, key, batch, self._system.epoch_idx) for key in keys]
-            self._summed[plan] = list(compress(keys, self._exchange.table(*own).any(0))) if keys else []
+            self._summed[plan] = list(compress(keys, self._exchange.table(*own).max(0))) if keys else []
         return self._summed[plan]
 
     @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fepipe.backends._tensors import Tensor
+from fepipe.backends._torch._internals import is_in_dispatch_mode
 
 CPU = torch.device("cpu")
 WITHOUT_FLOAT64 = {"mps"}
@@ -55,7 +56,8 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
         return tensor.to(device)
     # Pinning copies, so the batch's buffer may be reused while the transfer is still under way.
     pinned = tensor.contiguous().pin_memory()
-    if pinned.nbytes < _BYTES_WORTH_A_STREAM:
+    # A stream is not known to pass through a dispatch mode, such as the debugging tools use.
+    if pinned.nbytes < _BYTES_WORTH_A_STREAM or is_in_dispatch_mode():
         return pinned.to(device, non_blocking=True)
     # The host is ahead of the device, so on a stream of its own this copy runs beside the step before.
     copying, computing = _copying_stream(device), torch.cuda.current_stream(device)

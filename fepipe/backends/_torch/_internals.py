@@ -45,6 +45,10 @@ def saved_by(node: Any) -> list[Tensor]:
     return [tensor for tensor in saved if isinstance(tensor, torch.Tensor)]
 
 
+def is_in_dispatch_mode() -> bool:
+    return of_torch(torch, "_C._len_torch_dispatch_stack")() > 0
+
+
 def is_differentiating() -> bool:
     return of_torch(torch, "_C._current_autograd_node")() is not None
 

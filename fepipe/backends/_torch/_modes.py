@@ -14,7 +14,7 @@ _CAME_IN_EVAL = "_fepipe_came_in_eval"
 
 def note_arrival(model: Model) -> None:
     parts = model.named_modules()
-    vars(model)[_CAME_IN_EVAL] = {name for name, part in parts if not part.training and any(part.children())}
+    model.__dict__[_CAME_IN_EVAL] = {name for name, part in parts if not part.training and any(part.children())}
 
 
 def _frozen_norms(part: nn.Module, path: str) -> Iterator[str]:
@@ -39,21 +39,21 @@ def _frozen_within(part: nn.Module, path: str, came_in_eval: set[str]) -> Iterat
 def frozen_parts(model: Model) -> set[str]:
     """Name the parts that stay in eval mode while the model trains."""
     if was_switched_to_eval(model):
-        return vars(model)[_FROZEN] & {name for name, part in model.named_modules() if not part.training}
+        return model.__dict__[_FROZEN] & {name for name, part in model.named_modules() if not part.training}
     if not model.training:
         return set(_frozen_norms(model, ""))
-    return set(_frozen_within(model, "", vars(model).get(_CAME_IN_EVAL, set())))
+    return set(_frozen_within(model, "", model.__dict__.get(_CAME_IN_EVAL, set())))
 
 
 def set_modes(model: Model, training: bool, frozen: set[str]) -> None:
-    was_training = model.training or _FROZEN in vars(model)
+    was_training = model.training or _FROZEN in model.__dict__
     model.train(training)
     if not training:
         if was_training:
-            vars(model)[_FROZEN] = frozen
+            model.__dict__[_FROZEN] = frozen
         return
-    vars(model).pop(_FROZEN, None)
-    vars(model)[_CAME_IN_EVAL] = vars(model).get(_CAME_IN_EVAL, set()) & frozen
+    model.__dict__.pop(_FROZEN, None)
+    model.__dict__[_CAME_IN_EVAL] = model.__dict__.get(_CAME_IN_EVAL, set()) & frozen
     forced = {name for name, part in model.named_modules() if not part.training} if frozen else set()
     for name, part in model.named_modules() if frozen else ():
         # A model's own `train` may keep some parts in eval mode too.
@@ -62,12 +62,12 @@ def set_modes(model: Model, training: bool, frozen: set[str]) -> None:
 
 
 def was_switched_to_eval(model: Model) -> bool:
-    return not model.training and _FROZEN in vars(model)
+    return not model.training and _FROZEN in model.__dict__
 
 
 def saved_modes(model: Model) -> Restore:
     flags = [(part, part.training) for part in model.modules()]
-    notes = {name: vars(model)[name] for name in (_FROZEN, _CAME_IN_EVAL) if name in vars(model)}
+    notes = {name: model.__dict__[name] for name in (_FROZEN, _CAME_IN_EVAL) if name in model.__dict__}
 
     def restore() -> None:
         if model.training != flags[0][1]:  # `train` may do more than set flags, as when it merges LoRA weights.
@@ -75,8 +75,8 @@ def saved_modes(model: Model) -> Restore:
         for part, training in flags:
             part.training = training
         for name in (_FROZEN, _CAME_IN_EVAL):
-            vars(model).pop(name, None)
-        vars(model).update(notes)
+            model.__dict__.pop(name, None)
+        model.__dict__.update(notes)
 
     return restore
 
@@ -97,4 +97,4 @@ class ModeSwitch:
         if follows != was and model.training:
             model.get_submodule(self._name).training = follows
         elif follows != was:
-            vars(model)[_FROZEN] = frozen_parts(model) ^ {self._name}
+            model.__dict__[_FROZEN] = frozen_parts(model) ^ {self._name}

@@ -39,7 +39,7 @@ _NAMES = {
 _MOST_SITES = 2**16
 # These never read their first argument, which may be uninitialised memory.
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli"})
-_ASSERTING_ON_VALUES = frozenset({"binary_cross_entropy", "multinomial", "bernoulli"})
+_ASSERTING_ON_VALUES = frozenset({"binary_cross_entropy", "multinomial"})
 _ASSERTING_ON_INDICES = frozenset(
     {"nll_loss_forward", "nll_loss2d_forward", "embedding", "embedding_bag", "multi_margin_loss"}
     | {"index", "index_put", "index_add", "index_select", "gather", "scatter", "scatter_add"}
@@ -107,7 +107,7 @@ class _CpuFirst(_DispatchMode):
 
         def on_cpu(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
-                return value
+                return None if isinstance(value, torch.Generator) else value
             if name in _ASSERTING_ON_INDICES and value.is_floating_point() and value.layout is torch.strided:
                 return torch.empty(value.shape, dtype=value.dtype, device="cpu")
             return value.to("cpu", copy=True)

@@ -74,7 +74,7 @@ class Ways:
     def _first_taken(self, choices: list[Any], layout: Any, run: Callable[[Way], Any]) -> tuple[Any, Way]:
         if len(choices) == 1 and layout is None:
             return run(way := Way(choices[0], None)), way
-        restore, refusals = built(self._model).backend.before_attempt(self._model), []
+        restore, refusals = built(self._model).backend.before_attempt(self._model), list[Exception]()
         while len(refusals) < len(choices):
             try:
                 return run(way := Way(choices[len(refusals)], layout)), way
