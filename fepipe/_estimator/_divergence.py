@@ -13,6 +13,7 @@ from fepipe._network._network import Network
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model
+from fepipe.backends._shared import non_finite
 from fepipe.errors import NonFiniteError
 
 _STEPS_BETWEEN_LOOKS = 100
@@ -25,11 +26,7 @@ def _is_finite(loss: Any) -> bool:
 
 def _non_finite(model: Model) -> dict[str, Any]:
     backend = built(model).backend
-    tensors = backend.weights(model) | backend.buffers(model)
-    floats = {name: tensor for name, tensor in tensors.items() if "float" in backend.tensors.dtype(tensor)}
-    if backend.all_finite(list(floats.values())):
-        return {}
-    return {name: tensor for name, tensor in floats.items() if not backend.all_finite([tensor])}
+    return non_finite(backend, backend.weights(model) | backend.buffers(model))
 
 
 class Divergence:
