@@ -39,12 +39,12 @@ def leaves(value: Any) -> list[Any]:
 
 def is_from(library: str, value: Any) -> bool:
     """Tell whether a value's class, or a base of it, belongs to a library, without importing that."""
-    return any(kind.__module__.partition(".")[0] == library for kind in type(value).__mro__)
+    return any(str(kind.__module__).partition(".")[0] == library for kind in type(value).__mro__)
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
     """Test a type by name, so that its package need not be imported."""
-    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+    return any(base.__name__ == name and str(base.__module__).startswith(package) for base in type(value).__mro__)
 
 
 def _shapes(batch: Mapping[str, Any]) -> list[Any]:

@@ -96,6 +96,7 @@ class Estimator:
         if not modes:
             raise ConfigError("fit needs train_data or eval_data in some epoch. With test_data alone, call test().")
         self._prepare()
+        self.network._require_usable_optimizers()
         system._start(summary)
         system._fit_number = system._fits
         if checks.flag("warmup", warmup):

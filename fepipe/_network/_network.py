@@ -94,10 +94,6 @@ class Network:
 
     def _validate_models(self) -> None:
         names = [model.model_name.lower() for model in self.models]
-        updated = models_of(self._update_ops())
-        for model in updated:
-            for optimizer in _items_ever(model.optimizer):
-                adapter(built(model).backend, "checks").require_usable(optimizer, model, updated)
         for model in self.models:
             if names.count(model.model_name.lower()) > 1:
                 raise ConfigError(f"Two models are both called {model.model_name!r}. Give each its own model_name.")
@@ -173,6 +169,12 @@ class Network:
     def _trained(self) -> list[tuple[str, Model]]:
         """Pair each loss with the models that train on it, and so on their own penalties too."""
         return list(dict.fromkeys((op.loss_name, op.model) for op in self._update_ops() if op.gradients is None))
+
+    def _require_usable_optimizers(self) -> None:
+        updated = models_of(self._update_ops())
+        for model in updated:
+            for optimizer in _items_ever(model.optimizer):
+                adapter(built(model).backend, "checks").require_usable(optimizer, model, updated)
 
     def _end_training(self) -> None:
         for model in models_of(self._update_ops()):

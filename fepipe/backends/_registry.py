@@ -52,7 +52,7 @@ def title_of(backend: Backend) -> str:
 
 
 def _framework_by_type(value: Any) -> str | None:
-    packages = (base.__module__.partition(".")[0] for base in type(value).__mro__)
+    packages = (str(base.__module__).partition(".")[0] for base in type(value).__mro__)
     return next((PACKAGES[package] for package in packages if package in PACKAGES), None)
 
 

@@ -43,7 +43,7 @@ def pixels_left_at_255(fw, buggy):
 
 @bug("loss-mismatch")
 def categorical_loss_on_tags(fw, buggy):
-    return supervised(fw, fw.stack((8,), 32, "relu", 5), tags(), cross_entropy(form=None if buggy else "binary"))
+    return supervised(fw, fw.stack((8,), 32, "relu", 5), tags(), cross_entropy(form="categorical" if buggy else None))
 
 
 @bug("loss-mismatch")

@@ -64,7 +64,6 @@ def test_ranks_may_each_see_one_gpu_but_may_not_share_one(monkeypatch):
 
 def test_the_ranks_of_a_job_that_another_rank_starts_know_themselves(monkeypatch):
     """No job is started here, since ranks that failed at this would launch others without end."""
-    monkeypatch.setattr("fepipe._cli._ranks._free_ports", lambda count: range(count))
     monkeypatch.setattr(os, "environ", {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "host"})
     assert this_rank() == Rank(3, 4, 3)
     monkeypatch.setattr(os, "getpid", lambda: -2)

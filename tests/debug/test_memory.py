@@ -152,3 +152,9 @@ def test_tapes_that_keep_their_graphs_are_named_in_a_plain_loop():
                 tf.reduce_mean(model(tf.ones((64, 4))))
             tapes.append(tape)
             finder.step()
+
+
+def test_a_class_whose_module_is_no_text_is_no_tensor():
+    """Cython's own types are so, and the search for a leak meets them in other libraries."""
+    odd = type("Odd", (), {"__module__": object()})()
+    assert fe.backends.to_tensor([odd], "np") == [odd]

@@ -114,8 +114,6 @@ def test_a_layer_that_a_trace_has_changed_is_no_change_of_the_script(tmp_path):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_other_changes_are_refused_until_they_are_allowed(backend, tmp_path, change, told):
-    if backend == "tensorflow" and change.keys().isdisjoint({"dropout", "beta"}):
-        pytest.skip("no framework has a part in it")
     fit(tmp_path / "a", 1, backend)
     before = {path: path.read_bytes() for path in (tmp_path / "a").iterdir()}
     with pytest.raises(CheckpointError, match=f"{told}.*allow_changed_settings=True"):

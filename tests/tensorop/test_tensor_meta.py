@@ -48,7 +48,7 @@ def test_every_step_draws_anew_with_the_given_chances(backend):
         Repeat(Sometimes(add(1, "d")), 2),
         Repeat(Sometimes(add(1, "e")), lambda e: k.reduce_max(e) < 9, max_iter=2),
     ]
-    seen = stepped(backend, ops, dict.fromkeys("abcde", ZEROS), list("abcde"), batch_size=2)
+    seen = stepped(backend, ops, dict.fromkeys("abcde", ZEROS), list("abcde"), train=True, batch_size=2)
     chances = [[0.75, 0.25], [0.5, 0, 0.2, 0.3], [1], [0.25, 0.5, 0.25], [0.25, 0.5, 0.25]]
     for key, expected in zip("abcde", chances, strict=True):
         first, second = np.array(seen[key], int)[..., 0].T
@@ -113,7 +113,7 @@ def test_a_skipped_output_must_exist(backend):
 @pytest.mark.parametrize(
     ("op", "words"),
     [
-        (Sometimes(LambdaOp(lambda x: k.cast(x, "int32"), "x", "x")), "'x' as .*a graph needs one form"),
+        (Sometimes(LambdaOp(lambda x: k.cast(x, "int32"), "x", "x", mode="test")), "'x' as .*a graph needs one form"),
         (Repeat(add(1), lambda: True), "true for ever"),
     ],
 )
@@ -173,7 +173,8 @@ def test_a_resumed_run_goes_on_with_the_same_draws_and_running_mean(backend, tmp
 
 def test_under_xla_branches_draw_anew_and_a_bad_label_gives_nan():
     fe.enable_deterministic(0)
-    ops = [Sometimes(add(1)), CrossEntropy(("p", "y"), "l"), ModelOp(linear("tensorflow", [[1]]), "x", "out")]
+    sometimes = Sometimes(LambdaOp(lambda x: x + 1, "x", "x", mode="test"))
+    ops = [sometimes, CrossEntropy(("p", "y"), "l"), ModelOp(linear("tensorflow", [[1]]), "x", "out")]
     data = NumpyDataset({"x": ZEROS[:20], "p": np.full((20, 2), 0.5), "y": np.array([0] * 19 + [2])})
     pipeline, keep = fe.Pipeline(test_data=data, batch_size=1, num_process=0), Keep(["out", "l"])
     fe.Estimator(pipeline, fe.Network(ops, compile=True), 1, traces=keep, log_steps=None).test()

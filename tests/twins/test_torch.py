@@ -68,13 +68,14 @@ def test_every_optimizer(name):
 
 def test_an_optimizer_that_needs_a_closure_is_refused_before_training():
     with pytest.raises(ConfigError, match="LBFGS.*runs the model again"):
-        classifier(fe.build(lambda: mlp("torch"), torch.optim.LBFGS))
+        fit(classifier(fe.build(lambda: mlp("torch"), torch.optim.LBFGS)), batches(8))
 
 
 def test_an_optimizer_with_weights_that_nothing_would_train_is_refused():
     temperature = nn.Parameter(torch.ones(1))
+    model = fe.build(lambda: mlp("torch"), lambda weights: torch.optim.Adam([*weights, temperature]))
     with pytest.raises(ConfigError, match=r"1 weight of no model.*\(1,\)"):
-        classifier(fe.build(lambda: mlp("torch"), lambda weights: torch.optim.Adam([*weights, temperature])))
+        fit(classifier(model), batches(8))
 
 
 @pytest.mark.parametrize("update", UPDATES, ids=str)
