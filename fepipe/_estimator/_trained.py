@@ -36,6 +36,11 @@ def make_lazy_weights(system: System) -> None:
         warm_up(system, (), modes, range(1, system.total_epochs + 1))
 
 
+def _is_as_built(model: Model) -> bool:
+    settings = built(model)
+    return settings.marks.items() <= weight_marks(settings.backend, model).items()
+
+
 def _is_untrained(model: Model, first_weights: Sequence[str], path: Path) -> bool:
     settings = built(model)
     if settings.trained:
@@ -44,8 +49,7 @@ def _is_untrained(model: Model, first_weights: Sequence[str], path: Path) -> boo
         return True
     if settings.loaded:
         return False
-    marks = weight_marks(settings.backend, model)
-    if any(marks.get(name) != mark for name, mark in settings.marks.items()):
+    if not _is_as_built(model):
         raise ConfigError(
             f"The script has changed the weights of {model.model_name!r} since build, and {path} holds trained ones. "
             "Pass restore=True to use the checkpoint's, or restore=False to use those that the model has now."
@@ -57,10 +61,7 @@ def _refuse_first_weights(system: System) -> None:
     """A saver's file may be of any run and epoch, so it is named rather than loaded."""
     for model, path in (entry for trace in _items_ever(system.traces) for entry in trace._saved_weights()):
         settings = built(model)
-        if (
-            not (settings.trained or settings.loaded)
-            and settings.marks.items() <= weight_marks(settings.backend, model).items()
-        ):
+        if not (settings.trained or settings.loaded) and _is_as_built(model):
             raise ConfigError(
                 f"{model.model_name!r} has the weights that it was built with, and {path} holds trained ones. Load "
                 "them with build(weights_path=) or load_model, or pass restore=False to use those that it has now."

@@ -16,6 +16,7 @@ from fepipe._core.users_code import users_classes
 from fepipe._core.values import leaves
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._torch import _internals as internals
+from fepipe.backends._torch._state import held_by
 from fepipe.errors import ConfigError
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
@@ -33,10 +34,6 @@ is_differentiating = internals.is_differentiating
 def has_gradient(weight: Any) -> bool:
     gradient = weight.grad
     return gradient is not None and bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
-
-
-def held_by(optimizer: Any) -> list[Any] | None:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def is_scheduled(optimizer: Any) -> bool:
@@ -106,7 +103,7 @@ def require_usable(optimizer: Any, model: Model, updated: Sequence[Model]) -> No
             "Adam, or call model.optimizer.step(closure) in a TensorOp of your own."
         )
     known = {id(weight) for each in updated for weight in each.parameters()}
-    if strays := [weight for weight in held_by(optimizer) or () if weight.requires_grad and id(weight) not in known]:
+    if strays := [weight for weight in held_by(optimizer) if weight.requires_grad and id(weight) not in known]:
         raise ConfigError(
             f"{title} holds {counted(len(strays), 'weight')} of no model that an UpdateOp trains, the first of shape "
             f"{tuple(strays[0].shape)}. They would never learn, nor be saved. Make them attributes of the model."

@@ -63,7 +63,7 @@ def load_model_state(model: Model, state: Mapping[str, Any]) -> None:
         raise CheckpointError(f"The model has changed. {error}") from error
 
 
-def _weights(optimizer: Any) -> list[Any]:
+def held_by(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -77,7 +77,7 @@ def optimizer_state(optimizer: Any, model: Model) -> Any:
     state = optimizer.state_dict()
     own_dtypes = [
         (number, name, str(slot.dtype).removeprefix("torch."))
-        for number, weight in enumerate(_weights(optimizer))
+        for number, weight in enumerate(held_by(optimizer))
         for name, slot in state["state"].get(number, {}).items()
         if torch.is_tensor(slot) and slot.dtype != weight.dtype
     ]
@@ -88,7 +88,7 @@ def _regroup(optimizer: Any, model: Model, members: list[list[str | None]]) -> N
     """Give the optimizer the groups that it had, since a Trace may have added some."""
     named = {uncompiled(name): weight for name, weight in model.named_parameters()}
     known = set(map(id, named.values()))
-    others = [weight for weight in _weights(optimizer) if id(weight) not in known]
+    others = [weight for weight in held_by(optimizer) if id(weight) not in known]
     if (count := sum(name not in named for group in members for name in group)) != len(others):
         raise CheckpointError(
             f"Its optimizer had {count} weights that are not the model's, and has {len(others)}. "
@@ -108,7 +108,7 @@ def load_optimizer_state(optimizer: Any, model: Model, state: Any) -> None:
     for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=False):
         saved.update({name: group[name] for name in KERNEL_CHOICES if name in group})
     optimizer.load_state_dict(state)
-    weights = _weights(optimizer)
+    weights = held_by(optimizer)
     # torch has cast every slot to its weight's dtype, which rounds NAdam's and ASGD's running factors.
     for number, name, dtype in own_dtypes:
         slots = optimizer.state[weights[number]]
