@@ -24,6 +24,7 @@ from fepipe.ops.numpyop._maps import CoordinateMap, Size, described, image_size
 from fepipe.ops.numpyop._sampling import NEAREST, Sampling
 from fepipe.ops.numpyop._stack import Column, Stack
 from fepipe.ops.numpyop._steps import Shape, for_each
+from fepipe.ops.numpyop._volumes import Plane, checked_plane, volumes_in
 
 # How the names of the parameters for boxes and for keypoints begin.
 BOXES_AND_KEYPOINTS = ("bbox", "keypoint")
@@ -50,6 +51,10 @@ class GeometricOp(BatchedOp):
     """An op that only chooses a coordinate map. Each `*_out` key defaults to its `*_in`.
 
     A subclass in this package takes `**keys` after its own parameters, and callers see this class's in their place.
+
+    Args:
+        plane: for volumes, the axes of the rows and the columns, such as (1, 2) for (depth, height, width). Every slice
+            is moved alike. An array of four axes needs it, unless the image or mask beside it has its first three.
     """
 
     _sets_form = False
@@ -85,6 +90,8 @@ class GeometricOp(BatchedOp):
         keypoints_out: str | None = None,
         bbox_params: BboxParams | str | None = None,
         keypoint_params: KeypointParams | str | None = None,
+        *,
+        plane: Plane | None = None,
     ) -> None:
         pairs = {
             "image": (image_in, image_out),
@@ -94,6 +101,11 @@ class GeometricOp(BatchedOp):
             "keypoints": (keypoints_in, keypoints_out),
         }
         self._keys = _given_keys(type(self).__name__, pairs)
+        self.plane = None if plane is None else checked_plane(plane)
+        if plane is not None and self._keys.keys() - {"image", "mask"}:
+            raise ConfigError(
+                "plane moves image_in and mask_in alone. Work out boxes or keypoints from a mask after it."
+            )
         if bbox_in is not None and bbox_params is None:
             raise ConfigError(f"bbox_in needs the boxes' format. Set bbox_params to one of {list(FORMATS)}.")
         self.bbox_params: Any = None if bbox_params is None else settings_from("bbox_params", bbox_params, BboxParams)
@@ -146,16 +158,18 @@ class GeometricOp(BatchedOp):
         return [role in ("image", "mask") for role in self._keys]
 
     def _channels_last_inputs(self) -> Sequence[str]:
-        return [key for role, key in self._keys.items() if role in ("image", "mask")]
+        return [key for role, key in self._keys.items() if role in ("image", "mask") and self.plane is None]
 
     def _varies_size(self, shape: Shape) -> bool:
         # A sample's masks are moved as a batch of their own, which needs the map of that sample alone.
-        return self._one_at_a_time or "masks" in self._keys
+        return self._one_at_a_time or "masks" in self._keys or self.plane is not None
 
     def _apply(self, columns: list[Any], draws: Draws) -> Sequence[Column]:
         given = dict(zip(self._keys, columns, strict=True))
         if "masks" in given:
             given["masks"] = [_read_masks(self._keys["masks"], given["masks"][0])]
+        volumes = volumes_in({role: given[role] for role in ("image", "mask") if role in given}, self._keys, self.plane)
+        given |= {role: each.images for role, each in volumes.items()}
         size = self._common_size(given)
         boxes = [Boxes(self._keys["bbox"], value, self.bbox_params, size) for value in given.get("bbox", ())]
         scene = Scene(size, given, boxes)
@@ -166,6 +180,7 @@ class GeometricOp(BatchedOp):
             moved["image"] = chosen.move(given["image"], for_image)
         if "mask" in given:
             moved["mask"] = chosen.move(given["mask"], for_mask)
+        moved |= {role: each.restored(moved[role]) for role, each in volumes.items()}
         if "bbox" in given or "keypoints" in given:
             moved |= self._move_objects(scene, chosen, len(draws))
         if "masks" in given:
@@ -174,6 +189,8 @@ class GeometricOp(BatchedOp):
 
     def _common_size(self, given: dict[str, Any]) -> Size:
         shapes = [(self._keys[role], given[role].shape) for role in ("image", "mask") if role in given]
+        if self.plane is not None:  # The axes are known, so a thin volume is not taken for channels that come first.
+            shapes = [(key, shape[:2]) for key, shape in shapes]
         for masks in given.get("masks", ()):
             found = [masks.shape[1:]] if isinstance(masks, np.ndarray) else [mask.shape for mask in masks]
             shapes += [(self._keys["masks"], shape) for shape in found]
