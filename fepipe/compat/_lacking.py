@@ -34,10 +34,8 @@ LACKING = {
         "InMemoryDataset": "The nearest is NumpyDataset. Any class with __len__ and __getitem__ works too.",
     },
     "dataset.data": {
-        "cifair10": "The nearest is cifar10, which differs in some test images.",
-        "cifair100 cifar100 cub200 em_3d food101 horse2zebra imdb_review medmnist mendeley mitmovie_ner montgomery "
-        "mscoco nih_chestxray omniglot pascal_voc penn_treebank shakespeare svhn svhn_cropped tednmt tiny_imagenet "
-        "unnatural_instructions usps wikitext_103": "Fetch the data yourself, and read it with LabeledDirDataset, "
+        "food101 medmnist mendeley mscoco pascal_voc shakespeare tiny_imagenet "
+        "unnatural_instructions usps": "Fetch the data yourself, and read it with LabeledDirDataset, "
         "CSVDataset or NumpyDataset. A Pipeline also takes a Hugging Face dataset.",
     },
     "network": {"BaseNetwork TFNetwork TorchNetwork": "There is one class, Network, for both frameworks."},

@@ -5,6 +5,8 @@ from collections import defaultdict
 
 ROOT = "fastestimator"
 VERSION = "1.7.0"
+_STOCK = """cifair10 cifair100 cifar100 cub200 em_3d horse2zebra imdb_review mitmovie_ner montgomery nih_chestxray
+omniglot penn_treebank svhn svhn_cropped tednmt wikitext_103"""
 
 # Each row is a package of FastEstimator, a module of fepipe, and the names that the first takes from the second.
 # "Name@file" gives the module that also holds the name, where that is not the name in snake case. A leading "@file"
@@ -37,6 +39,7 @@ _ROWS = (
     ("dataset.data.cifar10", "compat._data", "@ load_data=cifar10"),
     ("dataset.data.mnist", "compat._data", "@ load_data=mnist"),
     ("dataset.data.skl_digits", "compat._data", "@ load_data=skl_digits"),
+    *((f"dataset.data.{name}", f"datasets.{name}", "@ load_data") for name in _STOCK.split()),
     ("op", "ops", "Op"),
     ("op", "compat._utilities", "@op get_inputs_by_op write_outputs_by_op"),
     ("op.numpyop", "ops.numpyop", "@numpyop Batch Delete LambdaOp NumpyOp RemoveIf"),

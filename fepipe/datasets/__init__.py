@@ -1,6 +1,8 @@
 """Data sources. Any other object with `__len__` and `__getitem__` is a dataset too."""
 
-from fepipe.datasets import cifar10, digits, fashion_mnist, mnist
+import importlib
+from types import ModuleType
+
 from fepipe.datasets._batches import BatchDataset
 from fepipe.datasets._csv._dataset import CSVDataset
 from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
@@ -31,9 +33,32 @@ __all__ = [
     "StreamDataset",
     "TarDataset",
     "WeightedDataset",
+    "cifair10",
+    "cifair100",
     "cifar10",
+    "cifar100",
+    "cub200",
     "digits",
+    "em_3d",
     "fashion_mnist",
+    "horse2zebra",
+    "imdb_review",
     "kfold",
+    "mitmovie_ner",
     "mnist",
+    "montgomery",
+    "nih_chestxray",
+    "omniglot",
+    "penn_treebank",
+    "svhn",
+    "svhn_cropped",
+    "tednmt",
+    "wikitext_103",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a stock dataset on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,22 +1,11 @@
 """Fashion-MNIST, ten kinds of clothing (Xiao, Rasul and Vollgraf, 2017)."""
 
 from fepipe._core.files import PathLike
-from fepipe.datasets._download import Source
-from fepipe.datasets._idx import load_idx
 from fepipe.datasets._memory import NumpyDataset
+from fepipe.datasets._stock._idx import load_idx
+from fepipe.datasets._stock._table import SOURCES
 
 __all__ = ["load_data"]
-
-_SOURCE = Source(
-    "fashion_mnist",
-    "https://storage.googleapis.com/tensorflow/tf-keras-datasets",
-    {
-        "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-        "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-    },
-)
 
 
 def load_data(
@@ -29,4 +18,4 @@ def load_data(
             The default is a folder in fepipe's cache.
         mirror: the URL of another server's folder to download from.
     """
-    return load_idx(_SOURCE, root_dir, image_key, label_key, mirror)
+    return load_idx(SOURCES["fashion_mnist"], root_dir, image_key, label_key, mirror)

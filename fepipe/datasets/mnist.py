@@ -1,22 +1,11 @@
 """MNIST, the handwritten digits of LeCun, Cortes and Burges."""
 
 from fepipe._core.files import PathLike
-from fepipe.datasets._download import Source
-from fepipe.datasets._idx import load_idx
 from fepipe.datasets._memory import NumpyDataset
+from fepipe.datasets._stock._idx import load_idx
+from fepipe.datasets._stock._table import SOURCES
 
 __all__ = ["load_data"]
-
-_SOURCE = Source(
-    "mnist",
-    "https://storage.googleapis.com/cvdf-datasets/mnist",
-    {
-        "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-        "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-        "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-        "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-    },
-)
 
 
 def load_data(
@@ -29,4 +18,4 @@ def load_data(
             The default is a folder in fepipe's cache.
         mirror: the URL of another server's folder to download from.
     """
-    return load_idx(_SOURCE, root_dir, image_key, label_key, mirror)
+    return load_idx(SOURCES["mnist"], root_dir, image_key, label_key, mirror)

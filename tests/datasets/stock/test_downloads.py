@@ -2,38 +2,18 @@ import gzip
 import hashlib
 import struct
 import tarfile
-import threading
 from dataclasses import replace
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from fepipe.datasets import cifar10, digits, fashion_mnist, mnist
+from fepipe.datasets._stock._table import SOURCES
 from fepipe.errors import DataError, DownloadError
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 28, 28), np.uint8)
 PHOTOS = np.random.default_rng(1).integers(0, 256, (6, 32, 32, 3), np.uint8)
-
-
-@pytest.fixture
-def served(tmp_path):
-    (tmp_path / "served").mkdir()
-    return tmp_path / "served"
-
-
-@pytest.fixture
-def mirror(served, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEPIPE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-        thread.join()
 
 
 def write_idx(folder, ending=".gz"):
@@ -51,8 +31,9 @@ def write_batches(folder):
 
 
 def trust(module, folder, monkeypatch):
-    checksums = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in module._SOURCE.checksums}
-    monkeypatch.setattr(module, "_SOURCE", replace(module._SOURCE, checksums=checksums))
+    source = SOURCES[module.__name__.rpartition(".")[2]]
+    checksums = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in source.checksums}
+    monkeypatch.setitem(SOURCES, source.name, replace(source, checksums=checksums))
 
 
 def check(parts, images):

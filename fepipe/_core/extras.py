@@ -1,0 +1,12 @@
+"""Say what to install when a feature's library is absent."""
+
+from importlib.util import find_spec
+
+
+def require_extra(package: str, extra: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise ModuleNotFoundError(
+            f"{purpose} needs {package}. Install it with `pip install {package}`, or install fepipe with its extra: "
+            f'`pip install ".[{extra}]"` in a clone.',
+            name=package,
+        )
