@@ -49,7 +49,8 @@ _MODULES = {
     "load": "_export._predictor",
 }
 _NAMESPACES = (
-    "architectures", "backends", "compat", "datasets", "debug", "display", "errors", "ops", "schedule", "traces",
+    "architectures", "backends", "compat", "datasets", "debug", "display", "errors", "ops", "schedule",
+    "search", "slicers", "traces",
 )  # fmt: skip
 
 

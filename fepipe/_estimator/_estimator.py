@@ -195,7 +195,7 @@ class Estimator:
         self._predictor = NetworkRunner(self.network)
 
     def _require_known_ds_ids(self) -> None:
-        declared = _items_ever([*self.network.ops, *self.network.postprocessing, *self.traces])
+        declared = _items_ever([*self.network.ops, *self.network.postprocessing, *self.network.slicers, *self.traces])
         require_known_ds_ids(declared, self.pipeline.opener.ds_ids())
 
 

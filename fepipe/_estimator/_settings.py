@@ -93,6 +93,7 @@ def _op_lists(system: System) -> dict[str, list[Op]]:
         "the Pipeline's ops": system.pipeline.ops,
         "the Network's ops": network.ops,
         "pops": network.postprocessing,
+        "slicers": network.slicers,
     }
     return {name: [op for op in ops_in(ops) if not isinstance(op, Cache)] for name, ops in lists.items()}
 

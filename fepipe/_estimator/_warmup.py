@@ -29,7 +29,7 @@ def distinct_epochs(system: System, mode: str, epochs: Sequence[int]) -> Iterato
     """Yield the first epoch of each combination of scheduled values."""
     pipeline, network = system.pipeline, system.network
     items = [*pipeline.data[mode].values(), pipeline.batch_size, *pipeline.ops, *network.ops, *network.postprocessing]
-    schedules = [item for item in (*items, *system.traces) if isinstance(item, Scheduler)]
+    schedules = [item for item in (*items, *network.slicers, *system.traces) if isinstance(item, Scheduler)]
     seen = set()
     for epoch in epochs if schedules else epochs[:1]:
         values = tuple(id(_at_epoch(schedule, epoch)) for schedule in schedules)
@@ -79,6 +79,7 @@ def _try_one(system: System, wiring: Wiring, monitored: Collection[str], batch: 
     """Refuse now what the step, the log or a Trace would refuse after an epoch of training."""
     try:
         values = wiring.plan.try_batch(batch.data, wiring.epoch, warmup=True)
+        wiring.plan.require_joined(values, [*monitored, *(key for trace in wiring.traces for key in trace.inputs)])
         values = {key: value for key, value in values.items() if key not in wiring.from_traces}
         if wiring.mode != "train":
             require_numbers(values, monitored)

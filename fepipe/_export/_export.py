@@ -69,6 +69,8 @@ def _checked_content(
 ) -> StateDict:
     pipeline, network, epoch = estimator.pipeline, estimator.network, estimator.system.latest_epoch
     plan = NetworkPlan(network, "infer", epoch, ds_id)
+    if plan.slicers:
+        raise ConfigError("An export cannot hold slicers. Give them mode='!infer', and cut the input before it.")
     outputs = outputs or _written(plan)
     pops, after_graph = _needed(plan.pops, outputs)
     tensor_nodes, batch_keys = _needed(plan.nodes, after_graph)

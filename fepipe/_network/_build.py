@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fepipe._core import checks
@@ -22,6 +23,17 @@ from fepipe.schedule import Scheduled, Scheduler, _at_epoch, _items_ever
 OptimizerFn = str | Callable[..., Optimizer]
 
 _model_numbers = itertools.count()
+
+
+@contextmanager
+def same_default_names() -> Iterator[None]:
+    """Give back the names that a block has used up, so that a trial's models are named alike after a resume."""
+    global _model_numbers
+    _model_numbers = itertools.count(first := next(_model_numbers))
+    try:
+        yield
+    finally:
+        _model_numbers = itertools.count(first)
 
 
 class _OptimizerSchedule(Scheduler[Optimizer]):

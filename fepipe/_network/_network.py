@@ -1,19 +1,20 @@
 """The Network class."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from fepipe._core import checks, seeds
-from fepipe._core.keys import MODES, runs_in, title, to_list
+from fepipe._core.keys import MODES, runs_in, title
 from fepipe._core.stateful import preserved
 from fepipe._core.values import Keys, map_leaves
 from fepipe._instrument._events import Subscriber
+from fepipe._network._slicing import SlicedPlan, refuse_unjoined
 from fepipe.backends._built import built
 from fepipe.backends._conversion import to_numpy
 from fepipe.backends._protocol import Model
 from fepipe.backends._stateful import RunningModels
 from fepipe.errors import ConfigError
-from fepipe.ops._runner import absent_writers, declared_ops, keys_after, keys_needed, ops_in, resolve, walk
+from fepipe.ops._runner import absent_writers, declared_ops, keys_after, keys_needed, missing_key, ops_in, resolve, walk
 from fepipe.ops.numpyop._base import NumpyOp, require_sample, run_alone
 from fepipe.ops.numpyop._basic import Batch, RemoveIf
 from fepipe.ops.numpyop._rows import Rows
@@ -23,6 +24,7 @@ from fepipe.ops.tensorop._op_states import OpStates
 from fepipe.ops.tensorop._plan import StepPlan, backend_of_batch, common_backend, models_of
 from fepipe.ops.tensorop._step import try_batch
 from fepipe.schedule import _items_ever
+from fepipe.slicers import Slicer
 
 
 class NetworkPlan:
@@ -33,15 +35,22 @@ class NetworkPlan:
         self.mode = mode
         self.nodes = resolve(network.ops, "network", mode, epoch, ds_id)
         self.pops = resolve(network.postprocessing, "postprocessing", mode, epoch, ds_id)
+        self.slicers = [cast(Slicer, node.op) for node in resolve(network.slicers, "slicers", mode, epoch, ds_id)]
+        # A key that some op reads is needed only where that op runs. Any other may be misspelt.
+        read = {key for op in ops_in(network.ops) for key in op.inputs} if self.slicers else set()
+        self._only_sliced = {key: slicer for slicer in self.slicers for key in slicer.inputs if key not in read}
         self.every_node = [*self.nodes, *self.pops]
         self.inputs = sorted(keys_needed(self.nodes, ()))
         self.written = {key for node in self.every_node for key in node.op.outputs}
         self.hints = absent_writers(_items_ever([*network.ops, *network.postprocessing]), mode)
 
     def keys_needed(self, wanted: Iterable[str]) -> set[str]:
-        return keys_needed(self.every_node, wanted)
+        return keys_needed(self.every_node, wanted) | self._only_sliced.keys()
 
     def keys_after(self, keys: Iterable[str], hints: Mapping[str, str] | None = None) -> list[str]:
+        keys = list(keys)
+        for key in self._only_sliced.keys() - keys:
+            raise missing_key(title(self._only_sliced[key]), key, keys, self.mode, hints or {})
         return keys_after(self.every_node, keys, self.mode, {**(hints or {}), **self.hints})
 
     def step_plan(self, batch: Mapping[str, object] | None = None) -> StepPlan:
@@ -51,7 +60,13 @@ class NetworkPlan:
         if backend is not None and network.backend is None:
             for op in _items_ever(network.ops):
                 op.build_once(backend.name, None)
-        return StepPlan(self.nodes, backend, self.mode, network.models)
+        parts = self.nodes, backend, self.mode, network.models
+        return SlicedPlan(self.slicers, *parts) if self.slicers else StepPlan(*parts)
+
+    def require_joined(self, values: Keys, read: Iterable[str]) -> None:
+        """Refuse to go on with a dry run's values if they lack an output that was left in slices."""
+        if self.slicers:
+            refuse_unjoined({key for node in self.nodes for key in node.op.outputs} & set(read) - values.keys())
 
     def try_batch(
         self, batch: Mapping[str, object], epoch: int, subscriber: Subscriber | None = None, warmup: bool = False
@@ -63,6 +78,7 @@ class NetworkPlan:
             set_modes(self.network, self.mode, plan.other_models)
             values = try_batch(plan, batch, epoch, subscriber, warmup)
         if self.pops:
+            self.require_joined(values, keys_needed(self.pops, ()))
             rng_key = 0 if warmup else seeds.loose_key()
             with preserved(OpStates([node.op for node in walk(self.pops)])):
                 self.postprocess(values, rng_key, subscriber)
@@ -86,13 +102,12 @@ class Network:
     Args:
         ops: TensorOps and Schedulers of them.
         pops: NumpyOps that run on each batch after the step.
-        slicers: not supported; it is here so that passing one gets a clear answer.
+        slicers: Slicers and Schedulers of them, which cut each batch before the ops and join their outputs.
         compile: use `torch.compile` on the models, or XLA on a TensorFlow step. Values may change in the last bits.
     """
 
     def __init__(self, ops: object, pops: object = None, slicers: object = None, *, compile: bool = False) -> None:
-        if _items_ever(to_list(slicers)):
-            raise ConfigError("fepipe has no slicers. Cut the batch in a TensorOp, or in the Pipeline.")
+        self.slicers = declared_ops(slicers, Slicer, "slicers", "Move it to ops.")
         self.ops = declared_ops(
             ops, TensorOp, "a Network", "Move it to the Pipeline or to pops, or take it from fepipe.ops.tensorop."
         )

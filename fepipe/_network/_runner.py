@@ -27,11 +27,14 @@ class NetworkRunner:
         """Return the plan's step. A graph is traced again only if something that is fixed inside it has changed."""
         network = self._network
         wanted = None if wanted is None else frozenset(keys_needed(plan.pops, wanted))
-        name = (plan.mode, *(id(node.op) for node in plan.nodes), wanted, options, *map(_fixed_parts, network.models))
+        ops = [*(node.op for node in plan.nodes), *plan.slicers]
+        name = (plan.mode, *map(id, ops), wanted, options, *map(_fixed_parts, network.models))
         if name not in self._steps:
             options = replace(options, optimise=network.compile and self._strategy.allows_compiling())
             trained = dict.fromkeys((op.loss_name, op.model) for op in _update_ops(network) if op.gradients is None)
-            self._steps[name] = Step(plan.step_plan(), wanted, options, sorted(network.get_loss_keys()), list(trained))
+            step_plan = plan.step_plan()
+            step_type = step_plan.step_type or Step
+            self._steps[name] = step_type(step_plan, wanted, options, sorted(network.get_loss_keys()), list(trained))
         if plan.mode != "train":
             set_modes(network, plan.mode)
         self._steps[name].begin(self._strategy)

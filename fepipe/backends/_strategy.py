@@ -1,6 +1,7 @@
 """The part of a Strategy that a step needs: the backward pass, and the reduction of its gradients."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from fepipe._core.weighted import Weighted
 from fepipe.backends._protocol import Backend, Tensor
@@ -19,7 +20,7 @@ def safe_divisor(weight: Tensor) -> Tensor:
 
 
 class StepStrategy:
-    """These are the answers of one process. All but `total_samples` work inside a graph.
+    """These are the answers of one process. All but `total_samples` and `gather` work inside a graph.
 
     Attributes:
         is_dry_run: the step is only being tried, so a user's op must update nothing.
@@ -34,6 +35,9 @@ class StepStrategy:
     def total_samples(self, own: int) -> int:
         """Return the size of the whole batch, of which this process has `own` samples."""
         return own
+
+    def gather(self, value: object) -> list[Any]:
+        return [value]
 
     def backward(
         self, backend: Backend, loss: Tensor, weights: Sequence[Tensor], tape: object, retain: bool

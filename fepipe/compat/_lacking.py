@@ -14,7 +14,6 @@ _SCHEDULED_ITEMS = {"get_scheduled_items": "Pass its ops or traces to fastestima
 _RUN_HISTORY = "fepipe keeps no database of runs. Keep the Summary that fit returns, or add a CSVLogger."
 _LOOP_OWNS_IT = "The loop does that by itself."
 _OWN_TRANSFORM = "Its base class wraps Albumentations. Subclass NumpyOp, and call the transform in forward."
-_NO_SLICERS = "Cut the batch in a TensorOp, or in the Pipeline."
 _DRAWN_BY_SHOW = {"prepare": "Call show, which draws with Matplotlib."}
 LACKING = {
     "": {
@@ -22,8 +21,6 @@ LACKING = {
         "layers": "Use the framework's own. torch.nn.InstanceNorm2d or keras.layers.GroupNormalization(groups=-1) "
         "normalises by instance, either one's pad(mode='reflect') pads by reflection, and slicing crops.",
         "test": "It holds the tools of FastEstimator's own tests. Use numpy.testing.",
-        "search": "Call get_estimator in a loop, or from a tuner such as Optuna, and read the Summary of each fit.",
-        "slicer": _NO_SLICERS,
         "xai": "Watch and GradientOp give the gradients of a saliency map.",
     },
     "architecture.pytorch": _ARCHITECTURES,
@@ -53,6 +50,9 @@ LACKING = {
     "schedule": {
         "ARC": "The nearest are cosine_decay and ReduceLROnPlateau.",
         "get_signature_epochs": "Compare get_current_items across the epochs.",
+    },
+    "search.visualize": {
+        "plot_cartesian plot_heatmap plot_parallel_coordinates": "Call its visualize_ function, which uses Matplotlib."
     },
     "summary": {
         "HistoryReader HistoryRecorder connect delete history update_settings": _RUN_HISTORY,
@@ -96,7 +96,6 @@ LACKING = {
     "Estimator": _SCHEDULED_ITEMS,
     "Network": {
         "run_step": "Call transform to look at a batch, and Estimator.fit to train.",
-        "slicers": _NO_SLICERS,
     },
     "Pipeline": {**_SCHEDULED_ITEMS, "get_epochs_with_data": "Call get_modes for each epoch."},
     "System": {"reset reset_for_test update_batch_idx update_global_step": _LOOP_OWNS_IT},

@@ -79,6 +79,15 @@ _ROWS = (
     ("op.tensorop.model", "ops.tensorop", "ModelOp@model UpdateOp@update"),
     ("schedule", "schedule", "@schedule EpochScheduler RepeatScheduler Scheduler cosine_decay@lr_schedule"),
     ("schedule", "compat._utilities", "get_current_items@schedule"),
+    ("search", "search", "GoldenSection GridSearch Search"),
+    (
+        "search.visualize",
+        "search",
+        """visualize_cartesian@cartesian visualize_heatmap@heatmap visualize_search@visualize
+        visualize_parallel_coordinates@parallel_coordinate_plot""",
+    ),
+    ("slicer", "slicers", "AxisSlicer MeanUnslicer Slicer"),
+    ("slicer", "compat._slicers", "SlidingSlicer forward_slicers@slicer reverse_slicers@slicer"),
     ("summary", "", "Summary"),
     ("summary", "compat._wrappers", "System"),
     ("summary.logs", "display", "visualize_logs@log_plot"),

@@ -86,6 +86,7 @@ class Guard(PerDSTrace):
         """Describe the step that has been held back, and put the ops' state back to before it."""
         system = self.system
         batch, data_state, random, op_states = self._before
+        batch = {**batch, **result.sliced}
         framework = map_leaves(to_number, result.random_before)
         random = (random or random_state(None, self._generators)) | {"framework": framework}
         request: Any = system.phase.request

@@ -123,7 +123,7 @@ def test_modules_of_one_class_give_fepipes_own(fe, line, own):
         ("from fastestimator.op.numpyop.univariate.random_fog import RandomFog", "nearest is RandomShapes"),
         ("from fastestimator.trace.metric import Acuracy", "Did you mean 'Accuracy'"),
         ("from fastestimator.op.numpyop.univariate import Resize", "from fastestimator.op.numpyop.multivariate.$"),
-        ("import fastestimator.slicer.axis_slicer", "Cut the batch"),
+        ("from fastestimator.search.visualize import plot_heatmap", "Call its visualize_"),
     ],
 )
 def test_wrong_imports(fe, line, message):

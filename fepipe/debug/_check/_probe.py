@@ -183,6 +183,8 @@ class FullProbe(DataProbe):
             steady: run the ops of training in evaluation mode, which is without dropout.
         """
         backend = self.backend
+        if self._plan(mode).slicers:
+            raise NotRunError("the Network has slicers")
         given = self.first_batch if batch is None else batch
         nodes, given = (self.nodes, given) if mode == "train" else self._outside_training(mode, given)
         plan = StepPlan(nodes, backend, "eval" if steady else mode, self.network.models)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.generators import RandomGenerators
+from fepipe._core.keys import runs_in
 from fepipe._core.stateful import Attributes, preserved
 from fepipe._core.users_code import users_line
 from fepipe._estimator._estimator import Estimator
@@ -233,6 +234,8 @@ def record_of(estimator: Estimator, steps: int) -> Record:
     system, pipeline, network = estimator.system, estimator.pipeline, estimator.network
     if not (names := pipeline.get_ds_ids(1, "train")) or not network.models:
         raise ConfigError("diff needs train_data in epoch 1, and a Network with a model.")
+    if any(runs_in(slicer, "train") for slicer in ops_in(network.slicers)):
+        raise ConfigError("diff compares one update a batch, but each slice makes one. Give the slicers mode='!train'.")
     optimizers = [Attributes(model, "current_optimizer") for model in network.models]
     with preserved(RandomGenerators(), OpStates(ops_in(pipeline.ops)), *optimizers), closing(pipeline):
         select_optimizers(network, 1)

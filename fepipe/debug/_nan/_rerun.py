@@ -73,6 +73,7 @@ class Rerun:
         self.backend = network.backend
         self._loss_keys = sorted(network.get_loss_keys())
         self.plan = NetworkPlan(network, request.mode, request.epoch, request.ds_id).step_plan()
+        self.plan.step_type = None  # An incident holds the slice that failed, and not the whole batch.
         self.unreplayable = False
         self._masks = [name for name, value in self._bad_buffers().items() if np.isinf(to_number(value)).any()]
 

@@ -77,7 +77,10 @@ class StepPlan:
         segments: the nodes, cut where updates are applied.
         records: some op takes gradients. `retains` means that more than one may.
         updated_early: the models that are updated before the last gradient is taken.
+        step_type: a subclass of Step that is to run it, or None.
     """
+
+    step_type: Any = None
 
     def __init__(
         self, nodes: Sequence[Node], backend: Backend | None, mode: str, network_models: Sequence[Model] = ()

@@ -76,6 +76,7 @@ class StepResult:
             loss and the gradient norm of each, in the order in which they are applied.
         random_before: under the guard, the framework's random state before the step.
         inner: what it has kept for the `inner_keys`.
+        sliced: where a slice was not finite, its part of the keys that were cut.
     """
 
     outputs: Keys
@@ -90,6 +91,7 @@ class StepResult:
     measures: Sequence[tuple[Tensor, Tensor]] = ()
     random_before: object = None
     inner: Keys = field(default_factory=dict)
+    sliced: Keys = field(default_factory=dict)
 
 
 class Step:
@@ -321,7 +323,7 @@ def dry_run(
     with preserved(*parts):
         for model in models:
             built(model).strategy = DRY_RUN
-        step = Step(plan, wanted, StepOptions(eager=True, updates=updates, warmup=warmup))
+        step = (plan.step_type or Step)(plan, wanted, StepOptions(eager=True, updates=updates, warmup=warmup))
         step.begin(DRY_RUN)
         yield step
 
