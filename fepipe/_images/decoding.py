@@ -107,6 +107,21 @@ def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False) -> Deco
     return decode(file.read(), max_pixels, as_ids)
 
 
+def upright_size(path: str) -> tuple[int, int]:
+    """Return the height and width that ReadImage gives. Of the usual formats, only the header is read."""
+    with open(path, "rb") as file:
+        name = _format_of(file.read(_HEAD_BYTES))
+        file.seek(0)
+        if name in _READERS:
+            with _reporting_damage(name):
+                header = _READERS[name](file)
+            (width, height), orientation = header.size, _orientation(header.info.get("exif"))
+        else:
+            decoded = decode_large(file, 2**31)
+            (height, width), orientation = decoded.pixels.shape[:2], decoded.orientation
+    return (width, height) if orientation in (5, 6, 7, 8) else (height, width)
+
+
 @contextmanager
 def _reporting_damage(name: str) -> Iterator[None]:
     try:

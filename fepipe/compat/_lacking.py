@@ -21,7 +21,6 @@ LACKING = {
         "layers": "Use the framework's own. torch.nn.InstanceNorm2d or keras.layers.GroupNormalization(groups=-1) "
         "normalises by instance, either one's pad(mode='reflect') pads by reflection, and slicing crops.",
         "test": "It holds the tools of FastEstimator's own tests. Use numpy.testing.",
-        "xai": "Watch and GradientOp give the gradients of a saliency map.",
     },
     "architecture.pytorch": _ARCHITECTURES,
     "architecture.tensorflow": _ARCHITECTURES,
@@ -66,13 +65,11 @@ LACKING = {
     "trace": {
         "EvalEssential Logger TestEssential TrainEssential sort_traces": "The Estimator logs, averages the losses "
         "and orders the Traces by itself.",
-        "xai": "fepipe.traces.MonitorResult keeps the batches that meet a condition. Watch and GradientOp give "
-        "the gradients of a saliency map, and ModelOp(intermediate_layers=) the activations.",
     },
     "trace.adapt": {"PBMCalibrator": "Fit sklearn.isotonic.IsotonicRegression in a Trace of your own."},
     "trace.io": {"TestReport Traceability": "The nearest is fepipe.traces.ReportTrace, which writes an HTML report."},
     "trace.metric": {
-        "BleuScore CalibrationError MeanAveragePrecision": "Collect the predictions in a Trace of your own, and "
+        "BleuScore CalibrationError": "Collect the predictions in a Trace of your own, and "
         "score them at on_epoch_end with a library such as TorchMetrics."
     },
     "types": {"DataSequence MapDataset": "Annotate with collections.abc.Sequence."},

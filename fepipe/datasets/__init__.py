@@ -5,6 +5,8 @@ from types import ModuleType
 
 from fepipe.datasets._batches import BatchDataset
 from fepipe.datasets._csv._dataset import CSVDataset
+from fepipe.datasets._detection._coco import COCODataset
+from fepipe.datasets._detection._yolo import YOLODataset
 from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
 from fepipe.datasets._folds import kfold
 from fepipe.datasets._generator import GeneratorDataset
@@ -17,6 +19,7 @@ from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, Interleave
 
 __all__ = [
     "BatchDataset",
+    "COCODataset",
     "CSVDataset",
     "CombinedDataset",
     "DirDataset",
@@ -35,6 +38,7 @@ __all__ = [
     "WeightedDataset",
     "cifair10",
     "cifair100",
+    "YOLODataset",
     "cifar10",
     "cifar100",
     "cub200",

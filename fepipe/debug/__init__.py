@@ -26,6 +26,7 @@ from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._op_check._check_op import OpCheck, check_op
 from fepipe.debug._past._batch_at import batch_at
 from fepipe.debug._report._page import report
+from fepipe.debug._saliency import SaliencyNet
 from fepipe.debug._speed._model_profiler import ModelProfiler
 from fepipe.debug._speed._profile import Profile
 from fepipe.debug._speed._timer import Timer
@@ -51,6 +52,7 @@ __all__ = [
     "OpCheck",
     "Probe",
     "Profile",
+    "SaliencyNet",
     "SpikeReport",
     "Subscriber",
     "TensorDiagnostic",

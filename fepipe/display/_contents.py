@@ -1,6 +1,8 @@
 """Read what users hand to a display: images, masks, boxes, keypoints and text, in any layout and dtype."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ from fepipe.backends._conversion import to_numpy
 from fepipe.errors import DataError, ShapeError
 
 _CHANNELS = (1, 3, 4)
-Labelled = list[tuple[np.ndarray, str]]
+# Each mark has coordinates, a label, and the number of its colour.
+Labelled = list[tuple[np.ndarray, str, int]]
+ClassNames = Sequence[str] | Mapping[int, str]
 
 
 @dataclass
@@ -116,7 +120,22 @@ def read_masks(value: object, size: tuple[int, ...] | None, threshold: float | N
     return Masks(first.shape, regions)
 
 
-def read_marks(name: str, value: object, fields: tuple[str, ...]) -> Labelled:
+def _describe_box(rest: Sequence[Any], names: Mapping[int, str], min_score: float) -> tuple[str | None, int | None]:
+    """Return the label, or None for a box that is not to be drawn, and the class. `rest` follows the coordinates."""
+    if not (0 < len(rest) <= 3 and all(isinstance(cell, Real) for cell in rest) and float(rest[0]).is_integer()):
+        return " ".join(map(read_text, rest)), None
+    label, *more = map(float, rest)
+    name = str(names.get(int(label), int(label)))
+    if len(more) == 2 and more[0] in (0, 1) and more[1] > 1:  # An area, and not the 0 or 1 that selects a detection.
+        return f"{name} crowd" if more[0] else name, int(label)
+    if more and (more[0] < min_score or more[1:] == [0]):
+        return None, None
+    return " ".join([name, *(f"{score:.2f}" for score in more[:1])]), int(label)
+
+
+def read_marks(
+    name: str, value: object, fields: tuple[str, ...], class_names: ClassNames = (), min_score: float | None = None
+) -> Labelled:
     """Read rows of coordinates. Each may end in a label, or all may come as `(rows, labels)`."""
     value, labels = split_labels(value)
     rows = map_leaves(to_numpy, value)
@@ -127,6 +146,14 @@ def read_marks(name: str, value: object, fields: tuple[str, ...]) -> Labelled:
         raise ShapeError(
             f"Each of {name} must be ({', '.join(fields)}) with an optional label, but they are {value!r:.80}."
         ) from None
-    labels = labels or [" ".join(map(read_text, row[len(fields) :])) for row in rows]
-    marks = zip(coordinates, _one_label_each(name, labels, len(rows)), strict=True)
-    return [(place, label) for place, label in marks if np.isfinite(place).all()]
+    names = class_names if isinstance(class_names, Mapping) else dict(enumerate(class_names))
+    marks = []
+    for number, (row, given) in enumerate(zip(rows, _one_label_each(name, labels, len(rows)), strict=True)):
+        if len(fields) == 4:
+            label, kind = _describe_box(row[4:], names, -np.inf if min_score is None else min_score)
+            is_padding = (coordinates[number, 2:] <= 0).all()
+        else:
+            label, kind, is_padding = " ".join(map(read_text, row[2:])), None, False
+        if label is not None and not is_padding and np.isfinite(coordinates[number]).all():
+            marks.append((coordinates[number], given or label, number if kind is None else kind))
+    return marks

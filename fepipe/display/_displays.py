@@ -110,11 +110,10 @@ class _Cell:
             axes.annotate(label, (x, y), (offset, -offset), textcoords="offset points", clip_on=True, **style)
 
         # A box runs along the edges of pixels, and a keypoint sits at a pixel's centre.
-        for number, ((x, y, width, height), label) in enumerate(self.boxes):
-            if width or height:  # Batches pad with empty boxes.
-                axes.add_patch(Rectangle((x - 0.5, y - 0.5), width, height, fill=False, color=_colour(number), lw=1.5))
-                write(max(x, 0) - 0.5, max(y, 0) - 0.5, 1, label, _colour(number))
-        for number, ((x, y), label) in enumerate(self.points):
+        for (x, y, width, height), label, number in self.boxes:
+            axes.add_patch(Rectangle((x - 0.5, y - 0.5), width, height, fill=False, color=_colour(number), lw=1.5))
+            write(max(x, 0) - 0.5, max(y, 0) - 0.5, 1, label, _colour(number))
+        for (x, y), label, number in self.points:
             axes.plot(x, y, "o", color=_colour(number), markeredgecolor="white", markersize=6)
             write(x, y, 4, label, _colour(number))
 
@@ -173,11 +172,14 @@ class ImageDisplay(Display):
             other range is stretched. NaN and infinity are magenta, and are counted under the picture.
         text: shown under the image, or alone.
         masks: a map of class ids, a stack of masks, or a heat map; or `(masks, names)`.
-        bboxes: rows of (x, y, width, height) from the top left, each with an optional label.
+        bboxes: rows of (x, y, width, height) from the top left, each with an optional label. A class's number picks
+            the colour. A detector's rows go on with a score, and perhaps with 0 for those that are not selected.
         keypoints: rows of (x, y), or `(keypoints, names)`.
         title: shown above.
         mask_threshold: a mask covers the pixels above this. For a stack of masks the default is 0.5.
         color_map: Matplotlib's colour map for a one-channel image, or a pair with the one for a heat map.
+        class_names: the names of the boxes' classes, as a list or by label.
+        min_score: leave out a detector's boxes that score less.
     """
 
     def __init__(
@@ -190,13 +192,17 @@ class ImageDisplay(Display):
         title: str | None = None,
         mask_threshold: float | None = None,
         color_map: str | tuple[str, str] = ("gray", "turbo"),
+        *,
+        class_names: contents.ClassNames = (),
+        min_score: float | None = None,
     ) -> None:
         from matplotlib import colormaps
 
         if image is None and masks is None and (text is None or bboxes is not None or keypoints is not None):
             raise ConfigError("A display needs an image, masks or text. Boxes and keypoints need an image or masks.")
-        if mask_threshold is not None:
-            checks.number("mask_threshold", mask_threshold)
+        for name, threshold in (("mask_threshold", mask_threshold), ("min_score", min_score)):
+            if threshold is not None:
+                checks.number(name, threshold)
         names = (color_map, "turbo") if isinstance(color_map, str) else tuple(color_map)
         if len(names) != 2 or not all(name in colormaps for name in names):
             raise ConfigError(f"color_map must name one or two of Matplotlib's colour maps, but is {color_map!r}.")
@@ -206,7 +212,8 @@ class ImageDisplay(Display):
         overlay = None if masks is None else contents.read_masks(masks, size, mask_threshold)
         if pixels is None and overlay is not None:
             pixels = np.zeros(overlay.shape)
-        boxes = [] if bboxes is None else contents.read_marks("bboxes", bboxes, ("x", "y", "width", "height"))
+        sides = ("x", "y", "width", "height")
+        boxes = [] if bboxes is None else contents.read_marks("bboxes", bboxes, sides, class_names, min_score)
         points = [] if keypoints is None else contents.read_marks("keypoints", keypoints, ("x", "y"))
         heading = _wrapped("" if title is None else str(title))
         lines = _wrapped("" if text is None else contents.read_text(text))
@@ -229,6 +236,9 @@ class BatchDisplay(Display):
         title: str | None = None,
         mask_threshold: float | None = None,
         color_map: str | tuple[str, str] = ("gray", "turbo"),
+        *,
+        class_names: contents.ClassNames = (),
+        min_score: float | None = None,
     ) -> None:
         given = {"image": image, "text": text, "masks": masks, "bboxes": bboxes, "keypoints": keypoints}
         columns = {name: _samples(name, value) for name, value in given.items() if value is not None}
@@ -240,10 +250,11 @@ class BatchDisplay(Display):
         self.title = title
         self.batch_size = max(sizes.values())
         self._cells = []
+        style: dict[str, Any] = {"color_map": color_map, "class_names": class_names, "min_score": min_score}
         for row in range(self.batch_size):
             sample = {name: samples[row] for name, samples in columns.items()}
             heading = title if row == 0 else None
-            display = ImageDisplay(**sample, title=heading, mask_threshold=mask_threshold, color_map=color_map)
+            display = ImageDisplay(**sample, title=heading, mask_threshold=mask_threshold, **style)
             self._cells += display.cell_rows()
 
 

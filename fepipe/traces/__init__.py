@@ -16,8 +16,10 @@ from fepipe.traces._classification import (
     Recall,
 )
 from fepipe.traces._csv_logger import CSVLogger
+from fepipe.traces._detection import MeanAveragePrecision
 from fepipe.traces._diagnostics import DiagnosticsTrace
 from fepipe.traces._ema import EMATrace
+from fepipe.traces._explaining import EigenCAM, GradCAM, Saliency
 from fepipe.traces._freezing import FreezeTrace
 from fepipe.traces._memory import MemoryTrace
 from fepipe.traces._metric_trace import MetricTrace
@@ -37,6 +39,7 @@ from fepipe.traces._segmentation import Dice
 from fepipe.traces._spike import SpikeTrace
 from fepipe.traces._tensorboard import TensorBoard
 from fepipe.traces._top_k import TopKAccuracy
+from fepipe.traces._tracking import InstanceTracker, LabelTracker
 from fepipe.traces._wandb import WandB
 
 __all__ = [
@@ -56,13 +59,18 @@ __all__ = [
     "Dice",
     "EMATrace",
     "EarlyStopping",
+    "EigenCAM",
     "F1Score",
     "FreezeTrace",
+    "GradCAM",
     "GridDisplay",
     "ImageSaver",
     "ImageViewer",
+    "InstanceTracker",
     "LRScheduler",
+    "LabelTracker",
     "MLflow",
+    "MeanAveragePrecision",
     "MeanIoU",
     "MemoryTrace",
     "MetricTrace",
@@ -79,6 +87,7 @@ __all__ = [
     "ReduceLROnPlateau",
     "ReportTrace",
     "RestoreWizard",
+    "Saliency",
     "SpikeTrace",
     "System",
     "TensorBoard",

@@ -17,6 +17,7 @@ from fepipe._estimator._progress import Every
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
+from fepipe.display._contents import ClassNames
 from fepipe.display._displays import Display
 from fepipe.display._output import FORMATS
 from fepipe.errors import ConfigError
@@ -198,6 +199,8 @@ class BatchDisplay(_BatchDrawer):
         ds_id: Names = None,
         *,
         file_format: str = "html",
+        class_names: ClassNames = (),
+        min_score: float | None = None,
     ) -> None:
         if image is None and text is None and masks is None:
             raise ConfigError("BatchDisplay needs the key of an image, masks or text.")
@@ -211,6 +214,7 @@ class BatchDisplay(_BatchDrawer):
         self.title = title or keys[0]
         self.mask_threshold = mask_threshold
         self.color_map = color_map
+        self._for_boxes: dict[str, Any] = {"class_names": class_names, "min_score": min_score}
         super().__init__(keys, self.title, batch_limit, frequency, save_dir, mode, ds_id, file_format)
 
     def make_display(self, data: Data, limit: int | None) -> Display:
@@ -219,7 +223,7 @@ class BatchDisplay(_BatchDrawer):
             for name, (key, *names) in self._parts.items()
         }
         return display.BatchDisplay(
-            **values, title=self.title, mask_threshold=self.mask_threshold, color_map=self.color_map
+            **values, title=self.title, mask_threshold=self.mask_threshold, color_map=self.color_map, **self._for_boxes
         )
 
 

@@ -1,4 +1,5 @@
 import io
+import re
 import subprocess
 import sys
 import types
@@ -241,3 +242,17 @@ def test_logs_are_chosen_renamed_and_smoothed(tmp_path, figures):
     assert [[axes.get_title() for axes in figure.axes] for figure in figures] == [["Total Loss"], ["epoch"]]
     middle = np.average([4, 0, 1], weights=np.exp([-0.5, 0, -0.5]))
     assert curves(figures[0])["Total Loss", "train"][1, 1] == pytest.approx(middle)
+
+
+def test_a_detectors_boxes_show_class_and_score_in_the_colour_of_their_class(tmp_path):
+    def labels(rows, **settings):
+        BatchDisplay([BLACK], bboxes=np.array([rows]), **settings).show(tmp_path / "boxes.svg", verbose=False)
+        return re.findall(r"<!-- (.+) -->", (tmp_path / "boxes.svg").read_text())
+
+    found = [(2, 2, 5, 5, 1, 0.876, 1), (9, 9, 5, 5, 1, 0.2, 1), (2, 9, 5, 5, 0, 0.9, 0), [-1] * 7]
+    assert labels(found) == ["1 0.88", "1 0.20"]
+    assert labels(found, class_names=["cat", "dog"], min_score=0.5) == ["dog 0.88"]
+    assert labels([row[:6] for row in found], class_names={0: "cat"}, min_score=0.5) == ["1 0.88", "cat 0.90"]
+    assert labels([(2, 2, 5, 5, 1, 0, 25), (9, 9, 5, 5, 0, 1, 25)], min_score=0.5) == ["1", "0 crowd"]
+    picture = pixels(ImageDisplay(BLACK, bboxes=found))
+    assert len(where(picture, SECOND)) and not len(where(picture, FIRST))

@@ -64,3 +64,23 @@ def crash(system):
 
 def same(first, second):
     return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+class AtEnd(Trace):
+    """Keeps what other Traces write under these keys at the end of an epoch or of the run."""
+
+    def __init__(self, *keys):
+        super().__init__(keys)
+        self.kept = {}
+
+    def on_end(self, data):
+        self.kept |= {key: data[key] for key in self.inputs if key in data}
+
+    on_epoch_end = on_end
+
+    def curves(self):
+        """Lists of Summaries, as {key: {name: {(mode, title): {step: value}}}}."""
+        return {
+            key: {run.name: {(m, t): v for m, keys in run.history.items() for t, v in keys.items()} for run in runs}
+            for key, runs in self.kept.items()
+        }

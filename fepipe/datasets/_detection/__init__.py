@@ -1,0 +1,1 @@
+"""Images with their objects, from COCO and YOLO files."""
