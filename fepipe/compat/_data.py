@@ -1,9 +1,13 @@
 """The stock datasets, with FastEstimator's arguments and results."""
 
+from functools import partial
+
 import numpy as np
 
 from fepipe import datasets
 from fepipe.datasets import NumpyDataset
+
+mscoco = partial(datasets.mscoco.load_data, crowds="keep")
 
 
 def mnist(image_key: str = "x", label_key: str = "y") -> tuple[NumpyDataset, NumpyDataset]:

@@ -30,7 +30,7 @@ LACKING = {
         "InMemoryDataset": "The nearest is NumpyDataset. Any class with __len__ and __getitem__ works too.",
     },
     "dataset.data": {
-        "food101 medmnist mendeley mscoco pascal_voc shakespeare tiny_imagenet "
+        "food101 medmnist mendeley pascal_voc shakespeare tiny_imagenet "
         "unnatural_instructions usps": "Fetch the data yourself, and read it with LabeledDirDataset, "
         "CSVDataset or NumpyDataset. A Pipeline also takes a Hugging Face dataset.",
     },

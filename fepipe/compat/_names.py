@@ -38,6 +38,7 @@ _ROWS = (
     ("dataset.data.breast_cancer", "compat._data", "@ load_data=breast_cancer"),
     ("dataset.data.cifar10", "compat._data", "@ load_data=cifar10"),
     ("dataset.data.mnist", "compat._data", "@ load_data=mnist"),
+    ("dataset.data.mscoco", "compat._data", "@ load_data=mscoco"),
     ("dataset.data.skl_digits", "compat._data", "@ load_data=skl_digits"),
     *((f"dataset.data.{name}", f"datasets.{name}", "@ load_data") for name in _STOCK.split()),
     ("op", "ops", "Op"),

@@ -151,7 +151,7 @@ def read_marks(
     for number, (row, given) in enumerate(zip(rows, _one_label_each(name, labels, len(rows)), strict=True)):
         if len(fields) == 4:
             label, kind = _describe_box(row[4:], names, -np.inf if min_score is None else min_score)
-            is_padding = (coordinates[number, 2:] <= 0).all()
+            is_padding = bool((coordinates[number, 2:] <= 0).all())
         else:
             label, kind, is_padding = " ".join(map(read_text, row[2:])), None, False
         if label is not None and not is_padding and np.isfinite(coordinates[number]).all():

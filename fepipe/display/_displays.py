@@ -252,7 +252,7 @@ class BatchDisplay(Display):
         self._cells = []
         style: dict[str, Any] = {"color_map": color_map, "class_names": class_names, "min_score": min_score}
         for row in range(self.batch_size):
-            sample = {name: samples[row] for name, samples in columns.items()}
+            sample: dict[str, Any] = {name: samples[row] for name, samples in columns.items()}
             heading = title if row == 0 else None
             display = ImageDisplay(**sample, title=heading, mask_threshold=mask_threshold, **style)
             self._cells += display.cell_rows()

@@ -139,7 +139,7 @@ class Saliency(_Explainer):
         if isinstance(samples, Mapping) and not samples.keys() >= set(self.inputs):
             raise ConfigError(f"samples needs the keys {list(self.inputs)}, but has {list(samples)}.")
         self.smoothing = checks.whole_number("smoothing", smoothing, 0)
-        pair = checks.pair("integrating", integrating) if np.iterable(integrating) else (integrating, smoothing)  # type: ignore[arg-type]
+        pair = checks.pair("integrating", integrating) if np.iterable(integrating) else (integrating, smoothing)
         self.integrating = tuple(checks.whole_number("integrating", count, 0) for count in pair)
 
     def on_batch_end(self, data: Data) -> None:

@@ -218,7 +218,7 @@ class BatchDisplay(_BatchDrawer):
         super().__init__(keys, self.title, batch_limit, frequency, save_dir, mode, ds_id, file_format)
 
     def make_display(self, data: Data, limit: int | None) -> Display:
-        values = {
+        values: dict[str, Any] = {
             name: (data[key][:limit], *names) if names else data[key][:limit]
             for name, (key, *names) in self._parts.items()
         }

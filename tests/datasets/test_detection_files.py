@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from pycocotools import mask as codes
 from pycocotools.coco import COCO
 
 import fepipe as fe
-from fepipe.datasets import COCODataset, YOLODataset
+from fepipe.datasets import COCODataset, YOLODataset, mscoco
 from fepipe.errors import DataError, FepipeWarning, LabelError
 from fepipe.ops.numpyop import Batch, BboxParams, Crop, HorizontalFlip, KeypointParams, ReadImage, Resize
 
@@ -145,6 +146,43 @@ def test_a_doubtful_coco_file_gets_a_warning(tmp_path):
         COCODataset(coco_file(tmp_path, with_values("annotations", bbox=[30, 10, 38, 18])))
     with pytest.warns(FepipeWarning, match="background"):
         COCODataset(coco_file(tmp_path, lambda content: content.pop("annotations")))
+
+
+def test_mscoco_reads_the_published_archives_as_lists(tmp_path):
+    instances, people, captions = coco_content(), coco_content(), coco_content()
+    instances["annotations"].append(instances["annotations"][0] | {"bbox": [1, 1, 0.5, 2]})
+    for entry, points in zip(people["annotations"], ([3, 4, 2] * 17, [0] * 51, [0] * 51), strict=True):
+        entry["keypoints"] = points
+    captions["annotations"] = [{"id": 1, "image_id": 7, "caption": "Two cafés."}]
+    made, root = tmp_path / "made", tmp_path / "MSCOCO2017"
+    (made / "annotations").mkdir(parents=True)
+    for part in ("train2017", "val2017"):
+        for image in instances["images"]:
+            picture(made / part / image["file_name"])
+        shutil.make_archive(root / part, "zip", made, part)
+        for kind, content in (("instances", instances), ("person_keypoints", people), ("captions", captions)):
+            (made / "annotations" / f"{kind}_{part}.json").write_text(json.dumps(content))
+    shutil.make_archive(root / "annotations_trainval2017", "zip", made, "annotations")
+
+    train, validation = mscoco.load_data(tmp_path, True, True, True, True)
+    [sample] = pickle.loads(pickle.dumps(validation))
+    assert train.root_dir == str(root / "train2017") and train.class_names[5] == "café"
+    expected = {
+        "image": str(root / "val2017" / "000000000007.jpg"),
+        "image_id": 7,
+        "bbox": [(2.5, 2, 10, 8, 5), (30, 10, 8, 8, 1)],
+        "mask": list(COCODataset(coco_file(tmp_path), masks=True)[1]["mask"]),
+        "caption": ["Two cafés."],
+        "keypoint": [np.tile([3, 4, 2], (17, 1))],
+        "keypoint_bbox": [(2.5, 2, 10, 8)],
+    }
+    np.testing.assert_equal(sample, expected)
+    assert sample["bbox"] == expected["bbox"] and isinstance(sample["mask"], list)
+    assert [len(each["bbox"]) for each in mscoco.load_data(root, replacement=False, crowds="keep")[0]] == [0, 3]
+    assert [set(each) for each in mscoco.load_data(root, load_bboxes=False)[0]] == [{"image", "image_id"}] * 2
+    (root / "val2017" / "000000000003.jpg").unlink()
+    with pytest.warns(FepipeWarning, match="lacks 1 of the 2 images"):
+        mscoco.load_data(root)
 
 
 LINES = "1 0.5 0.25 0.25 0.5\n0 0.1 0.5 0.2 1\n"

@@ -89,13 +89,14 @@ def rows_of(tables: Sequence[Sequence[Sequence[float]]], width: int, dtype: type
 
 
 class DetectionDataset(StoredDataset):
-    """Holds the columns. A summary looks at one sample, so as not to draw every mask."""
+    """Image files with their objects. It can be split and given new columns, as a NumpyDataset can."""
 
     def __init__(self, pictures: Sequence[Picture], stores: dict[str, Indexable]) -> None:
         known = {"image": Texts(each.path for each in pictures), "image_id": pack([each.id for each in pictures])}
         super().__init__({key: Column(store) for key, store in (known | stores).items()})
 
     def summary(self) -> DatasetSummary:
+        """Describe the first sample alone, so as not to draw every mask."""
         return Dataset.summary(self)
 
 

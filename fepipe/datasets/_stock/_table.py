@@ -4,6 +4,7 @@ from fepipe.datasets._stock._source import Source
 
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets"
 _CIFAIR = "https://github.com/cvjena/cifair/releases/download/v1.0"
+_COCO = "http://images.cocodataset.org"
 _SVHN = "http://ufldl.stanford.edu/housenumbers"
 _DRIVE = "https://drive.google.com/uc?export=download&confirm=t&id="
 _WIKITEXT = "https://huggingface.co/datasets/Salesforce/wikitext/resolve/b08601e04326c79dfdd32d625aee71d232d685c3"
@@ -64,6 +65,13 @@ SOURCES = {source.name: source for source in (
     Source("montgomery", "https://openi.nlm.nih.gov/imgs/collections", {
         "NLM-MontgomeryCXRSet.zip": "54601e952315d8f67383e9202a6e145997ade429f54f7e0af44b4e158714f424",
     }, "Montgomery", ["MontgomerySet"]),
+    Source("mscoco", f"{_COCO}/zips", {
+        "train2017.zip": "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929",
+        "val2017.zip": "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05",
+        "annotations_trainval2017.zip": "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+    }, "MSCOCO2017", ["train2017", "val2017", "annotations"], {
+        "annotations_trainval2017.zip": f"{_COCO}/annotations/annotations_trainval2017.zip",
+    }),
     Source("nih_chestxray", "", {name: md5 for name, (_, md5) in _NIH.items()}, "NIH_Chestxray", ["images"], {
         name: f"https://nihcc.box.com/shared/static/{link}.gz" for name, (link, _) in _NIH.items()
     }),
