@@ -32,6 +32,8 @@ nav:
       - The Network: network.md
       - Traces: traces.md
       - Exact resume: resume.md
+      - Hyperparameter search: search.md
+      - Large inputs: large.md
       - Export: export.md
   - Performance: performance.md
   - GPUs: gpu.md

@@ -67,7 +67,6 @@ LACKING = {
         "and orders the Traces by itself.",
     },
     "trace.adapt": {"PBMCalibrator": "Fit sklearn.isotonic.IsotonicRegression in a Trace of your own."},
-    "trace.io": {"TestReport Traceability": "The nearest is fepipe.traces.ReportTrace, which writes an HTML report."},
     "trace.metric": {
         "BleuScore CalibrationError": "Collect the predictions in a Trace of your own, and "
         "score them at on_epoch_end with a library such as TorchMetrics."

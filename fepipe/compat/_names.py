@@ -98,7 +98,7 @@ _ROWS = (
         "trace.io",
         "traces",
         """BatchDisplay BestModelSaver CSVLogger GridDisplay ImageSaver ImageViewer ModelSaver RestoreWizard
-        TensorBoard@tensorboard""",
+        TensorBoard@tensorboard TestCase@test_report TestReport Traceability""",
     ),
     ("trace.meta", "compat._decorators", "per_ds@_per_ds"),
     ("trace.metric", "traces", "AUCScore@auc Accuracy ConfusionMatrix Dice F1Score MCC Precision Recall"),

@@ -38,7 +38,9 @@ from fepipe.traces._saving import BestModelSaver, ModelSaver
 from fepipe.traces._segmentation import Dice
 from fepipe.traces._spike import SpikeTrace
 from fepipe.traces._tensorboard import TensorBoard
+from fepipe.traces._test_report import TestCase, TestReport
 from fepipe.traces._top_k import TopKAccuracy
+from fepipe.traces._traceability import Traceability
 from fepipe.traces._tracking import InstanceTracker, LabelTracker
 from fepipe.traces._wandb import WandB
 
@@ -92,8 +94,11 @@ __all__ = [
     "System",
     "TensorBoard",
     "TerminateOnNaN",
+    "TestCase",
+    "TestReport",
     "TopKAccuracy",
     "Trace",
     "TraceOrder",
+    "Traceability",
     "WandB",
 ]

@@ -63,7 +63,7 @@ def _op_settings(system: System) -> Iterator[tuple[str, object]]:
         yield from ((f"{place}/{name}", value) for name, value in op.given_arguments().items() if value != "...")
 
 
-def _run_settings(system: System) -> dict[str, object]:
+def run_settings(system: System) -> dict[str, object]:
     backend = system.network.backend
     sizes = _items_ever([system.pipeline.batch_size])
     settings = {
@@ -122,7 +122,7 @@ class Tracker(Trace):
     def on_begin(self, data: Data) -> None:
         system = self.system
         self._unseen = Unseen(self, self.monitor_names)
-        settings = _run_settings(system) | dict(flattened(self.config, self.config))
+        settings = run_settings(system) | dict(flattened(self.config, self.config))
         with preserved(RandomGenerators()):  # A client may draw a name for the run.
             self._open(f"{system.exp_id:016x}", self.name or system.summary.name, settings)
 

@@ -13,13 +13,14 @@ from fepipe._core.generators import RandomGenerators
 from fepipe._core.stateful import preserved
 from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._system import System
-from fepipe.debug._report import _graphs, _history, _jumps, _labels, _results, _samples
+from fepipe.debug._report import _graphs, _history, _jumps, _labels, _records, _results, _samples
 from fepipe.debug._report._section import Block, FinishedRun, NotCollectedError, first_line
 from fepipe.errors import ConfigError
 
 # A section yields blocks. It is left out if it yields none, and listed as missing if it raises NotCollectedError.
 SECTIONS: dict[str, Callable[[FinishedRun], Iterable[Block]]] = {
     "Error": _results.error,
+    "Tests": _records.tests,
     "Findings": _results.findings,
     "NaN incidents": _results.incidents,
     "Spikes": _jumps.spikes,
@@ -31,6 +32,7 @@ SECTIONS: dict[str, Callable[[FinishedRun], Iterable[Block]]] = {
     "Memory": _results.memory,
     "Samples": _samples.batches,
     "Graph": _graphs.graphs,
+    "Provenance": _records.provenance,
 }
 
 
