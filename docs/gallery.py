@@ -55,6 +55,10 @@ GALLERY = {
     "ChannelDropout": {},
     "RandomShapes": {"max_shapes": 8, "max_size": 70, "transparency_range": 0.7},
     "RUA": {},
+    # Weather
+    **{name: {} for name in ("RandomFog", "RandomShadow", "RandomSnow")},
+    "RandomRain": {"blur_value": 2, "rain_type": "heavy"},
+    "RandomSunFlare": {"src_radius": 150},
     # Flips and warps
     **{name: {} for name in ("HorizontalFlip", "VerticalFlip", "Flip", "Transpose", "RandomRotate90")},
     "Rotate": {"limit": (25, 25)},

@@ -6,6 +6,7 @@ from fepipe.ops.numpyop._basic import Batch, Cache, Delete, LambdaOp, RemoveIf
 from fepipe.ops.numpyop._blur import Blur, Defocus, GaussianBlur, MedianBlur, MotionBlur, Sharpness, ZoomBlur
 from fepipe.ops.numpyop._boxes import BboxParams
 from fepipe.ops.numpyop._colour import ChannelShuffle, Color, ColorJitter, HueSaturationValue, RGBShift, ToGray, ToSepia
+from fepipe.ops.numpyop._conditions import RandomFog, RandomRain, RandomShadow, RandomSnow, RandomSunFlare
 from fepipe.ops.numpyop._crops import CenterCrop, Crop, CropAndPad, PadIfNeeded, RandomCrop, RandomCropFromBorders
 from fepipe.ops.numpyop._distortions import ElasticTransform, GridDistortion, OpticalDistortion, RandomGridShuffle
 from fepipe.ops.numpyop._dropout import ChannelDropout, CoarseDropout, RandomShapes
@@ -101,14 +102,19 @@ __all__ = [
     "RandomCrop",
     "RandomCropFromBorders",
     "RandomCropNearBBox",
+    "RandomFog",
     "RandomGamma",
     "RandomGridShuffle",
+    "RandomRain",
     "RandomResizedCrop",
     "RandomRotate90",
     "RandomScale",
+    "RandomShadow",
     "RandomShapes",
     "RandomSizedBBoxSafeCrop",
     "RandomSizedCrop",
+    "RandomSnow",
+    "RandomSunFlare",
     "ReadImage",
     "RemoveIf",
     "Repeat",

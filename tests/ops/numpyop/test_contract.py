@@ -89,6 +89,7 @@ REFUSED = {
     **dict.fromkeys(("CLAHE", "Color", "ColorJitter", "HueSaturationValue"), _FIVE),
     **dict.fromkeys(("ImageCompression", "ISONoise", "ToGray"), _FIVE),
     **dict.fromkeys(("RGBShift", "ToSepia"), _NOT_COLOUR | _FIVE),
+    **dict.fromkeys(("RandomFog", "RandomRain", "RandomShadow", "RandomSnow", "RandomSunFlare"), _NOT_COLOUR | _FIVE),
     **dict.fromkeys(("ChannelDropout", "ChannelShuffle"), _NOT_COLOUR),
     "ChannelTranspose": {"grey"},
     "FromFloat": {"rgb", *_NOT_COLOUR},
