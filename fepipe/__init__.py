@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fepipe._network._build import build
     from fepipe._network._groups import ParameterGroup
     from fepipe._network._network import Network
+    from fepipe._pipeline._op_dataset import OpDataset
     from fepipe._pipeline._pipeline import Pipeline
     from fepipe.backends._determinism import enable_deterministic
 
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Estimator",
     "Network",
+    "OpDataset",
     "ParameterGroup",
     "Pipeline",
     "SampleRef",
@@ -38,6 +40,7 @@ __all__ = [
 _MODULES = {
     "Estimator": "_estimator._estimator",
     "Network": "_network._network",
+    "OpDataset": "_pipeline._op_dataset",
     "ParameterGroup": "_network._groups",
     "Pipeline": "_pipeline._pipeline",
     "SampleRef": "_core.seeds",

@@ -168,6 +168,8 @@ class SamplePass(SourcePass):
             self._size = _own_batch_size(plan.batch_size, request)
         self.is_unbatched = not self._grouped and plan.batch_size is None
         self._replaces = not request.once
+        # Such a dataset loses the whole batch of a sample that is to be replaced. `_spoiled` is the latest one's place.
+        self._stays_whole, self._spoiled = getattr(reader.dataset, "batches_stay_whole", False), -1
         self._takes_bookmarks = comes_in_turn(reader.dataset)
         is_one_round = request.steps == math.ceil(visits / self._size) and not plan.drops_last
         self.visits = visits if request.steps is None or is_one_round else request.steps * self._size
@@ -239,7 +241,7 @@ class SamplePass(SourcePass):
     def _own_batches(self, tasks: TaskQueue, cursor: Cursor) -> Batches:
         buffer = Buffer()
         drops: deque[Drop] = deque()
-        last_given = cursor.position
+        last_given, self._spoiled = cursor.position, -1
         while cursor.steps < self._most_steps:
             if buffer.count < self._size:
                 self._fill(buffer, drops, tasks, cursor, self._size)
@@ -251,7 +253,8 @@ class SamplePass(SourcePass):
             cursor.position = max(cursor.position, int(columns[POSITION][-1]) + 1)
             if drops:
                 self._settle(drops, cursor, cursor.position if count >= self._size else math.inf)
-            batch = self._batch(columns, cursor.batches)
+            is_spoiled = self._spoiled == cursor.position - 1
+            batch = FilteredData(False) if is_spoiled else self._batch(columns, cursor.batches)
             cursor.batches += 1
             if isinstance(batch, FilteredData):
                 if batch.replacement and self._replaces:
@@ -302,6 +305,8 @@ class SamplePass(SourcePass):
             drop = drops.popleft()
             cursor.position = max(cursor.position, drop.position + 1)
             cursor.end += drop.replacement and not self._grouped
+            if drop.replacement and self._stays_whole and drop.position != self._spoiled:
+                self._spoiled, cursor.end = drop.position, cursor.end + 1
             if drop.error is not None:
                 sample = self.sample_of(drop)
                 if drop.is_fatal(self.reader.job.skip_errors):

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fepipe._core.values import leaves, map_leaves
-from fepipe.backends._built import built, current_optimizer
+from fepipe.backends._built import Built, built, current_optimizer, is_built
 from fepipe.backends._protocol import Model
-from fepipe.backends._registry import tensors_of
+from fepipe.backends._registry import backend_of_model, tensors_of
 from fepipe.backends._tensors import Tensor
 from fepipe.errors import ConfigError, DisconnectedLossError
 
 
 def feed_forward(model: Model, *x: object, training: bool = True) -> Any:
-    """Run a model that comes from `build`. Inputs go to its device, and floats take its float type."""
-    settings = built(model, "feed_forward")
-    backend = settings.backend
+    """Run a model, from `build` or not. Inputs go to its device, and floats take its float type."""
+    backend = backend_of_model(model)
+    settings = built(model) if is_built(model) else Built(backend.name, backend.devices.device_of(model), None)
     tensors = backend.tensors
 
     def floats_as(dtype: str, values: object) -> Any:

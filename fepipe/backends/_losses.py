@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fepipe._core import checks
+from fepipe.backends._conversion import to_number
 from fepipe.backends._cross_entropy import binary_losses, blame_labels, class_numbers, label_axis
 from fepipe.backends._math import abs, clip_by_value, where
 from fepipe.backends._pairing import (
@@ -204,7 +205,7 @@ def dice_score(
 
 
 def _channel_weights(weights: Mapping[int, float] | Sequence[float], channels: int) -> list[float]:
-    listed = weights if isinstance(weights, Mapping) else dict(enumerate(weights))
+    listed = weights if isinstance(weights, Mapping) else dict(enumerate(to_number(weights).ravel()))
     if not listed.keys() <= set(range(channels)):
         raise ConfigError(
             f"channel_weights is for the channels {sorted(listed)}, but there are only {channels}, numbered from 0."

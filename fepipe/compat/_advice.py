@@ -57,8 +57,8 @@ _IDIOMS = (
     (r"Received: reduction=auto", "Leave reduction out, or give 'sum_over_batch_size'."),
     (r"Cannot convert '\d+' to a shape", "A shape must be a tuple, as in Input(shape=(10,))."),
     (
-        r"'tuple' object has no attribute 'as_list'|'KerasTensor' object has no attribute 'get_shape'",
-        "A KerasTensor's shape is a tuple. Write list(x.shape).",
+        r"'tuple' object has no attribute 'as_list'|'(KerasTensor|Variable)' object has no attribute 'get_shape'",
+        "The shape of a KerasTensor or a Keras variable is a tuple. Write list(x.shape).",
     ),
     (r"object has no attribute '(in|out)put_shape'", "For a Keras layer, write layer.input.shape or output.shape."),
     (r"object has no attribute 'reset_states'", "Keras 3 calls it reset_state."),
@@ -66,6 +66,12 @@ _IDIOMS = (
         r"Only input tensors may be passed as positional|multiple values for argument 'training'",
         "Pass training, and any other argument that is not a tensor, by keyword.",
     ),
+    (r"missing (a|1) required.* argument: 'training'", "Give it a default, as in call(self, x, training=None)."),
+    (r"passed to \w+: \{'batch_input_shape'", "Drop batch_input_shape=, and begin with keras.Input(batch_shape=...)."),
+    (r"already been configured to use", "Use a Sequential at one shape, and give its layers' call training=None."),
+    (r"import name 'TF\w+' from 'transformers'", "Transformers 5 has no TensorFlow models. Use PyTorch's or KerasHub."),
+    (r"No module named '(torchvision|wget)", "FastEstimator brought this package along. Install it with pip."),
+    (r"No module named 'skimage", "FastEstimator brought this package along. Run pip install scikit-image."),
     (r"of type 'Variable', not tf\.Tensor or tf\.Variable", "Give TensorFlow the .value of each Keras variable."),
     (r"'Network' object is not callable", "Call the Network's transform to look at a batch, and fit to train."),
     (

@@ -26,7 +26,7 @@ LACKING = {
     "architecture.tensorflow": _ARCHITECTURES,
     "backend": {"l2_regularization": "The nearest is the op L2Regularizaton."},
     "dataset": {
-        "op_dataset dataloader": "A Pipeline runs the ops and makes the batches: loop over pipeline(mode).",
+        "dataloader": "A Pipeline runs the ops and makes the batches: loop over pipeline(mode).",
         "InMemoryDataset": "The nearest is NumpyDataset. Any class with __len__ and __getitem__ works too.",
     },
     "dataset.data": {
@@ -38,12 +38,9 @@ LACKING = {
     "op.numpyop.multivariate": {"ReadMat": "Call scipy.io.loadmat in a LambdaOp.", "multivariate": _OWN_TRANSFORM},
     "op.numpyop.univariate": {
         "Calibrate calibate": "Call the calibration function in a LambdaOp among the Network's pops.",
-        "FDA HistogramMatching PixelDistributionAdaptation": "The nearest are ColorJitter and Equalize. "
-        "A LambdaOp can call another library's transform.",
         "Hadamard": "The nearest is Onehot.",
+        "FDA HistogramMatching PixelDistributionAdaptation": "The nearest are ColorJitter and Equalize.",
         "univariate": _OWN_TRANSFORM,
-        "RandomFog RandomRain RandomShadow RandomSnow RandomSunFlare": "The nearest is RandomShapes. "
-        "A LambdaOp can call another library's transform.",
     },
     "op.tensorop": {"UnHadamard": "Use Onehot labels and a softmax."},
     "schedule": {
@@ -78,10 +75,8 @@ LACKING = {
         ),
         "ImgData": "The nearest are BatchDisplay and GridDisplay.",
         "Timer": "The nearest is fepipe.debug.Timer.",
-        "LogSplicer NonContext Suppressor": "Use contextlib's redirect_stdout or nullcontext.",
-        "bar_custom callback_progress google_download_util wget_util": "Download with pooch.retrieve.",
+        "LogSplicer NonContext": "Use contextlib's redirect_stdout or nullcontext.",
         "detach_tensors move_tensors_to_device": "Use the tensor's own detach and to.",
-        "get_num_gpus": "A Trace finds the count in self.system.num_devices.",
         "get_shape get_type": "The nearest are to_shape and to_type in fastestimator.backend.",
         "list_files": "The nearest is DirDataset.",
         "pad_batch pad_data": "Use Batch(pad_value=), or numpy.pad.",

@@ -15,25 +15,26 @@ _ROWS = (
     ("", "compat._wrappers", "Estimator Pipeline build@network record_history@estimator"),
     ("", "", "Network enable_deterministic@estimator"),
     ("architecture.pytorch", "architectures.torch", "LeNet@lenet ResNet9@resnet9 UNet@unet"),
-    ("architecture.tensorflow", "architectures.tensorflow", "LeNet@lenet ResNet9@resnet9 UNet@unet"),
+    ("architecture.tensorflow", "architectures.tensorflow", "ResNet9@resnet9 UNet@unet"),
+    ("architecture.tensorflow", "compat._quirks", "LeNet@lenet"),
     (
         "backend",
         "backends",
-        """abs argmax binary_crossentropy cast categorical_crossentropy check_nan clip_by_value concat
+        """abs argmax cast check_nan clip_by_value concat
         convert_tensor_precision dice_score exp expand_dims feed_forward flip focal_loss gather gather_from_batch
         get_gradient get_image_dims get_lr get_shape hinge huber iwd l1_loss lambertw matmul maximum mean_squared_error
         normalize@_tensor_normalize ones_like percentile permute pow random_normal_like random_uniform_like reduce_max
         reduce_mean reduce_min reduce_std reduce_sum reshape resize_3d@_resize3d roll save_model set_lr sign
-        smooth_l1_loss sparse_categorical_crossentropy squeeze tensor_pow tensor_round tensor_sqrt to_shape to_tensor
-        to_type transpose update_model watch where zeros_like zscore""",
+        smooth_l1_loss squeeze tensor_pow tensor_round tensor_sqrt to_shape to_tensor
+        transpose update_model watch where zeros_like zscore""",
     ),
     ("backend", "compat._wrappers", "load_model"),
-    (
-        "dataset",
-        "datasets",
-        """BatchDataset CSVDataset CombinedDataset DirDataset ExtendDataset GeneratorDataset InterleaveDataset
-        LabeledDirDataset NumpyDataset PickleDataset SiameseDirDataset""",
-    ),
+    ("backend", "compat._quirks", "binary_crossentropy categorical_crossentropy sparse_categorical_crossentropy"),
+    ("backend", "compat._quirks", "to_type"),
+    ("dataset", "compat._quirks", "BatchDataset InterleaveDataset"),
+    ("dataset", "datasets", "CSVDataset CombinedDataset DirDataset ExtendDataset GeneratorDataset LabeledDirDataset"),
+    ("dataset", "datasets", "NumpyDataset PickleDataset SiameseDirDataset"),
+    ("dataset", "", "OpDataset"),
     ("dataset", "datasets._base", "FEDataset=Dataset@dataset"),
     ("dataset.data.breast_cancer", "compat._data", "@ load_data=breast_cancer"),
     ("dataset.data.cifar10", "compat._data", "@ load_data=cifar10"),
@@ -65,6 +66,7 @@ _ROWS = (
         RandomShapes ReadImage Reshape Sharpness ShearX ShearY Solarize ToArray ToFloat ToGray ToSepia Tokenize
         TranslateX TranslateY WordtoId@word_to_id ZoomBlur""",
     ),
+    ("op.numpyop.univariate", "ops.numpyop", "RandomFog RandomRain RandomShadow RandomSnow RandomSunFlare"),
     ("op.numpyop.univariate", "compat._wrappers", "PadSequence"),
     ("op.tensorop", "ops.tensorop", "@tensorop Delete LambdaOp TensorOp"),
     ("op.tensorop", "ops.tensorop", "Argmax Average Gather Normalize Permute Reshape Resize3D@resize3d"),
@@ -93,15 +95,18 @@ _ROWS = (
     ("summary", "compat._wrappers", "System"),
     ("summary.logs", "display", "visualize_logs@log_plot"),
     ("trace", "traces", "@trace PerDSTrace Trace"),
-    ("trace.adapt", "traces", "EarlyStopping LRScheduler ReduceLROnPlateau TerminateOnNaN@terminate_on_nan"),
+    ("trace.adapt", "traces", "LRScheduler TerminateOnNaN@terminate_on_nan"),
+    ("trace.adapt", "compat._quirks", "EarlyStopping ReduceLROnPlateau"),
+    ("trace.io", "compat._quirks", "BestModelSaver"),
+    ("trace.metric", "compat._quirks", "Accuracy"),
     (
         "trace.io",
         "traces",
-        """BatchDisplay BestModelSaver CSVLogger GridDisplay ImageSaver ImageViewer ModelSaver RestoreWizard
+        """BatchDisplay CSVLogger GridDisplay ImageSaver ImageViewer ModelSaver RestoreWizard
         TensorBoard@tensorboard TestCase@test_report TestReport Traceability""",
     ),
     ("trace.meta", "compat._decorators", "per_ds@_per_ds"),
-    ("trace.metric", "traces", "AUCScore@auc Accuracy ConfusionMatrix Dice F1Score MCC Precision Recall"),
+    ("trace.metric", "traces", "AUCScore@auc ConfusionMatrix Dice F1Score MCC Precision Recall"),
     ("trace.metric", "traces", "MeanAveragePrecision"),
     ("trace.xai", "traces", "EigenCAM GradCAM InstanceTracker LabelTracker Saliency"),
     ("xai", "debug", "SaliencyNet@saliency"),
@@ -112,8 +117,11 @@ _ROWS = (
     ("util", "backends", "to_number@util"),
     ("util", "compat._decorators", "traceable@traceability_util"),
     ("util", "compat._utilities", "@base_util to_list to_set"),
-    ("util", "compat._utilities", "@util cpu_count get_batch_size get_device get_num_devices"),
+    ("util", "compat._utilities", "@util Suppressor cpu_count get_batch_size get_device get_num_devices get_num_gpus"),
+    ("util", "compat._utilities", "@wget_util bar_custom callback_progress"),
+    ("util.google_download_util", "compat._utilities", "@ download_file_from_google_drive"),
     # Other places that scripts take these from.
+    ("op.tensorop.loss.focal_loss", "backends", "@ focal_loss"),
     ("util.util", "compat._utilities", "@ to_list to_set"),
     ("util.data", "ops.numpyop", "@ FilteredData"),
 )

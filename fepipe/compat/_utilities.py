@@ -1,8 +1,11 @@
 """The small functions and types that FastEstimator's scripts import."""
 
 import copy
+import io
 import os
-from collections.abc import Callable, Iterable, KeysView, Mapping, MutableMapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,13 @@ from fepipe._core import keys
 from fepipe._core.machine import usable_cores
 from fepipe._core.values import batch_length
 from fepipe.backends._registry import framework_tensors, get_backend, is_model
+from fepipe.errors import DownloadError
 from fepipe.ops._op import Op, State
 from fepipe.ops._runner import lone_node
 from fepipe.ops.numpyop import FilteredData, NumpyOp
 from fepipe.schedule import _items_at_epoch, _items_ever
+
+_DRIVE = "https://drive.google.com/uc?export=download&confirm=t&id="
 
 
 def to_list(data: object) -> list[Any]:
@@ -35,6 +41,11 @@ def cpu_count(limit: int | None = None) -> int:
 def get_num_devices() -> int:
     """Return 1: a process trains on one device. Scripts multiply their batch size by this."""
     return 1
+
+
+def get_num_gpus() -> int:
+    """Return the number of GPUs that TensorFlow sees if it alone is imported, and otherwise PyTorch."""
+    return get_backend("torch" if "torch" in sys.modules or "keras" not in sys.modules else "tf").devices.gpu_count()
 
 
 def get_device() -> Any:
@@ -91,6 +102,46 @@ def forward_numpyop(
         for key in op.removed_keys():
             del data[key]
     return None
+
+
+@contextmanager
+def Suppressor(allow_pyprint: bool = False, show_if_exception: bool = False) -> Iterator[None]:
+    """Silence what Python prints in a block, unless `allow_pyprint`. `show_if_exception` prints it after an error."""
+    held = io.StringIO()
+    try:
+        with redirect_stdout(sys.stdout if allow_pyprint else held), redirect_stderr(held):
+            yield
+    except Exception:
+        print(held.getvalue() if show_if_exception else "", end="")
+        raise
+
+
+def bar_custom(current: float, total: float, width: int = 80) -> str:
+    """Describe how far a download has come, for the package wget."""
+    return (f"{current / 1e6:.2f}" + (f" / {total / 1e6:.2f} MB" if total > 0 else " MB"))[: width - 1]
+
+
+def callback_progress(blocks: int, block_size: int, total_size: int, bar_function: Callable[..., str]) -> None:
+    """Print that over the last one."""
+    done = min(blocks * block_size, total_size) if total_size > 0 else blocks * block_size
+    print(f"\r{bar_function(done, total_size, 80)}", end="", flush=True)
+
+
+def download_file_from_google_drive(file_id: str, destination: str, max_retries: int = 3) -> None:
+    """Fetch a public file, unless it is there already. It has no checksum, but appears only when it is whole."""
+    import pooch
+
+    if os.path.exists(destination):
+        return
+    folder, name = os.path.split(os.path.abspath(destination))
+    pooch.create(folder, "", registry={name: None}, urls={name: _DRIVE + file_id}, retry_if_failed=max_retries).fetch(
+        name
+    )
+    with open(destination, "rb") as file:
+        is_page = file.read(14).lower() == b"<!doctype html"
+    if is_page and not name.endswith((".html", ".htm")):
+        os.remove(destination)
+        raise DownloadError(f"Google Drive gave a web page for {file_id}. Fetch the file by hand, as {destination}.")
 
 
 class _Recognised(type):

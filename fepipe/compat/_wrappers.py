@@ -11,6 +11,7 @@ from fepipe._core import store
 from fepipe._core.blame import warn
 from fepipe._core.files import PathLike, path_argument
 from fepipe._core.keys import Declaration, to_list
+from fepipe._core.users_code import users_classes
 from fepipe._core.values import Keys, map_leaves
 from fepipe._estimator import _estimator, _state, _system
 from fepipe._estimator._progress import Position
@@ -20,6 +21,7 @@ from fepipe.backends import _models
 from fepipe.backends._built import attach
 from fepipe.backends._conversion import to_tensor
 from fepipe.backends._protocol import Model
+from fepipe.compat._decorators import traceable
 from fepipe.ops import numpyop
 from fepipe.ops._runner import ops_in
 from fepipe.schedule import _items_ever
@@ -90,12 +92,18 @@ class System(_system.System):
 
 
 class Estimator(_estimator.Estimator):
-    """A `fepipe.Estimator` whose `system` has `save_state`, `load_state` and `add_graph`."""
+    """A `fepipe.Estimator` whose `system` has `save_state`, `load_state` and `add_graph`.
+
+    The user's Traces and TensorOps count as `traceable`.
+    """
 
     @functools.wraps(_estimator.Estimator.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.system.__class__ = System
+        for owner in (*ops_in(self.network.ops), *_items_ever(self.traces)):
+            if users_classes(type(owner)):
+                traceable()(type(owner))
 
 
 class PadSequence(numpyop.PadSequence):

@@ -12,7 +12,7 @@ from fepipe._core.blame import quoted
 from fepipe._core.draws import Draws, derive_key, derive_keys, permutation
 from fepipe._core.values import Keys
 from fepipe.datasets._base import Indexable, SplitSize, comes_in_turn, gives_batches, item_of
-from fepipe.datasets._wrappers import CombinedDataset, Wrapper, known_length
+from fepipe.datasets._wrappers import CombinedDataset, Wrapper, known_length, samples_in
 from fepipe.errors import ConfigError, DataError
 
 
@@ -26,7 +26,8 @@ class BatchDataset(Wrapper):
     go once through the longest.
 
     Args:
-        num_samples: how many samples each dataset gives to a batch. With `probability`, the size of the batch.
+        num_samples: how many items each dataset gives to a batch, or with `probability` all of them together. An
+            item is a sample or a list of samples.
         probability: each dataset's chance to fill a place in the batch.
     """
 
@@ -101,10 +102,12 @@ class BatchDataset(Wrapper):
         else:
             starts, ends = np.outer([index, index + 1], self.num_samples).tolist()
         groups = [
-            [self._sample(place, turn, rng_key) for turn in range(start, end)]
+            [sample for turn in range(start, end) for sample in samples_in(self._sample(place, turn, rng_key))]
             for place, (start, end) in enumerate(zip(starts, ends, strict=True))
         ]
         if self._merges:
+            if len(set(sizes := list(map(len, groups)))) > 1:
+                raise DataError(f"Members with no key in common are merged one to one, but give {sizes} samples.")
             return [
                 {key: value for part in parts for key, value in part.items()} for parts in zip(*groups, strict=True)
             ]

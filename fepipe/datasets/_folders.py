@@ -219,6 +219,17 @@ class SiameseDirDataset(Dataset):
         paths = self._files.stored_columns[self._left]
         return {self._left: paths[left], self._right: paths[int(right)], self._label_key: np.int64(matching)}
 
+    def one_shot_trial(self, n: int) -> tuple[list[str], list[str]]:
+        """Draw one file, `n` times over, and other files of `n` classes, of which only the first is its own."""
+        groups = [group for group in np.split(self._by_class, self._starts[1:-1]) if len(group)]
+        own, *others = sorted(map(groups.__getitem__, np.random.permutation(len(groups))), key=lambda g: len(g) < 2)
+        if len(own) < 2:
+            raise DataError("A trial needs a class with two files, but each file is alone in its class.")
+        rivals = np.random.choice(len(others), checks.whole_number("n", n, 2, len(groups)) - 1, replace=False)
+        rows = [*np.random.choice(own, 2, replace=False), *(np.random.choice(others[rival]) for rival in rivals)]
+        anchor, *candidates = (self._files[row][self._left] for row in rows)
+        return [anchor] * n, candidates
+
     def summary(self) -> DatasetSummary:
         files = self._files.summary()
         paths = files.keys[self._left]

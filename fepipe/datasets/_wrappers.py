@@ -32,6 +32,11 @@ def known_length(member: Indexable) -> int:
     return member.last_known_length() if isinstance(member, Dataset) else len(member)
 
 
+def samples_in(item: Any) -> list[Any]:
+    """A list of dicts is several samples, and any other item is one."""
+    return item if isinstance(item, list) and item and all(isinstance(one, Mapping) for one in item) else [item]
+
+
 class Wrapper(Dataset):
     """A dataset that draws on its members, and passes a Pipeline's questions on to them."""
 
@@ -108,7 +113,7 @@ class Wrapper(Dataset):
         with self._undoing_loads():
             for number, member in enumerate(self.datasets):
                 if len(member):
-                    item = member[0][0] if gives_batches(member) else member[0]
+                    item = member[0][0] if gives_batches(member) else samples_in(member[0])[0]
                     places = range(len(item)) if isinstance(item, tuple | list) else ()
                     keys[number] = frozenset(item if isinstance(item, Mapping) else places)
         return keys
@@ -235,7 +240,8 @@ class InterleaveDataset(Wrapper):
             self._turns_a_cycle[number] += 1
 
     def _measure(self) -> list[int]:
-        cycles = min(len(member) // turns for member, turns in zip(self.datasets, self._turns_a_cycle, strict=True))
+        sizes = [member.spoof_length if isinstance(member, ExtendDataset) else len(member) for member in self.datasets]
+        cycles = min(size // turns for size, turns in zip(sizes, self._turns_a_cycle, strict=True))
         return [cycles * len(self.pattern)]
 
     def summary(self) -> DatasetSummary:
@@ -248,7 +254,7 @@ class InterleaveDataset(Wrapper):
     def _item_at(self, index: int, rng_key: int) -> object:
         cycle, turn = divmod(index, len(self.pattern))
         number = self.pattern[turn]
-        place = cycle * self._turns_a_cycle[number] + self._turns_before[turn]
+        place = (cycle * self._turns_a_cycle[number] + self._turns_before[turn]) % known_length(self.datasets[number])
         return item_of(self.datasets[number], place, derive_key(rng_key, number))
 
     def _split(self, fractions: tuple[SplitSize, ...], seed: int | None, stratify: str | None) -> list[Self]:

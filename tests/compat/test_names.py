@@ -92,8 +92,8 @@ def test_whatever_fepipe_has_under_a_name_of_fastestimators_is_reached(fe):
     for path in SIGNATURES:
         namesakes = [value for name, value in own if name == path.rpartition(".")[2]]
         if namesakes and path != "util.get_shape":
-            wrapped = ("backend.load_model", "summary.System", "op.numpyop.univariate.PadSequence")
-            assert find(fe, path) in namesakes or path in wrapped
+            found = find(fe, path)
+            assert found in namesakes or found.__module__.startswith("fepipe.compat."), path
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_modules_of_one_class_give_fepipes_own(fe, line, own):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("from fastestimator.op.numpyop.univariate.random_fog import RandomFog", "nearest is RandomShapes"),
+        ("from fastestimator.architecture.pytorch.attention_unet import AttentionUNet", "nearest is UNet"),
         ("from fastestimator.trace.metric import Acuracy", "Did you mean 'Accuracy'"),
         ("from fastestimator.op.numpyop.univariate import Resize", "from fastestimator.op.numpyop.multivariate.$"),
         ("from fastestimator.search.visualize import plot_heatmap", "Call its visualize_"),
@@ -308,6 +308,13 @@ def test_per_ds_leaves_the_noted_arguments_as_they_are(fe):
         ("with tf.GradientTape() as tape: tape.watch(model.weights)", ".value"),
         ("from albumentations import BboxParams", "fepipe.ops.numpyop"),
         ("fe.Network([])('train', 1, '')", "transform"),
+        ("model.weights[0].get_shape()", "list(x.shape)"),
+        ("keras.layers.Embedding(2, 2, batch_input_shape=[1, 2])", "batch_shape="),
+        ("type('Own', (keras.Layer,), {'call': lambda self, x, training: x})()(x)", "training=None"),
+        ("keras.Sequential([keras.Input((3,)), keras.layers.ReLU()]).build((2, 4))", "at one shape"),
+        ("from transformers import TFBertModel", "no TensorFlow models"),
+        ("import wget", "Install it"),
+        ("from skimage import measure", "scikit-image"),
         ("model.no_such_thing", None),
     ],
 )
