@@ -242,7 +242,7 @@ class InterleaveDataset(Wrapper):
     def _measure(self) -> list[int]:
         sizes = [member.spoof_length if isinstance(member, ExtendDataset) else len(member) for member in self.datasets]
         cycles = min(size // turns for size, turns in zip(sizes, self._turns_a_cycle, strict=True))
-        return [cycles * len(self.pattern)]
+        return [*map(len, self.datasets), cycles * len(self.pattern)]
 
     def summary(self) -> DatasetSummary:
         members = [(m if isinstance(m, Dataset) else CombinedDataset([m])).summary() for m in self.datasets]
@@ -254,7 +254,7 @@ class InterleaveDataset(Wrapper):
     def _item_at(self, index: int, rng_key: int) -> object:
         cycle, turn = divmod(index, len(self.pattern))
         number = self.pattern[turn]
-        place = (cycle * self._turns_a_cycle[number] + self._turns_before[turn]) % known_length(self.datasets[number])
+        place = (cycle * self._turns_a_cycle[number] + self._turns_before[turn]) % self._bounds()[number]
         return item_of(self.datasets[number], place, derive_key(rng_key, number))
 
     def _split(self, fractions: tuple[SplitSize, ...], seed: int | None, stratify: str | None) -> list[Self]:
