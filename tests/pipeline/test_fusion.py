@@ -1,6 +1,8 @@
 import cProfile
 import pstats
 import random
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,76 @@ def test_fused_equals_unfused_bit_for_bit(dtype):
             for fuse in (True, False)
         )
         assert bits(fused) == bits(plain), (seed, shape, chain)
+
+
+def drawn_recipe(rng, channels):
+    """Moves, holes and tone curves in any order, alone or under Sometimes and OneOf, on bytes and then on floats."""
+    moves = [ops.HorizontalFlip, ops.VerticalFlip, ops.Flip, ops.Transpose, ops.RandomRotate90]
+    curves = [ops.Brightness, ops.RandomBrightnessContrast, ops.RandomGamma, ops.InvertImg, ops.Solarize, ops.Posterize]
+    makers = [
+        *(partial(kind, image_in="x") for kind in moves),
+        *(partial(kind, "x", "x") for kind in curves + [ops.RGBShift, ops.ChannelDropout] * (channels == 3)),
+        partial(ops.Solarize, "x", "x", threshold=(50, 200)),
+        partial(ops.Posterize, "x", "x", num_bits=[(2, 7), 3, (5, 6)] if channels == 3 else (2, 7)),
+        partial(ops.MultiplicativeNoise, "x", "x", per_channel=True),
+        partial(ops.CoarseDropout, "x", "x", max_holes=3, min_holes=0, max_height=4, min_height=1, fill_value=1),
+    ]
+
+    def one(depth=0):
+        if depth == 2 or rng.random() < 0.4:
+            return rng.choice(makers)()
+        return ops.Sometimes(one(depth + 1)) if rng.random() < 0.5 else ops.OneOf(one(depth + 1), one(depth + 1))
+
+    pad = ops.PadIfNeeded(13, 13, rng.choice([0, 1, 4]), 1, image_in="x")
+    parts = [[one()] for _ in range(rng.randint(2, 6))] + [[pad, one(), ops.RandomCrop(9, 9, image_in="x")]]
+    parts += [[ops.ToFloat("x", "x")]] * rng.randint(0, 1)
+    rng.shuffle(parts)
+    ending = [ops.Normalize("x", "x", mean=0.4, std=0.3, max_pixel_value=1), ops.ChannelTranspose("x", "x")]
+    return [op for part in [*parts, ending[rng.randint(0, 2) :]] for op in part]
+
+
+@pytest.mark.slow
+def test_any_chain_of_moves_and_curves_is_one_pass_with_the_same_bits(monkeypatch):
+    from fepipe.ops.numpyop import _kernels
+
+    monkeypatch.setattr(_kernels, "fused_pass", kernel := Mock(wraps=_kernels.fused_pass))
+    for seed in range(150):
+        rng = random.Random(seed)
+        channels = rng.choice([1, 3, 3, 4])
+        data, chain = images(12, (10, 10, channels), "uint8", seed), drawn_recipe(rng, channels)
+        kernel.reset_mock()
+        fused, plain = (
+            epoch(fe.Pipeline(data, batch_size=12, ops=chain, num_process=0, seed=seed, fuse=fuse))
+            for fuse in (True, False)
+        )
+        assert bits(fused) == bits(plain), (seed, chain)
+        assert kernel.call_count == 1, (seed, chain)
+
+
+@pytest.mark.parametrize("holes", [29, 30, 31, 32, 70])
+def test_more_holes_than_one_pass_can_mark(holes):
+    dropout = ops.CoarseDropout("x", "x", max_holes=holes, max_height=2, max_width=2, fill_value=7)
+    chain = [ops.PadIfNeeded(24, 24, 0, 9, image_in="x"), dropout, ops.Flip(image_in="x"), ops.Brightness("x", "x")]
+    fused, plain = (
+        epoch(fe.Pipeline(images(5, (20, 20, 3)), batch_size=5, ops=chain, seed=0, fuse=fuse)) for fuse in (True, False)
+    )
+    assert bits(fused) == bits(plain)
+
+
+@pytest.mark.parametrize(
+    "spoiler",
+    [
+        ops.PadIfNeeded(20, 20, 0, 9, image_in="x"),
+        ops.CoarseDropout("x", "x", fill_value=-9),
+        ops.ChannelDropout("x", "x", fill_value=9),
+        ops.ToFloat("x", "x", max_value=0.1),
+        ops.Normalize("x", "x", max_pixel_value=1),
+    ],
+)
+def test_a_fused_run_still_refuses_floats_that_have_left_their_scale(spoiler):
+    chain = [ops.ToFloat("x", "x"), spoiler, ops.HorizontalFlip(image_in="x"), ops.Brightness("x", "x")]
+    with pytest.raises(fe.errors.DataError, match=r"needs a float image in 0\.\.1"):
+        epoch(fe.Pipeline(images(4), batch_size=4, ops=chain, fuse=True))
 
 
 @pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x[:, ::-1, ::2], lambda x: x.astype(">u2"), list])

@@ -12,10 +12,10 @@ from fepipe._core.keys import Names
 from fepipe._images.levels import FLOAT32, FillValue, channel_values, checked_fill, full_scale
 from fepipe.errors import ConfigError
 from fepipe.ops.numpyop._base import Kind
-from fepipe.ops.numpyop._imaging import Drawn, ImageOp, PerImageOp, mapped, per_sample
+from fepipe.ops.numpyop._imaging import Drawn, ImageOp, PerImageOp, is_unit, mapped, per_sample
 from fepipe.ops.numpyop._ranges import Range, WholeRange, bounds, whole_bounds
 from fepipe.ops.numpyop._stack import Column, Stack
-from fepipe.ops.numpyop._steps import Fill, Linear
+from fepipe.ops.numpyop._steps import MOST_RECTANGLES, Fill, Linear
 
 
 class CoarseDropout(ImageOp):
@@ -63,7 +63,10 @@ class CoarseDropout(ImageOp):
         boxes = np.concatenate([corners, corners + sides], axis=2)
         if self.holes[0] < count:
             boxes[np.arange(count) >= draws.integers(*self.holes, 1)] = 0
-        return stack.then(Fill(boxes, channel_values(self.fill_value, stack.channels, stack.dtype)))
+        value = channel_values(self.fill_value, stack.channels, stack.dtype)
+        for start in range(0, count, MOST_RECTANGLES):
+            stack = stack.then(Fill(boxes[:, start : start + MOST_RECTANGLES], value))
+        return stack
 
 
 def _sides(name: str, least: float | None, most: float) -> tuple[float, float]:
@@ -106,8 +109,9 @@ class ChannelDropout(ImageOp):
         channels = stack.channels
         dropped = per_sample(draws.permutation(channels) < draws.integers(*self.channel_drop_range, 1))
         fill = channel_values(self.fill_value, channels, stack.dtype)
-        if stack.dtype == FLOAT32:
-            return mapped(stack, Linear(scale=~dropped, shift=np.where(dropped, fill, 0)))
+        if stack.dtype in (FLOAT32, np.uint8):
+            dropping = Linear(scale=~dropped, shift=np.where(dropped, fill, 0))
+            return mapped(stack, dropping, is_unit=is_unit(stack, fill))
         return mapped(stack, lambda x: np.where(dropped, fill, x))
 
 

@@ -3,21 +3,35 @@
 The pass gives exactly the bits that the steps give one by one, so it never matters which of the two ran.
 """
 
+import functools
+import importlib
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 
 from fepipe.ops.numpyop._stack import Source, Stack
-from fepipe.ops.numpyop._steps import OUTSIDE, ArrayStep, Fill, IndexMap, Linear, Pointwise, Regroup, Reorder
+from fepipe.ops.numpyop._steps import (
+    MOST_RECTANGLES,
+    ArrayStep,
+    Fill,
+    IndexMap,
+    Linear,
+    Pointwise,
+    Regroup,
+    Reorder,
+    for_each,
+)
 
 # Loading Numba and a cached kernel takes about this long, so a job that needs less without them never waits for it.
 _SECONDS_BEFORE_COMPILING = 0.25
 _SMALLEST_SEPARATE_BYTES = 32 * 1024
-_BYTE_VALUES = np.arange(256, dtype=np.uint8)
+_BYTE_VALUES = np.arange(256, dtype=np.uint8)[None, None]
+_FIRST_MARK = 2**32
 _seconds_without_kernel: defaultdict[tuple[np.dtype, np.dtype], float] = defaultdict(float)
 _loading = threading.Lock()
 
@@ -54,25 +68,37 @@ def fuse_when_it_pays(source: Source, indices: np.ndarray | None, steps: Sequenc
     _seconds_without_kernel[variant] += time.perf_counter() - start
 
 
-def _pick(values: np.ndarray, picks: np.ndarray) -> np.ndarray:
-    """Index the last axis of (sample, n) values with (sample, m) picks; either may have one entry for all."""
-    if len(values) == 1:
-        return np.asarray(values[0].take(picks))
-    if len(picks) == 1:
-        return np.asarray(values.take(picks[0], axis=1))
-    return np.asarray(values.take(picks + np.arange(0, values.size, values.shape[1])[:, None]))
+@functools.cache
+def _kernels() -> ModuleType:
+    with _loading:
+        return importlib.import_module("fepipe.ops.numpyop._kernels")
 
 
-def _swapped(rows: np.ndarray, columns: np.ndarray, transposed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    if transposed is None:
-        return rows, columns
-    if transposed.all():
-        return columns, rows
-    return np.where(transposed[:, None], columns, rows), np.where(transposed[:, None], rows, columns)
+def _plain(values: np.ndarray, dtype: type | None = None) -> np.ndarray:
+    """Numba compiles anew for each layout, and for arrays that are read-only."""
+    return np.require(values, dtype, ("C", "W"))
+
+
+def _terms(step: Pointwise) -> np.ndarray:
+    """Return the terms of a Linear step as (sample, channel, 5), with one entry where all are the same."""
+    terms = np.broadcast_arrays(_BYTE_VALUES[None, ..., :1], *step.function.terms)[1:]  # type: ignore[attr-defined]
+    return np.stack(terms, -1)[:, 0, 0]
+
+
+def _chained(levels: np.ndarray, tables: np.ndarray) -> np.ndarray:
+    """Join two (sample, channel, 256) tables, of which the first gives bytes."""
+    if levels is _BYTE_VALUES or tables is _BYTE_VALUES:
+        return tables if levels is _BYTE_VALUES else levels
+    out = np.empty(np.broadcast_shapes(levels.shape, tables.shape), f"u{tables.itemsize}")
+    _kernels().chain_tables(levels, tables.view(out.dtype), out)
+    return out.view(tables.dtype)
 
 
 class _Program:
-    """What a run of steps comes to: where each pixel is read, how its value is mapped, and what is painted over it."""
+    """What a run of steps comes to: where each pixel is read, how its value is mapped, and what is painted over it.
+
+    `rows`, `columns` and the marks of `fills` are as the kernels take them.
+    """
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
@@ -80,10 +106,11 @@ class _Program:
         self.shape, self.dtype = stack.shape, stack.dtype
         self.channels = stack.channels
         height, width = stack.shape[:2] if len(stack.shape) in (2, 3) else (1, math.prod(stack.shape[:-1]))
-        self.rows = np.arange(height)[None] * (width * self.channels)
-        self.columns = np.arange(width)[None] * self.channels
+        self.rows = np.arange(height, dtype=np.int64)[None] * (width * self.channels)
+        self.columns = np.arange(width, dtype=np.int64)[None] * self.channels
         self.pointwise: list[Pointwise] = []
-        self.fills: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.fills: list[tuple[int, np.ndarray]] = []
+        self.rectangles = 0
         self.axes: Sequence[int] = (0, 1, 2)
         self.laid_out = False
 
@@ -98,6 +125,8 @@ class _Program:
             return False
         if not self.dtype.isnative or max(dtype.itemsize, self.dtype.itemsize) > 8:
             return False
+        if math.prod(self.stack.shape) >= _FIRST_MARK or self.rectangles + step.rectangles > MOST_RECTANGLES:
+            return False
         if isinstance(step, Regroup):
             self.laid_out |= not (self.channels == 1 and shape[:2] == self.shape[:2] and shape[2:] in ((), (1,)))
         elif self.laid_out:
@@ -108,12 +137,10 @@ class _Program:
         elif isinstance(step, IndexMap) and len(shape) in (2, 3):
             self._move(step)
         elif isinstance(step, Fill) and len(shape) in (2, 3):
-            down, across = np.arange(shape[0]), np.arange(shape[1])
-            for top, left, bottom, right in step.boxes.transpose(1, 2, 0)[..., None]:
-                self._paint((down >= top) & (down < bottom), (across >= left) & (across < right), step.value)
+            self._fill(step)
         elif isinstance(step, Pointwise) and self._can_map(step):
             self.pointwise.append(step)
-            self.fills = [(band, stripe, step.on_pixels(paint)) for band, stripe, paint in self.fills]
+            self.fills = [(marks, step.on_pixels(paint)) for marks, paint in self.fills]
         else:
             return False
         self.steps.append(step)
@@ -125,45 +152,57 @@ class _Program:
             return self.channels <= 64
         return isinstance(step.function, Linear) and step.dtype == np.float32 and self.stack.dtype != np.float16
 
-    def _paint(self, band: np.ndarray, stripe: np.ndarray, value: np.ndarray) -> None:
-        self.fills.append((band, stripe, np.broadcast_to(value, (1, 1, 1, self.channels)).astype(self.dtype)))
+    def _paint(self, count: int, value: np.ndarray) -> int:
+        """Take marks for so many rectangles of one value, and return the first."""
+        mark = _FIRST_MARK << self.rectangles
+        self.rectangles += count
+        paint = np.broadcast_to(value, (1, 1, 1, self.channels)).astype(self.dtype)
+        self.fills.append(((mark << count) - mark, paint))
+        return mark
+
+    def _fill(self, step: Fill) -> None:
+        mark = self._paint(step.rectangles, step.value)
+        self.rows, self.columns = (for_each(axis, len(self.stack)).copy() for axis in (self.rows, self.columns))
+        _kernels().mark_spans(self.rows, _plain(step.boxes[..., ::2], np.int64), mark)
+        _kernels().mark_spans(self.columns, _plain(step.boxes[..., 1::2], np.int64), mark)
 
     def _move(self, step: IndexMap) -> None:
-        def moved(down: np.ndarray, across: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            down, across = _swapped(down, across, step.transposed)
-            return _pick(down, step.rows), _pick(across, step.columns)
+        # Padding is two rectangles: the rows outside by all columns, and all rows by the columns outside.
+        mark = 0 if step.fill is None else self._paint(2, step.fill)
+        swaps = np.zeros(1, bool) if step.transposed is None else step.transposed
 
-        self.rows, self.columns = moved(self.rows, self.columns)
-        self.fills = [(*moved(band, stripe), paint) for band, stripe, paint in self.fills]
-        if step.fill is not None:
-            self._paint(step.rows == OUTSIDE, np.ones((1, step.columns.shape[1]), bool), step.fill)
-            self._paint(np.ones((1, step.rows.shape[1]), bool), step.columns == OUTSIDE, step.fill)
+        def moved(own: np.ndarray, other: np.ndarray, picks: np.ndarray, *marks: int) -> np.ndarray:
+            out = np.empty((max(map(len, (own, other, swaps, picks))), picks.shape[1]), np.int64)
+            _kernels().move_axis(own, other, swaps, _plain(picks, np.int64), *marks, out)
+            return out
+
+        rows = moved(self.rows, self.columns, step.rows, mark, 2 * mark)
+        self.rows, self.columns = rows, moved(self.columns, self.rows, step.columns, 2 * mark, mark)
 
     def _tables(self) -> np.ndarray:
-        table = np.broadcast_to(_BYTE_VALUES[:, None], (1, 1, 256, self.channels))
+        """A table gains its axes of samples and channels only with a step that depends on them."""
+        levels = tables = _BYTE_VALUES
         for step in self.pointwise:
-            table = step.on_pixels(table)
-        return np.array(table[:, 0].swapaxes(1, 2), order="C")
+            is_scaling = isinstance(step.function, Linear) and step.dtype == (np.uint8 if step.rounds else np.float32)
+            if is_scaling and tables.dtype in (np.uint8, np.float32):
+                terms, chosen = _terms(step), np.ones(1, bool) if step.chosen is None else step.chosen
+                out = np.empty(np.broadcast_shapes(tables.shape, terms[..., :1].shape, (len(chosen), 1, 1)), step.dtype)
+                _kernels().scale_tables(tables, terms, chosen, out)
+                tables = out
+                continue
+            if tables.dtype == np.uint8:
+                levels, tables = _chained(levels, tables), _BYTE_VALUES
+            tables = _plain(step.on_pixels(tables.swapaxes(1, 2)[:, None])[:, 0].swapaxes(1, 2))
+        tables = _chained(levels, tables)
+        return _plain(np.broadcast_to(tables, (len(tables), self.channels, 256)) if tables.shape[1] == 1 else tables)
 
     def _stages(self) -> tuple[np.ndarray, np.ndarray]:
-        stages = [step.function.terms for step in self.pointwise]  # type: ignore[attr-defined]
-        count = max(len(term) if term.ndim == 4 else 1 for terms in stages for term in terms)
-        terms = np.empty((count, len(stages), self.channels, 5), np.float32)
-        switches = np.ones((len(self.stack), len(stages)), bool)
+        stages = list(map(_terms, self.pointwise))
+        terms = np.empty((max(map(len, stages)), len(stages), self.channels, 5), np.float32)
+        switches = np.empty((len(self.stack), len(stages)), bool)
         for number, (step, stage) in enumerate(zip(self.pointwise, stages, strict=True)):
-            for place, term in enumerate(stage):
-                terms[:, number, None, None, :, place] = term
-            if step.chosen is not None:
-                switches[:, number] = step.chosen
+            terms[:, number], switches[:, number] = stage, True if step.chosen is None else step.chosen
         return terms, switches
-
-    def _paintwork(self) -> list[np.ndarray]:
-        counts = (len(self.stack), len(self.fills))
-        bands, stripes = (np.empty((*counts, axis.shape[1]), bool) for axis in (self.rows, self.columns))
-        paints = np.empty((*counts, self.channels), self.dtype)
-        for number, (band, stripe, paint) in enumerate(self.fills):
-            bands[:, number], stripes[:, number], paints[:, number] = band, stripe, paint[:, 0, 0]
-        return [bands, stripes, paints]
 
     def _strides(self) -> np.ndarray:
         sizes = (self.rows.shape[1], self.columns.shape[1], self.channels)
@@ -182,19 +221,19 @@ class _Program:
         return [(np.require(stack.array(), None, ("C", "A")), np.arange(len(stack)), slice(None))]
 
     def run(self, out: np.ndarray) -> np.ndarray:
-        with _loading:
-            from fepipe.ops.numpyop._kernels import fused_pass
         by_table = bool(self.pointwise) and self.stack.dtype == np.uint8
         by_terms = bool(self.pointwise) and not by_table
         # Values that are only moved go as unsigned integers, so one kernel serves every dtype of a size.
         carrier = self.dtype if by_terms else np.dtype(f"u{self.dtype.itemsize}")
-        bands, stripes, paints = self._paintwork()
+        marks = np.array([marks for marks, _ in self.fills], np.int64)
+        paints = np.empty((len(self.stack), len(marks), self.channels), self.dtype)
+        for number, (_, paint) in enumerate(self.fills):
+            paints[:, number] = paint[:, 0, 0]
         arguments = [
-            *(np.ascontiguousarray(axis, np.intp).view(np.uintp) for axis in (self.rows, self.columns)),
+            self.rows,
+            self.columns,
             self._tables().view(carrier) if by_table else None,
             *(self._stages() if by_terms else (None, None)),
-            bands,
-            stripes,
             paints.view(carrier),
         ]
         strides = self._strides()
@@ -205,5 +244,5 @@ class _Program:
             flat.flags.writeable = False
             own = [part if part is None or len(part) == 1 else part[samples] for part in arguments]
             target = out[samples].reshape(-1).view(carrier)
-            fused_pass(flat, (rows * size).astype(np.uintp), *own, target, strides, self.channels)
+            _kernels().fused_pass(flat, (rows * size).astype(np.uintp), *own, target, marks, strides, self.channels)
         return out

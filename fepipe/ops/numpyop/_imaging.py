@@ -14,7 +14,7 @@ from fepipe.ops.numpyop._batched import UnivariateOp
 from fepipe.ops.numpyop._maps import require_channels_last
 from fepipe.ops.numpyop._ranges import Range, narrowed, varies
 from fepipe.ops.numpyop._stack import Column, Stack
-from fepipe.ops.numpyop._steps import Linear, Pointwise, as_pixels
+from fepipe.ops.numpyop._steps import Fill, IndexMap, Linear, Pointwise, as_pixels
 
 IMAGE_DTYPES = ("uint8", "uint16", "float16", "float32", "float64")
 # Rounding and interpolation overshoot a little. Values past this are on another scale.
@@ -61,7 +61,7 @@ class ImageOp(UnivariateOp):
             )
         if not self._any_layout:
             require_channels_last(key, stack.shape)
-        if self._clips and stack.dtype.kind == "f":
+        if self._clips and stack.dtype.kind == "f" and not is_unit(stack):
             self._require_unit_range(key, stack.array())
 
     def _require_unit_range(self, key: str, images: np.ndarray) -> None:
@@ -119,12 +119,26 @@ def per_sample(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), 1, 1, -1)
 
 
-def mapped(stack: Stack, function: Callable[[np.ndarray], np.ndarray]) -> Stack:
+def is_unit(stack: Stack, *fills: np.ndarray | None) -> bool:
+    """Tell from its steps that a float image, with any fills, is in 0..1. Reading the values would end a fused run."""
+    for step in reversed(stack.steps):
+        if isinstance(step, Pointwise):
+            return step.is_unit and all(fill is None or 0 <= fill.min() <= fill.max() <= 1 for fill in fills)
+        if not isinstance(step, IndexMap | Fill):
+            break
+        fills += (step.value if isinstance(step, Fill) else step.fill,)
+    return False
+
+
+def mapped(
+    stack: Stack, function: Callable[..., np.ndarray], parameter: np.ndarray | None = None, *, is_unit: bool = False
+) -> Stack:
     """Map each value by itself and keep the dtype, rounding and saturating where it is an integer one."""
-    dtype = stack.dtype
-    return stack.then(Pointwise(function if dtype.kind == "f" else lambda x: to_dtype(function(x), dtype), dtype))
+    if parameter is not None and (parameter == parameter[0]).all():
+        parameter = parameter[:1]
+    return stack.then(Pointwise(function, stack.dtype, None, parameter, stack.dtype.kind != "f", is_unit))
 
 
 def rescaled(stack: Stack, scale: np.ndarray | float = 1.0, shift: np.ndarray | float = 0.0) -> Stack:
     """Compute `x * scale + shift`, clipped to the range from black to white."""
-    return mapped(stack, Linear(0.0, scale, shift, 0.0, full_scale(stack.dtype)))
+    return mapped(stack, Linear(0.0, scale, shift, 0.0, full_scale(stack.dtype)), is_unit=True)

@@ -20,6 +20,7 @@ from fepipe.ops.numpyop._base import Kind, NumpyOp, is_overridden, kind_of, mode
 from fepipe.ops.numpyop._batched import BatchedOp
 from fepipe.ops.numpyop._rows import FilteredData, Rows, as_stack, scatter
 from fepipe.ops.numpyop._stack import Column, Stack
+from fepipe.ops.numpyop._steps import ArrayStep
 
 
 class NumpyMetaOp(NumpyOp):
@@ -32,6 +33,8 @@ class NumpyMetaOp(NumpyOp):
         for op in self.ops:
             if not op.op_traits().nests:
                 raise ConfigError(f"{title(op)} cannot stand inside {type(self).__name__}. List it by itself.")
+        kinds = list(map(kind_of, self.ops))
+        self._kind = kinds[0] if len(kinds) == 1 or all(kind.fuses for kind in kinds) else Kind.OPAQUE
 
     def _declare(self, inputs: list[str], outputs: list[str]) -> None:
         NumpyOp.__init__(self, inputs, outputs, self.ops[0].mode, self.ops[0].ds_id)
@@ -72,6 +75,8 @@ class NumpyMetaOp(NumpyOp):
         self, choices: np.ndarray, nodes: Sequence[Node], rows: Rows, state: State, subscriber: Subscriber | None
     ) -> None:
         """Run on each row the node that its choice numbers. A choice past the last node runs nothing."""
+        if len(rows) > 1 and rows.fuser and self._kind.fuses and self._defer(choices, nodes, rows, state):
+            return
         if len(rows) == 1 or (choices == choices[0]).all():
             run_ops(nodes[choices[0] : choices[0] + 1], rows, state, subscriber)
             return
@@ -83,6 +88,33 @@ class NumpyMetaOp(NumpyOp):
             for key, found in parts.items():
                 found.append((numbers, branch.columns[key]))
         rows.columns.update({key: scatter(found) for key, found in parts.items()})
+
+    def _defer(self, choices: np.ndarray, nodes: Sequence[Node], rows: Rows, state: State) -> bool:
+        """Add each node's steps to every sample's, switched on for those that chose it. Tell whether that can be."""
+        before = {key: stack for key in self.inputs if (stack := as_stack(rows.columns[key])) is not None}
+        if not before.keys() >= {*self.inputs, *self.outputs}:
+            return False
+        added: list[tuple[str, ArrayStep]] = []
+        for choice, node in enumerate(nodes):
+            copied = replace(rows, columns=dict(before))
+            run_ops([node], copied, state)
+            for key in self.outputs:
+                stack, after = before[key], copied.columns[key]
+                done = len(stack.steps)
+                if not (
+                    isinstance(after, Stack) and after.source is stack.source and after.steps[:done] == stack.steps
+                ):
+                    return False
+                for step in after.steps[done:]:
+                    keeps_form = step.output(stack.shape, stack.dtype) == (stack.shape, stack.dtype)
+                    switched = step.only_for(choices == choice) if keeps_form else None
+                    if switched is None:
+                        return False
+                    added.append((key, switched))
+        for key, step in added:
+            before[key] = before[key].then(step)
+        rows.columns.update({key: before[key] for key in self.outputs})
+        return True
 
 
 def _uniform(node: Node, rows: Rows) -> np.ndarray:
@@ -101,7 +133,6 @@ class Sometimes(NumpyMetaOp):
         wrapping.require_no_removal(self, numpy_op)
         self.op = numpy_op
         self.prob = checks.number("prob", prob, 0, 1)
-        self._kind = kind_of(numpy_op)
         self._is_drawn = self.prob < 1
         self._sets_form = numpy_op.op_traits().sets_form and not self._is_drawn
         self._declare(wrapping.distinct(numpy_op.inputs, numpy_op.outputs), numpy_op.outputs)
@@ -110,31 +141,7 @@ class Sometimes(NumpyMetaOp):
         if self.skips_draws(mode_in(state)):
             return
         chosen = _uniform(node, rows) < self.prob
-        if not (len(rows) > 1 and rows.fuser and self._kind.fuses and self._defer(node, rows, state, chosen)):
-            self._branch((~chosen).astype(np.intp), node.children, rows, state, subscriber)
-
-    def _defer(self, node: Node, rows: Rows, state: State, chosen: np.ndarray) -> bool:
-        """Add the op's steps to every sample's, switched on for the chosen ones. Tell whether that was possible."""
-        before = {key: stack for key in self.inputs if (stack := as_stack(rows.columns[key])) is not None}
-        if len(before) < len(self.inputs):
-            return False
-        copied = replace(rows, columns=dict(before))
-        run_ops(node.children, copied, state)
-        results: dict[str, Column] = {}
-        for key in self.outputs:
-            stack, after = before[key], copied.columns[key]
-            done = len(stack.steps)
-            if not isinstance(after, Stack) or after.source is not stack.source or after.steps[:done] != stack.steps:
-                return False
-            for step in after.steps[done:]:
-                keeps_form = step.output(stack.shape, stack.dtype) == (stack.shape, stack.dtype)
-                switched = step.only_for(chosen) if keeps_form else None
-                if switched is None:
-                    return False
-                stack = stack.then(switched)
-            results[key] = stack
-        rows.columns.update(results)
-        return True
+        self._branch((~chosen).astype(np.intp), node.children, rows, state, subscriber)
 
 
 class OneOf(NumpyMetaOp):
@@ -191,7 +198,6 @@ class Repeat(NumpyMetaOp):
         self.max_iter = max_iter
         self._turns, self._condition_keys = wrapping.repeat_rule(repeat, max_iter)
         self._pure = not callable(repeat)
-        self._kind = kind_of(op)
         self._sets_form = op.op_traits().sets_form
         from_outside = [key for key in self._condition_keys if key not in op.outputs]
         self._declare(wrapping.distinct(op.inputs, from_outside), op.outputs)
@@ -223,7 +229,6 @@ class Fuse(NumpyMetaOp):
     def __init__(self, ops: NumpyOp | Sequence[NumpyOp]) -> None:
         self._adopt(ops)
         inputs, outputs, self._removed = wrapping.chain_keys(self.ops)
-        self._kind = kind_of(self.ops[0]) if all(kind_of(op).fuses for op in self.ops) else Kind.OPAQUE
         self._sets_form = any(op.op_traits().sets_form for op in self.ops)
         self._temporary = wrapping.temporary_keys(self.ops)
         self._declare(inputs, outputs)

@@ -127,7 +127,9 @@ class ToFloat(UnivariateOp):
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         if self.max_value is None and stack.dtype.kind in "iu" and stack.dtype.itemsize == 8:
             raise DataError(f"ToFloat cannot tell the range of {stack.dtype} data. Give it, as in max_value=255.")
-        return stack.then(Pointwise(Linear(scale=1 / (self.max_value or full_scale(stack.dtype))), FLOAT32))
+        white = self.max_value or full_scale(stack.dtype)
+        is_unit = stack.dtype.kind == "u" and white >= full_scale(stack.dtype)
+        return stack.then(Pointwise(Linear(scale=1 / white), FLOAT32, is_unit=is_unit))
 
 
 class FromFloat(UnivariateOp):

@@ -11,8 +11,8 @@ from fepipe.ops.numpyop._steps import ArrayStep, Shape, channels_of
 Source = np.ndarray | Sequence[np.ndarray]
 Fuser = Callable[[Source, np.ndarray | None, Sequence[ArrayStep], np.ndarray], None]
 
-# A pass takes every earlier fill through each later step, so the cost of folding grows with the square of their number.
-_MOST_STEPS = 12
+# A pass takes every earlier fill through each later step, and each step holds its own arrays until then.
+_MOST_STEPS = 48
 
 
 class Stack:

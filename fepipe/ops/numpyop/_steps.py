@@ -9,8 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fepipe._images.levels import to_dtype
+
 Shape = tuple[int, ...]
 OUTSIDE = -1
+# A fused pass has one bit for each rectangle that it paints.
+MOST_RECTANGLES = 31
 
 
 def channels_of(shape: Shape) -> int:
@@ -31,6 +35,10 @@ def for_each(values: np.ndarray, count: int) -> np.ndarray:
 
 
 class ArrayStep:
+    @property
+    def rectangles(self) -> int:
+        return 0
+
     def output(self, shape: Shape, dtype: np.dtype) -> tuple[Shape, np.dtype]:
         """Return a sample's shape and dtype after the step."""
         return shape, dtype
@@ -55,6 +63,10 @@ class IndexMap(ArrayStep):
     transposed: np.ndarray | None = None
     fill: np.ndarray | None = None
 
+    @property
+    def rectangles(self) -> int:
+        return 0 if self.fill is None else 2
+
     def output(self, shape: Shape, dtype: np.dtype) -> tuple[Shape, np.dtype]:
         return (self.rows.shape[1], self.columns.shape[1], *shape[2:]), dtype
 
@@ -71,9 +83,13 @@ class IndexMap(ArrayStep):
         return result
 
     def only_for(self, chosen: np.ndarray) -> ArrayStep:
-        rows, columns = (
-            np.where(chosen[:, None], axis, np.arange(axis.shape[1])) for axis in (self.rows, self.columns)
-        )
+        def switched(picks: np.ndarray) -> np.ndarray:
+            same = np.arange(picks.shape[1])
+            if len(picks) > 1:
+                return np.where(chosen[:, None], picks, same)
+            return picks if (picks == same).all() else np.stack([same, picks[0]]).take(chosen.astype(np.intp), 0)
+
+        rows, columns = switched(self.rows), switched(self.columns)
         return IndexMap(rows, columns, None if self.transposed is None else self.transposed & chosen, self.fill)
 
 
@@ -82,19 +98,40 @@ class Pointwise(ArrayStep):
     """Map each value by itself. The result may depend on the sample and the channel, never on other values.
 
     `function` takes (sample, row, column, channel), where the first axis may be 1, and broadcasts its own
-    parameters, shaped (sample, 1, 1, channel), against it.
+    parameters, shaped (sample, 1, 1, channel), against it. The pixels may have one channel for all.
+
+    Attributes:
+        parameter: a second argument for the function, which is then spared the samples that are not chosen.
+        rounds: round and saturate the result, where a cast to integers would cut it off.
+        is_unit: the results are known to be on the scale from 0 to 1.
     """
 
-    function: Callable[[np.ndarray], np.ndarray]
+    function: Callable[..., np.ndarray]
     dtype: np.dtype
     chosen: np.ndarray | None = None
+    parameter: np.ndarray | None = None
+    rounds: bool = False
+    is_unit: bool = False
 
     def output(self, shape: Shape, dtype: np.dtype) -> tuple[Shape, np.dtype]:
         return shape, self.dtype
 
+    def _values(self, *arguments: np.ndarray | None) -> np.ndarray:
+        values = self.function(*(argument for argument in arguments if argument is not None))
+        return to_dtype(values, self.dtype) if self.rounds else values.astype(self.dtype, copy=False)
+
     def on_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        mapped = self.function(pixels).astype(self.dtype, copy=False)
-        return mapped if self.chosen is None else np.where(self.chosen[:, None, None, None], mapped, pixels)
+        chosen = self.chosen
+        if chosen is None:
+            return self._values(pixels, self.parameter)
+        if self.parameter is None:
+            values = self._values(pixels)
+            values = values if len(values) == 1 else values[chosen]
+        else:
+            values = self._values(*(part if len(part) == 1 else part[chosen] for part in (pixels, self.parameter)))
+        result = np.broadcast_to(pixels, (len(chosen), *values.shape[1:])).copy()
+        result[chosen] = values
+        return result
 
     def apply(self, batch: np.ndarray) -> np.ndarray:
         return self.on_pixels(as_pixels(batch)).reshape(batch.shape)
@@ -135,6 +172,10 @@ class Fill(ArrayStep):
 
     boxes: np.ndarray
     value: np.ndarray
+
+    @property
+    def rectangles(self) -> int:
+        return int(self.boxes.shape[1])
 
     def apply(self, batch: np.ndarray) -> np.ndarray:
         result = batch.copy()

@@ -24,7 +24,7 @@ class InvertImg(_Curve):
     """Take each value from white: 255 for uint8, 65535 for uint16 and 1 for floats."""
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
-        return mapped(stack, Linear(scale=-1.0, shift=1.0) if stack.dtype.kind == "f" else np.invert)
+        return mapped(stack, Linear(scale=-1.0, shift=1.0) if stack.dtype.kind == "f" else np.invert, is_unit=True)
 
 
 class Solarize(_Curve):
@@ -45,7 +45,7 @@ class Solarize(_Curve):
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         white = np.array(full_scale(stack.dtype), stack.dtype)
         threshold = per_sample(draws.uniform(*self.threshold) * level(stack.dtype))
-        return mapped(stack, lambda x: np.where(x < threshold, x, white - x))
+        return mapped(stack, lambda x, least: np.where(x < least, x, white - x), threshold, is_unit=True)
 
 
 class Posterize(_Curve):
@@ -82,7 +82,7 @@ class Posterize(_Curve):
         low, high = np.transpose(self.num_bits)
         whole = np.dtype(np.uint8) if stack.dtype.kind == "f" else stack.dtype
         kept = per_sample(-1 << 8 * whole.itemsize - draws.integers(low, high, len(low))).astype(whole)
-        return mapped(stack, lambda x: converted(converted(x, whole) & kept, x.dtype))
+        return mapped(stack, lambda x, bits: converted(converted(x, whole) & bits, x.dtype), kept, is_unit=True)
 
 
 class RandomGamma(_Curve):
@@ -99,11 +99,11 @@ class RandomGamma(_Curve):
         gamma = per_sample(draws.uniform(*self.gamma_limit) / 100)
         white = full_scale(stack.dtype)
 
-        def bend(x: np.ndarray) -> np.ndarray:
+        def bend(x: np.ndarray, gamma: np.ndarray) -> np.ndarray:
             # The last bit of a power depends on the array's layout. Narrowing the result hides that.
             return np.asarray((np.clip(x / np.float64(white), 0, 1) ** gamma * white).astype(np.float32))
 
-        return mapped(stack, bend)
+        return mapped(stack, bend, gamma, is_unit=True)
 
 
 class Brightness(Enhancement, _Curve):
