@@ -23,6 +23,7 @@ nav:
       - Summaries and the report: report.md
   - Data:
       - Datasets and files: data.md
+      - Stock datasets: stock.md
       - Sharded files: shards.md
       - Streams: streams.md
       - The Pipeline: pipeline.md
@@ -31,6 +32,7 @@ nav:
       - Fine-tuning: finetuning.md
       - The Network: network.md
       - Traces: traces.md
+      - BLEU, calibration and label codes: calibration.md
       - Exact resume: resume.md
       - Hyperparameter search: search.md
       - Large inputs: large.md

@@ -22,7 +22,7 @@ from fepipe.errors import CheckpointError
 from fepipe.ops._runner import keys_needed, walk
 from fepipe.ops.numpyop._base import is_pure
 from fepipe.ops.numpyop._basic import Cache
-from fepipe.ops.numpyop._reading import ReadImage
+from fepipe.ops.numpyop._reading import FileReader
 from fepipe.ops.numpyop._rows import Rows
 
 _SHARE_OF_FREE_SPACE = 1 / 3
@@ -162,7 +162,7 @@ class CacheView:
     def _version(self, sample: Keys) -> str:
         files = [value for value in leaves(sample) if may_be_path(value)]
         for node in walk(self._nodes):
-            if isinstance(node.op, ReadImage) and all(key in sample for key in node.op.inputs):
+            if isinstance(node.op, FileReader) and all(key in sample for key in node.op.inputs):
                 files += node.op.file_paths([sample[key] for key in node.op.inputs])
         return f"{self._recipe}{[stamp(file) for file in dict.fromkeys(files)]}"
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from fepipe import datasets
+import fepipe.datasets.cifar10
+import fepipe.datasets.mnist
 from fepipe.datasets import NumpyDataset
 
 mscoco = partial(datasets.mscoco.load_data, crowds="keep")
@@ -12,14 +13,14 @@ mscoco = partial(datasets.mscoco.load_data, crowds="keep")
 
 def mnist(image_key: str = "x", label_key: str = "y") -> tuple[NumpyDataset, NumpyDataset]:
     """Return MNIST's training and evaluation data, from fepipe's cache."""
-    return datasets.mnist.load_data(None, image_key, label_key)
+    return fepipe.datasets.mnist.load_data(None, image_key, label_key)
 
 
 def cifar10(
     root_dir: str | None = None, image_key: str = "x", label_key: str = "y", channels_last: bool = True
 ) -> tuple[NumpyDataset, NumpyDataset]:
     """Return CIFAR-10's training and evaluation data."""
-    parts = datasets.cifar10.load_data(root_dir, image_key, label_key)
+    parts = fepipe.datasets.cifar10.load_data(root_dir, image_key, label_key)
     if not channels_last:
         for part in parts:
             part[image_key] = np.moveaxis(part[image_key], -1, 1)

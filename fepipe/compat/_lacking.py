@@ -18,8 +18,6 @@ _DRAWN_BY_SHOW = {"prepare": "Call show, which draws with Matplotlib."}
 LACKING = {
     "": {
         "cli": "Use the fepipe command.",
-        "layers": "Use the framework's own. torch.nn.InstanceNorm2d or keras.layers.GroupNormalization(groups=-1) "
-        "normalises by instance, either one's pad(mode='reflect') pads by reflection, and slicing crops.",
         "test": "It holds the tools of FastEstimator's own tests. Use numpy.testing.",
     },
     "architecture.pytorch": _ARCHITECTURES,
@@ -35,14 +33,11 @@ LACKING = {
         "CSVDataset or NumpyDataset. A Pipeline also takes a Hugging Face dataset.",
     },
     "network": {"BaseNetwork TFNetwork TorchNetwork": "There is one class, Network, for both frameworks."},
-    "op.numpyop.multivariate": {"ReadMat": "Call scipy.io.loadmat in a LambdaOp.", "multivariate": _OWN_TRANSFORM},
+    "op.numpyop.multivariate": {"multivariate": _OWN_TRANSFORM},
     "op.numpyop.univariate": {
-        "Calibrate calibate": "Call the calibration function in a LambdaOp among the Network's pops.",
-        "Hadamard": "The nearest is Onehot.",
         "FDA HistogramMatching PixelDistributionAdaptation": "The nearest are ColorJitter and Equalize.",
         "univariate": _OWN_TRANSFORM,
     },
-    "op.tensorop": {"UnHadamard": "Use Onehot labels and a softmax."},
     "schedule": {
         "ARC": "The nearest are cosine_decay and ReduceLROnPlateau.",
         "get_signature_epochs": "Compare get_current_items across the epochs.",
@@ -62,11 +57,6 @@ LACKING = {
     "trace": {
         "EvalEssential Logger TestEssential TrainEssential sort_traces": "The Estimator logs, averages the losses "
         "and orders the Traces by itself.",
-    },
-    "trace.adapt": {"PBMCalibrator": "Fit sklearn.isotonic.IsotonicRegression in a Trace of your own."},
-    "trace.metric": {
-        "BleuScore CalibrationError": "Collect the predictions in a Trace of your own, and "
-        "score them at on_epoch_end with a library such as TorchMetrics."
     },
     "types": {"DataSequence MapDataset": "Annotate with collections.abc.Sequence."},
     "util": {

@@ -1,7 +1,7 @@
 """Data sources. Any other object with `__len__` and `__getitem__` is a dataset too."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from fepipe.datasets._batches import BatchDataset
 from fepipe.datasets._csv._dataset import CSVDataset
@@ -62,7 +62,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Import a stock dataset on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

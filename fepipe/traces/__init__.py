@@ -4,6 +4,8 @@ from fepipe._estimator._data import Data
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import PerDSTrace, Trace, TraceOrder
 from fepipe.traces._adapting import EarlyStopping, LRScheduler, ReduceLROnPlateau, TerminateOnNaN
+from fepipe.traces._bleu import BleuScore
+from fepipe.traces._calibration import CalibrationError, PBMCalibrator
 from fepipe.traces._check import CheckTrace
 from fepipe.traces._classification import (
     MCC,
@@ -52,7 +54,9 @@ __all__ = [
     "Accuracy",
     "BatchDisplay",
     "BestModelSaver",
+    "BleuScore",
     "CSVLogger",
+    "CalibrationError",
     "CheckTrace",
     "ClassificationReport",
     "ConfusionMatrix",
@@ -80,6 +84,7 @@ __all__ = [
     "ModelSaver",
     "MonitorResult",
     "NaNTrace",
+    "PBMCalibrator",
     "PerDSTrace",
     "Perplexity",
     "Precision",

@@ -241,6 +241,7 @@ def built_in_cases(backend):
         "Resize3D": (ops.Resize3D("x", "out", (3, 2, 4), "bilinear"), {"x": laid_out(backend, volumes)}),
         "Sometimes": (ops.Sometimes(square), BATCH),
         "SuperLoss": (ops.SuperLoss(ops.MeanSquaredError(*pair), threshold=1.0), BATCH),
+        "UnHadamard": (ops.UnHadamard("x", "out", 3), BATCH),
         "UpdateOp": (after_a_loss(ops.UpdateOp(linear, "mse")), BATCH),
         "Watch": (ops.Watch("x"), BATCH),
     }

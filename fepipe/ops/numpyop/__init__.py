@@ -1,10 +1,12 @@
 """Ops for a Pipeline. They work on NumPy arrays, one sample at a time as far as their users can tell."""
 
 from fepipe.ops.numpyop._affine import Affine, Rotate, ShearX, ShearY, ShiftScaleRotate, TranslateX, TranslateY
+from fepipe.ops.numpyop._arrays import ReadArray, ReadMat
 from fepipe.ops.numpyop._base import NumpyOp
 from fepipe.ops.numpyop._basic import Batch, Cache, Delete, LambdaOp, RemoveIf
 from fepipe.ops.numpyop._blur import Blur, Defocus, GaussianBlur, MedianBlur, MotionBlur, Sharpness, ZoomBlur
 from fepipe.ops.numpyop._boxes import BboxParams
+from fepipe.ops.numpyop._calibrate import Calibrate
 from fepipe.ops.numpyop._colour import ChannelShuffle, Color, ColorJitter, HueSaturationValue, RGBShift, ToGray, ToSepia
 from fepipe.ops.numpyop._conditions import RandomFog, RandomRain, RandomShadow, RandomSnow, RandomSunFlare
 from fepipe.ops.numpyop._crops import CenterCrop, Crop, CropAndPad, PadIfNeeded, RandomCrop, RandomCropFromBorders
@@ -18,6 +20,7 @@ from fepipe.ops.numpyop._guided import (
     RandomCropNearBBox,
     RandomSizedBBoxSafeCrop,
 )
+from fepipe.ops.numpyop._hadamard import Hadamard
 from fepipe.ops.numpyop._histograms import CLAHE, AutoContrast, Contrast, Equalize
 from fepipe.ops.numpyop._keypoints import KeypointParams
 from fepipe.ops.numpyop._meta import Fuse, OneOf, Repeat, Sometimes
@@ -51,6 +54,7 @@ __all__ = [
     "Blur",
     "Brightness",
     "Cache",
+    "Calibrate",
     "CenterCrop",
     "ChannelDropout",
     "ChannelShuffle",
@@ -75,6 +79,7 @@ __all__ = [
     "GaussianBlur",
     "GaussianNoise",
     "GridDistortion",
+    "Hadamard",
     "HorizontalFlip",
     "HueSaturationValue",
     "ISONoise",
@@ -115,7 +120,9 @@ __all__ = [
     "RandomSizedCrop",
     "RandomSnow",
     "RandomSunFlare",
+    "ReadArray",
     "ReadImage",
+    "ReadMat",
     "RemoveIf",
     "Repeat",
     "Reshape",

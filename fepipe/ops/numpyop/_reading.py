@@ -17,8 +17,9 @@ from fepipe._core.values import facts_of
 from fepipe._images.channels import MAX_PIXELS, picture_of, with_channels
 from fepipe._images.decoding import Decoded, decode, decode_large, is_image, upright
 from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.ops._common import pair_keys
 from fepipe.ops._op import State
-from fepipe.ops.numpyop._base import PairedOp
+from fepipe.ops.numpyop._base import NumpyOp
 
 _LARGEST_UNCHECKED_BYTES = 32 * 2**20
 _DEPTHS = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
@@ -48,7 +49,40 @@ _FLAGS: dict[str | int, _Reading] = {
 _FIRST_FILES: "WeakKeyDictionary[ReadImage, dict[tuple[str, str], str]]" = WeakKeyDictionary()
 
 
-class ReadImage(PairedOp):
+class FileReader(NumpyOp):
+    """An op whose inputs name files. A Cache notices when one of them changes."""
+
+    _pure = _sets_form = True
+    _reads = "a file"
+
+    def __init__(self, inputs: Names, outputs: Names, mode: Names, ds_id: Names, parent_path: object) -> None:
+        super().__init__(inputs, outputs, mode, ds_id)
+        if not isinstance(parent_path, str | os.PathLike):
+            raise ConfigError(f"parent_path must be the path of a folder, but is {parent_path!r}.")
+        self.parent_path = os.path.expanduser(parent_path)
+
+    def file_paths(self, values: Sequence[object]) -> list[str]:
+        """Return the paths that one sample's input values stand for."""
+        given = zip(self.inputs, values, strict=True)
+        return [self._path(key, value) for key, value in given if _content_of(value) is None]
+
+    def _path(self, key: str, value: object) -> str:
+        if type(value) is not str:
+            value = value.get("path", value) if isinstance(value, dict) else value
+            value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+            value = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise DataError(f"{key!r} must be the path of {self._reads}, but is {facts_of(value)}.")
+        path = os.path.join(self.parent_path, value) if self.parent_path else value
+        if (path.isascii() and "\\" not in path) or os.path.exists(path):
+            return path
+        # Lists of files are often written on another system, with its separator and its way to store accents.
+        slashed = path.replace("\\", "/")
+        spellings = (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+        return next(filter(os.path.exists, spellings), path)
+
+
+class ReadImage(FileReader):
     """Read the file `parent_path/value` as an upright (H, W, C) array, by default RGB and uint8.
 
     A value may also be a file's content, as bytes or as the {"bytes": ..., "path": ...} of Hugging Face's datasets.
@@ -65,6 +99,8 @@ class ReadImage(PairedOp):
         max_pixels: refuse larger images, from their header.
     """
 
+    _reads = "an image file"
+
     def __init__(
         self,
         inputs: Names,
@@ -80,16 +116,14 @@ class ReadImage(PairedOp):
         apply_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
-        super().__init__(inputs, outputs, mode, ds_id)
-        if not isinstance(parent_path, str | os.PathLike):
-            raise ConfigError(f"parent_path must be the path of a folder, but is {parent_path!r}.")
+        super().__init__(inputs, outputs, mode, ds_id, parent_path)
+        pair_keys(self)
         flags: list[Any] = list(color_flag) if isinstance(color_flag, list | tuple) else [color_flag] * len(self.inputs)
         if len(flags) != len(self.inputs):
             raise ConfigError(f"color_flag must be one flag, or one for each of {self.inputs}, but is {color_flag!r}.")
         self._background = [checks.number("background", level, 0, 255) for level in np.ravel(background).tolist()]
         if len(self._background) not in (1, 3):
             raise ConfigError(f"background must be a grey level or (red, green, blue), but is {background!r}.")
-        self.parent_path = os.path.expanduser(parent_path)
         self.color_flag = color_flag
         self.depth = checks.one_of("depth", depth, (None, 8, 16, "stored"))
         self.keep_alpha = checks.flag("keep_alpha", keep_alpha)
@@ -110,26 +144,6 @@ class ReadImage(PairedOp):
                 "If the mask was drawn without regard to the image's EXIF orientation, pass apply_orientation=False."
             )
         return images
-
-    def file_paths(self, values: Sequence[object]) -> list[str]:
-        """Return the paths that one sample's input values stand for."""
-        given = zip(self.inputs, values, strict=True)
-        return [self._path(key, value) for key, value in given if _content_of(value) is None]
-
-    def _path(self, key: str, value: object) -> str:
-        if type(value) is not str:
-            value = value.get("path", value) if isinstance(value, dict) else value
-            value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
-            value = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value
-        if not isinstance(value, str) or not value or "\0" in value:
-            raise DataError(f"{key!r} must be the path of an image file, but is {facts_of(value)}.")
-        path = os.path.join(self.parent_path, value) if self.parent_path else value
-        if (path.isascii() and "\\" not in path) or os.path.exists(path):
-            return path
-        # Lists of files are often written on another system, with its separator and its way to store accents.
-        slashed = path.replace("\\", "/")
-        spellings = (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
-        return next(filter(os.path.exists, spellings), path)
 
     def _read(self, key: str, path: str, content: bytes | None, reading: _Reading) -> np.ndarray:
         try:
@@ -219,12 +233,12 @@ def _decode_file(path: str, max_pixels: int, as_ids: bool) -> Decoded:
         with open(path, "rb") as file:
             return decode_large(file, max_pixels, as_ids)
     except FileNotFoundError:
-        raise DataError(f"there is no such file.{_advice_on_missing(path)}") from None
+        raise DataError(f"there is no such file.{advice_on_missing(path)}") from None
     except OSError as error:
         raise DataError(f"{error.strerror}.") from error
 
 
-def _advice_on_missing(path: str) -> str:
+def advice_on_missing(path: str) -> str:
     folder, name = os.path.split(os.path.abspath(path.replace("\\", "/")))
     if not os.path.isdir(folder):
         return f" The folder {folder!r} does not exist either. Check parent_path."

@@ -3,6 +3,7 @@
 from fepipe.ops.tensorop._base import TensorOp
 from fepipe.ops.tensorop._basic import Argmax, Average, Delete, Gather, LambdaOp, Normalize, Permute, Reshape, Resize3D
 from fepipe.ops.tensorop._gradient import FGSM, GradientOp, Watch
+from fepipe.ops.tensorop._hadamard import UnHadamard
 from fepipe.ops.tensorop._losses import CrossEntropy, DiceLoss, FocalLoss, Hinge, L1_Loss, LossOp, MeanSquaredError
 from fepipe.ops.tensorop._meta import Fuse, OneOf, Repeat, Sometimes
 from fepipe.ops.tensorop._mixing import CutMixBatch, MixUpBatch
@@ -40,6 +41,7 @@ __all__ = [
     "Sometimes",
     "SuperLoss",
     "TensorOp",
+    "UnHadamard",
     "UpdateOp",
     "Watch",
 ]

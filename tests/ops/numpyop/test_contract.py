@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import savemat
 
 import fepipe as fe
 from fepipe.datasets import NumpyDataset
@@ -19,7 +20,7 @@ BOXES = {"bbox_in": "boxes", "bbox_params": "pascal_voc"}
 # These mark a place in a Pipeline, and compute nothing from a sample alone.
 MARKERS = {"Batch", "Cache", "Pack"}
 # `check_op` starts a worker for these.
-CALL_USERS_CODE = {"LambdaOp", "RemoveIf"}
+CALL_USERS_CODE = {"Calibrate", "LambdaOp", "RemoveIf"}
 # As they are built here.
 MOVE_THE_IMAGE_ALONE = {"Fuse", "LambdaOp", "RUA", "ShearX", "ShearY", "TranslateX", "TranslateY"}
 
@@ -37,6 +38,7 @@ ARGUMENTS = {
     "Affine": {"rotate": 30, "scale": (0.8, 1.2), "shear": 10, "translate": 0.1},
     "BBoxSafeRandomCrop": BOXES,
     "Binarize": {"threshold": 0.5},
+    "Calibrate": {"calibration_fn": np.sqrt},
     "CenterCrop": SIZE,
     "Crop": {"x_min": 2, "y_min": 1, "x_max": 14, "y_max": 12},
     "CropAndPad": {"px": (-3, 3)},
@@ -44,6 +46,7 @@ ARGUMENTS = {
     "Delete": ("mask",),
     "ElasticTransform": {"alpha_affine": 2},
     "Fuse": ([ops.GaussianNoise("x", "x"), ops.Flip(image_in="x")],),
+    "Hadamard": {"n_classes": COUNT},
     "LambdaOp": {"fn": flipped},
     "LongestMaxSize": {"max_size": 30},
     "Normalize": {"mean": 0.5, "std": 0.2, "max_pixel_value": 2},
@@ -68,9 +71,13 @@ ARGUMENTS = {
 }
 # What "x" holds in sample `n`, for ops that take no image.
 OTHER_INPUTS = {
+    "Calibrate": lambda n, folder: np.float32([n / 9, 1 - n / 9]),
+    "Hadamard": lambda n, folder: n,
     "Onehot": lambda n, folder: n,
     "PadSequence": lambda n, folder: list(range(n)),
     "ReadImage": lambda n, folder: str(folder / f"{n}.png"),
+    "ReadArray": lambda n, folder: str(folder / f"{n}.npy"),
+    "ReadMat": lambda n, folder: str(folder / f"{n}.mat"),
     "Tokenize": lambda n, folder: "a b " * (n + 1),
     "WordtoId": lambda n, folder: ["a", "b"] * (n + 1),
 }
@@ -115,6 +122,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     for number in range(COUNT):
         Image.new("RGB", (5, 4), (number, 2, 3)).save(folder / f"{number}.png")
+        np.save(folder / f"{number}.npy", np.eye(3) * number)
+        savemat(folder / f"{number}.mat", {"x": np.eye(3) * number})
     return folder
 
 
