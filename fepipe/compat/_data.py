@@ -8,7 +8,7 @@ import fepipe.datasets.cifar10
 import fepipe.datasets.mnist
 from fepipe.datasets import NumpyDataset
 
-mscoco = partial(datasets.mscoco.load_data, crowds="keep")
+mscoco = partial(fepipe.datasets.mscoco.load_data, crowds="keep")
 
 
 def mnist(image_key: str = "x", label_key: str = "y") -> tuple[NumpyDataset, NumpyDataset]:
