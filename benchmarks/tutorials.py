@@ -4,7 +4,8 @@
 
 Each notebook of beginner/ and advanced/ runs in a forked process, in an empty folder, and goes on after a cell fails.
 Downloads are replaced by made-up data and random weights, and a look-up of any host is refused. Every Estimator is held
-to 4 epochs of 4 steps. A cell counts if it raises nothing; what it prints is not compared.
+to 4 epochs, of 4 steps unless the notebook gives their number, by which it may then look a figure up. A cell counts if
+it raises nothing; what it prints is not compared. Some cells import scikit-image, Albumentations or torchvision.
 """
 
 import argparse
@@ -88,8 +89,9 @@ def shorten_runs():
 
     def create_short(*args, **kwargs):
         given = inspect.signature(create).bind(*args, **kwargs).arguments
-        for name in ("epochs", "train_steps_per_epoch", "eval_steps_per_epoch"):
-            given[name] = min(given.get(name) or MOST, MOST)
+        given["epochs"] = min(given["epochs"], MOST)
+        for name in ("train_steps_per_epoch", "eval_steps_per_epoch"):
+            given[name] = given.get(name) or MOST
         create(**given)
 
     fepipe.Estimator.__init__ = create_short
