@@ -99,7 +99,7 @@ def visualize_cartesian(
     save_path: PathLike | None = None,
     verbose: bool = True,
 ) -> None:
-    """Plot each result against the one parameter. The results in each of `groups` share a panel."""
+    """Plot each result against the one parameter. Each of `groups` shares a panel. A red line marks a NaN."""
     table = _Table(search, title, ignore_keys)
     if len(table.params) != 1:
         raise ConfigError(f"This plot takes one parameter, but there are {list(table.params)}. Pass ignore_keys.")
@@ -112,6 +112,8 @@ def visualize_cartesian(
         for axes, keys in zip(table.panels(figure, len(panels)), panels, strict=True):
             for key in keys:
                 axes.plot(across.places[order], table.results[key].places[order], "o-" if across.is_numeric else "o")
+            for place in across.places[np.isnan([table.results[key].places for key in keys]).any(0)]:
+                axes.axvline(place, color="red", linewidth=1)
             axes.set(xlabel=name, ylabel=", ".join(keys), xscale="log" if across.is_log else "linear")
             if not across.is_numeric:
                 axes.set_xticks(*across.ticks(), rotation=20)

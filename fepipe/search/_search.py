@@ -60,6 +60,11 @@ class Search:
         self._folder: Path | None = None
         self._signature = inspect.signature(eval_fn)
 
+    @property
+    def search_idx(self) -> int:
+        """The number of the latest trial that has ended."""
+        return len(self.search_summary)
+
     def _begin_with(self, trials: list[Trial]) -> None:
         self.search_summary = trials
         self._known = {text_of(settings_of(trial)): trial for trial in trials}
@@ -99,7 +104,7 @@ class Search:
         return dict(trial["result"])
 
     def _call(self, settings: Mapping[str, object], **offered: object) -> dict[str, Any]:
-        number = len(self.search_summary) + 1
+        number = self.search_idx + 1
         try:
             with same_default_names():
                 return self.process_results(self.eval_fn(**settings, **self._given(search_idx=number, **offered)))
@@ -108,7 +113,7 @@ class Search:
             raise
 
     def _record(self, settings: Mapping[str, object], result: dict[str, Any], **notes: object) -> Trial:
-        number = len(self.search_summary) + 1
+        number = self.search_idx + 1
         self.search_summary.append(trial := {"param": {**settings, INDEX: number}, "result": result, **notes})
         self._known[text_of(settings)] = trial
         if self._folder is not None:

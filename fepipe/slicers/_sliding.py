@@ -30,7 +30,7 @@ class SlidingSlicer(Slicer):
             axes at the end, as a mask of class numbers does.
         strides: the step for each axis, or one for all. By default the windows just touch.
         pad_mode: for a last window that does not fit. "nopad" moves it back, "partial" shortens it, "constant" and
-            "mirror" pad the input, and "drop" leaves it out.
+            "mirror" pad the input, whose padding then counts in a loss, and "drop" leaves it out.
         pad_val: the constant, and the output's value wherever no window has been.
         unslice_mode: where windows overlap, "avg", "sum", or "gaussian", which trusts a window's middle most and so
             leaves no seams.
@@ -61,7 +61,7 @@ class SlidingSlicer(Slicer):
                 f"They are {window_size!r} and {strides!r}."
             )
         self._cut = [axis for axis, size in enumerate(sizes) if size != _WHOLE]
-        self.strides = [checks.whole_number("strides", n) if a in self._cut else 0 for a, n in enumerate(steps)]
+        self.strides = [checks.whole_number("strides", n, 0) if a in self._cut else 0 for a, n in enumerate(steps)]
         self.pad_mode = checks.one_of("pad_mode", pad_mode, ("nopad", "partial", "constant", "mirror", "drop"))
         self.pad_val = checks.number("pad_val", pad_val)
         self.unslice_mode = checks.one_of("unslice_mode", unslice_mode, ("avg", "sum", "gaussian"))
@@ -74,7 +74,9 @@ class SlidingSlicer(Slicer):
     def _spans(self, axis: int, length: int) -> list[slice]:
         if (size := self.window_size[axis]) == _WHOLE:
             return [slice(None)]
-        stride = self.strides[axis]
+        if not (stride := self.strides[axis]) and length != size:
+            raise ShapeError(f"{title(self)} has a stride of 0 on axis {axis}, so its window must be -1 or {length}.")
+        stride = stride or size
         starts = range(0, min(length, max(length - size, 0) + stride), stride)
         if self.pad_mode in ("nopad", "drop") and length < size:
             raise ShapeError(
@@ -93,13 +95,15 @@ class SlidingSlicer(Slicer):
         if not self._cut[-1] < len(shape) <= len(self.window_size):
             raise ShapeError(f"{what} has shape {shape}, which the window_size {self.window_size} does not fit.")
 
+    def slice_batches(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        shapes = [tuple(np.shape(batch)) for batch in batches]
+        if len({tuple(shape[axis : axis + 1] for axis in self._cut) for shape in shapes}) > 1:
+            raise ShapeError(f"{title(self)} cuts keys that differ on the cut axes: {shapes}. Give each a slicer.")
+        return super().slice_batches(batches)
+
     def _slice_batch(self, batch: Tensor) -> list[Tensor]:
         values = to_number(batch)
         self._require_rank(f"A key of {title(self)}", values.shape)
-        if any(values.shape[axis] != self._shapes[0][axis] for axis in self._cut):
-            raise ShapeError(
-                f"{title(self)} cuts keys that differ on the cut axes: {self._shapes}. Give each a slicer."
-            )
         boxes = self._boxes(values.shape)
         padding = [(0, 0)] * values.ndim
         for axis in self._cut:

@@ -19,9 +19,8 @@ from fepipe.traces._report import ReportTrace
 from fepipe.traces._tracker import Tracker, run_settings
 
 
-def _code() -> dict[str, object]:
+def _code(script: Path) -> dict[str, object]:
     facts: dict[str, object] = {"Python": platform.python_version(), "system": platform.platform()}
-    script = Path(sys.argv[0]).absolute()
     if script.is_file():
         facts |= {"script": script, "its SHA-256": hashlib.sha256(script.read_bytes()).hexdigest()}
     command = ["git", "describe", "--always", "--long", "--abbrev=40", "--dirty= with uncommitted changes"]
@@ -52,8 +51,9 @@ def _arguments(parts: Iterable[object]) -> dict[str, object]:
 class Traceability(ReportTrace):
     """Write the run's report as `traceability.html`, with a section on what the run was made of.
 
-    It has the script's checksum and Git commit, the settings, each op's and Trace's arguments, fingerprints of the data
-    and the weights, and the versions of the imported packages. Text that was given to your own classes is left out.
+    It has the checksum and Git commit of the script that makes this Trace, the settings, each op's and Trace's
+    arguments, fingerprints of the data and the weights, and the versions of the imported packages. Text that was given
+    to your own classes is left out.
 
     Args:
         save_path: the folder.
@@ -66,6 +66,7 @@ class Traceability(ReportTrace):
     def __init__(self, save_path: PathLike, extra_objects: object = None) -> None:
         super().__init__(path_argument("save_path", save_path) / "traceability.html")
         self._extra = [part for each in to_list(extra_objects) for part in (each, *ops_in(getattr(each, "ops", ())))]
+        self._script = Path(self.declared_at.rpartition(":")[0]).absolute()
         self.facts: dict[str, dict[str, object]] = {}
 
     def on_begin(self, data: Data) -> None:
@@ -74,7 +75,7 @@ class Traceability(ReportTrace):
             return
         settings = {name: value for name, value in run_settings(system).items() if not name.startswith("ops/")}
         facts = {
-            "Code": _code(),
+            "Code": _code(self._script),
             "Settings": settings,
             "Data": {
                 name: f"{found['length'] or 'an unknown number of'} samples, fingerprint {digest(found)}"

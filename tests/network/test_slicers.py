@@ -10,12 +10,12 @@ from network_kit import Batches, Keep, assert_close, everything, fit, sgd, train
 import fepipe as fe
 from fepipe.backends import to_number, to_tensor
 from fepipe.datasets import NumpyDataset
-from fepipe.errors import ConfigError, DataError, MissingKeyError, NonFiniteError, ShapeError
+from fepipe.errors import CheckpointError, ConfigError, DataError, MissingKeyError, NonFiniteError, ShapeError
 from fepipe.ops import numpyop
 from fepipe.ops.tensorop import CrossEntropy, LambdaOp, ModelOp, UpdateOp
 from fepipe.schedule import EpochScheduler
 from fepipe.slicers import AxisSlicer, FlipSlicer, MeanUnslicer, Slicer, SlidingSlicer
-from fepipe.traces import Accuracy, NaNTrace, ReportTrace, SpikeTrace
+from fepipe.traces import Accuracy, NaNTrace, ReportTrace, RestoreWizard, SpikeTrace
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.random((2, 7, 9, 4), np.float32)
@@ -200,7 +200,7 @@ def window(*size, **options):
         (lambda: window(-1, 4, 4, -1), lambda x: x[:, ::2], ShapeError, r"size \[2, 4\]"),
         (lambda: window(-1, 4, 4, -1), lambda x: x.argmax(-1), DataError, "mean of class numbers"),
         (lambda: window(-1, 0), None, ConfigError, "window_size needs"),
-        (lambda: window(-1, 2, strides=(0, 0)), None, ConfigError, "strides must be"),
+        (lambda: window(-1, 2, -1, -1, strides=0), by_place, ShapeError, "stride of 0 on axis 1"),
         (lambda: window(-1, 2, slice=None), None, ConfigError, "unslice_shape"),
         (lambda: window(-1, 2, -1, -1, slice=["x", "z"]), by_place, ShapeError, "differ on the cut axes"),
         (lambda: AxisSlicer(4, "x"), by_place, ShapeError, r"needs the axes \[4\]"),
@@ -217,3 +217,22 @@ def window(*size, **options):
 def test_mistakes_are_explained(slicers, function, error, message):
     with pytest.raises(error, match=message):
         through(slicers(), {"x": IMAGES, "z": IMAGES[:, :5]}, function)
+
+
+def test_under_fastestimators_name_the_last_window_is_dropped():
+    fe.compat.install()
+    from fastestimator import slicer
+
+    slicers, batch = [slicer.SlidingSlicer((2,), 2, slice="x", pad_val=-1)], {"x": np.arange(5), "y": 1}
+    pieces = slicer.forward_slicers(slicers, batch)
+    assert [(piece["x"].tolist(), piece["y"]) for piece in pieces] == [([0, 1], 1), ([2, 3], 1)]
+    assert slicer.reverse_slicers(slicers, pieces, batch)["x"].tolist() == [0, 1, 2, 3, -1]
+
+
+def test_a_resumed_run_notices_other_slicers(tmp_path):
+    def run(slicer):
+        estimator_of(slicer, [RestoreWizard(tmp_path)])[1].fit()
+
+    run(AxisSlicer(1, ["x", "y"]))
+    with pytest.raises(CheckpointError, match="slicers went from AxisSlicer"):
+        run(SlidingSlicer((-1, 1, -1), slice=["x", "y"], squeeze_window=True))

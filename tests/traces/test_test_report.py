@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import runpy
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ def test_a_test_that_breaks_off_has_not_passed(tmp_path):
 
 
 @pytest.mark.slow
-def test_traceability_records_code_settings_and_data_but_no_secret(tmp_path, monkeypatch):
+def test_traceability_records_code_settings_and_data_but_no_secret(tmp_path):
     class Upload(Trace):
         def __init__(self, token, retries):
             super().__init__()
@@ -72,13 +72,18 @@ def test_traceability_records_code_settings_and_data_but_no_secret(tmp_path, mon
     git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for words in (["init"], ["add", "."], ["commit", "-m", "Begin"], ["rev-parse", "HEAD"]):
         commit = subprocess.run([*git, *words], check=True, capture_output=True, text=True).stdout.strip()
-    script.write_text("changed")
-    monkeypatch.setattr(sys, "argv", [str(script), "--token", "hunter2"])
-    traces = [Traceability(tmp_path / str(seed), Normalize("x", "x", mean=0.125, std=1)) for seed in (0, 1)]
+    script.write_text("def make(*arguments): return Traceability(*arguments)")
+    make = runpy.run_path(str(script), {"Traceability": Traceability})["make"]
+    traces = [make(tmp_path / str(seed), Normalize("x", "x", mean=0.125, std=1)) for seed in (0, 1)]
     for seed, trace in enumerate(traces):
         estimator_of("torch", [trace, Upload("hunter2", 77)], seed).fit()
     page = (tmp_path / "0" / "traceability.html").read_text()
-    expected = [f"{commit} with uncommitted", hashlib.sha256(b"changed").hexdigest(), "retries=77", "mean=0.125"]
+    expected = [
+        f"{commit} with uncommitted",
+        hashlib.sha256(script.read_bytes()).hexdigest(),
+        "retries=77",
+        "mean=0.125",
+    ]
     assert all(text in page for text in [*expected, np.__version__, "40 samples"])
     assert "hunter2" not in page and not traces[0].report.failures
     first, second = (trace.facts["Data"] for trace in traces)
