@@ -74,7 +74,7 @@ class Traceability(ReportTrace):
         if system.mode == "test" and self.facts:
             return
         settings = {name: value for name, value in run_settings(system).items() if not name.startswith("ops/")}
-        facts = {
+        facts: dict[str, dict[str, object]] = {
             "Code": _code(self._script),
             "Settings": settings,
             "Data": {
