@@ -5,7 +5,8 @@ import importlib.util
 import io
 import re
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
@@ -36,7 +37,13 @@ _JPEG_DAMAGE = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead 
 _JPEG_LEFTOVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _MOST_JPEG_SLACK = 16
 _JPEG_ARITHMETIC = 0xC9
+_JPEG_WITH_HUFFMAN_BLOCKS = (0xC0, 0xC1, 0xC2)
 _LARGEST_UNTRIED_JPEG = 2**26
+# Colours are interpolated between rows, so a row's pixels depend on a few below it.
+_JPEG_MARGIN = 4
+_MOST_SOUND_JPEGS = 2**21
+# The length and checksum of each file that has been decoded to its end without a complaint.
+_sound_jpegs: set[int] = set()
 # By a grey PNG's bits: what Pillow multiplies its values by.
 _LOW_BIT_GREY = {2: 85, 4: 17}
 _PNM_WHITE = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d+)){3}")
@@ -55,6 +62,21 @@ class Decoded(NamedTuple):
     orientation: int = 1
     picture: list[int] | None = None
     lossy: bool = False
+
+
+class Needs(NamedTuple):
+    """How little of a JPEG file will do.
+
+    Attributes:
+        min_size: it may be shrunk by 2, 4 or 8, as long as its shorter side keeps this many pixels.
+        rows: tells from the height and width how many rows will be read. The others may be left unset.
+    """
+
+    min_size: int | None = None
+    rows: Callable[[tuple[int, int]], int] | None = None
+
+
+_WHOLE = Needs()
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -81,12 +103,12 @@ def require_pixels(width: int, height: int, max_pixels: int, bands: int = 1) -> 
         )
 
 
-def decode(data: bytes, max_pixels: int, as_ids: bool = False) -> Decoded:
+def decode(data: bytes, max_pixels: int, as_ids: bool = False, needs: Needs = _WHOLE) -> Decoded:
     """Decode the first picture of a file. With `as_ids`, palette indices and short integers are left as they are."""
     name = _format_of(data)
     with _reporting_damage(name):
         if name == "JPEG":
-            return _jpeg(data, max_pixels)
+            return _jpeg(data, max_pixels, needs)
         if name == "TIFF":
             return _tiff(io.BytesIO(data), max_pixels, as_ids)
         _require_size(io.BytesIO(data), max_pixels)
@@ -95,7 +117,7 @@ def decode(data: bytes, max_pixels: int, as_ids: bool = False) -> Decoded:
         return _pnm(data, as_ids) if name == "PNM" else _with_pillow(data, name, as_ids)
 
 
-def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False) -> Decoded:
+def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False, needs: Needs = _WHOLE) -> Decoded:
     """Do as `decode` does, but read no more than the header of a file that is no image, or too large a one."""
     name = _format_of(file.read(_HEAD_BYTES))
     file.seek(0)
@@ -104,7 +126,7 @@ def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False) -> Deco
             return _tiff(file, max_pixels, as_ids)
         _require_size(file, max_pixels)
     file.seek(0)
-    return decode(file.read(), max_pixels, as_ids)
+    return decode(file.read(), max_pixels, as_ids, needs)
 
 
 def upright_size(path: str) -> tuple[int, int]:
@@ -184,19 +206,19 @@ def _orientation(exif: bytes | None) -> int:
         return 1
 
 
-def _jpeg(data: bytes, max_pixels: int) -> Decoded:
+def _jpeg(data: bytes, max_pixels: int, needs: Needs) -> Decoded:
     exif = None
     at = 2
-    channels = area = 0
+    channels = height = width = frame = 0
     while not channels and data[at : at + 1] == b"\xff" and at + 10 < len(data):
         marker = data[at + 1]
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker in _JPEG_FRAMES:
             height, width, channels = struct.unpack_from(">HHB", data, at + 5)
             require_pixels(width, height, max_pixels)
-            area = width * height
+            frame = at
             # With Huffman codes, a block of 64 pixels takes at least one bit.
-            if marker < _JPEG_ARITHMETIC and area > 64 * 8 * len(data):
+            if marker < _JPEG_ARITHMETIC and width * height > 64 * 8 * len(data):
                 raise ValueError(f"it is too short to hold {width} x {height} pixels")
         elif marker == 0xE1 and exif is None and data.startswith(b"Exif\0", at + 4):
             exif = data[at + 4 : end]
@@ -207,17 +229,30 @@ def _jpeg(data: bytes, max_pixels: int) -> Decoded:
         return _with_pillow(data, "JPEG", as_ids=False)
     import simplejpeg
 
+    colours, orientation = "GRAY" if channels == 1 else "RGB", _orientation(exif)
+    factor = next((n for n in (8, 4, 2) if needs.min_size and min(height, width) >= n * needs.min_size), 1)
+    is_plain = factor == orientation == 1 and channels in (1, 3) and data[frame + 1] in _JPEG_WITH_HUFFMAN_BLOCKS
+    mark = len(data) << 32 | zlib.crc32(data) if needs.rows and is_plain else None
+    # Damage anywhere must be found, so only content that has once been decoded whole is stopped early.
+    if needs.rows and mark in _sound_jpegs and (rows := needs.rows((height, width)) + _JPEG_MARGIN) < height:
+        pixels = np.empty((height, width, channels), np.uint8)
+        shortened = b"".join([data[: frame + 5], struct.pack(">H", rows), memoryview(data)[frame + 7 :]])
+        simplejpeg.decode_jpeg(shortened, colours, buffer=pixels, strict=False)
+        return Decoded(pixels, "JPEG", lossy=True)
     # Unlike OpenCV and Pillow, which paint the rest grey, this decoder stops at data that do not add up.
     try:
-        if area > _LARGEST_UNTRIED_JPEG:  # Decoding at an eighth of the size finds damage in little memory.
+        if width * height > _LARGEST_UNTRIED_JPEG:  # Decoding at an eighth of the size finds damage in little memory.
             simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-        pixels = simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB")
+        least = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
+        pixels = simplejpeg.decode_jpeg(data, colours, min_height=least[0], min_width=least[1])
     except ValueError as error:
         if _is_jpeg_damage(str(error), data):
             raise damaged("JPEG", error) from None
     else:
+        if mark and len(_sound_jpegs) < _MOST_SOUND_JPEGS:
+            _sound_jpegs.add(mark)
         if channels in (1, 3):
-            return Decoded(pixels, "JPEG", _orientation(exif), lossy=True)
+            return Decoded(pixels, "JPEG", orientation, lossy=True)
     return _with_pillow(data, "JPEG", as_ids=False)
 
 

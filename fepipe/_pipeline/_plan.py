@@ -9,24 +9,38 @@ from fepipe._core.keys import runs_in, title
 from fepipe.errors import ConfigError
 from fepipe.ops._op import Op
 from fepipe.ops._runner import HIDDEN, Node, absent_writers, keys_after, keys_needed, missing_key, resolve, walk
-from fepipe.ops.numpyop._base import NumpyOp, is_batched
+from fepipe.ops.numpyop._base import NumpyOp, is_batched, is_pure
 from fepipe.ops.numpyop._basic import Batch, Cache
+from fepipe.ops.numpyop._geometric import GeometricOp
 from fepipe.ops.numpyop._packing import Pack
+from fepipe.ops.numpyop._reading import ReadImage
 from fepipe.schedule import Scheduler, _at_epoch, _items_ever
 
 
 @dataclass(frozen=True)
 class RecipeStage:
-    """Neighbouring ops that all take many samples at once, or that all run on one sample before the next."""
+    """Neighbouring ops that all take many samples at once, or that all run on one sample before the next.
+
+    Attributes:
+        crop: where the last op reads an image, the op after it if that at once crops the image.
+    """
 
     nodes: Sequence[Node]
     batched: bool
     cached: bool
+    crop: Node | None = None
+
+
+def _crop_between(before: Sequence[Node], after: Sequence[Node]) -> Node | None:
+    reader, crop = before[-1].op, after[0].op if after else None
+    is_pair = isinstance(reader, ReadImage) and is_pure(reader) and len(reader.outputs) == 1
+    return after[0] if is_pair and isinstance(crop, GeometricOp) and crop.only_crops(reader.outputs[0]) else None
 
 
 def _stages(nodes: Iterable[Node], cached: bool) -> list[RecipeStage]:
-    runs = itertools.groupby(nodes, lambda node: is_batched(node.op))
-    return [RecipeStage(list(run), batched, cached) for batched, run in runs]
+    runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: is_batched(node.op))]
+    pairs = itertools.pairwise([*runs, []])
+    return [RecipeStage(run, is_batched(run[0].op), cached, _crop_between(run, later)) for run, later in pairs]
 
 
 def _split_at(nodes: list[Node], marker: type, mode: str) -> tuple[list[Node], Any, list[Node]]:

@@ -35,6 +35,7 @@ from fepipe.ops._op import Op
 from fepipe.ops._runner import run_ops, walk
 from fepipe.ops.numpyop._base import is_pure
 from fepipe.ops.numpyop._collate import MISSING
+from fepipe.ops.numpyop._reading import ROWS_READ
 from fepipe.ops.numpyop._rows import Allocator, Rows, join
 from fepipe.ops.numpyop._stack import Column, Fuser, Stack
 
@@ -282,8 +283,12 @@ class Work:
         touched = {key for node in stage.nodes for key in (*node.op.inputs, *node.op.outputs)}
         given = {key: column for key, column in piece.columns.items() if key in touched}
         untouched = [key for key in piece.columns if key not in touched]
-        steps = [((node,), self._places[node]) for node in stage.nodes]
         subscriber = self._subscriber_of(stage)
+        # Whoever looks at each op's result needs the whole image.
+        crop: Any = stage.crop if self._job.fuser and subscriber is None else None
+        last_state: dict[str, Any] = dict(self._state) if crop else self._state
+        states = [self._state] * (len(stage.nodes) - 1) + [last_state]
+        steps = [((node,), self._places[node], state) for node, state in zip(stage.nodes, states, strict=True)]
         watches_files = stage.cached and self._watches_files
         numbers: list[int] = []
         results: list[dict[str, Column]] = []
@@ -300,13 +305,16 @@ class Work:
             if position >= self._stop_at:
                 break
             one = Rows({key: [column[number]] for key, column in given.items()}, piece.rng_keys[number : number + 1])
+            if crop:
+                rng_keys = one.rng_keys ^ np.uint64(crop.rng_key)
+                last_state[ROWS_READ] = partial(crop.op.rows_read, rng_keys, self._job.recipe.mode)
             if watches_files:
                 one.columns[OPENED] = [dict(piece.columns[OPENED][number] if OPENED in piece.columns else self._stamps)]
             try:
                 with files_read(one.columns[OPENED][0]) if watches_files else NO_CONTEXT:
-                    for node, place in steps:
+                    for node, place, state in steps:
                         self._beat(position, place)
-                        run_ops(node, one, self._state, subscriber)
+                        run_ops(node, one, state, subscriber)
                         if one.dropped:
                             break
             except Exception as error:

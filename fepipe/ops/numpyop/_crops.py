@@ -76,6 +76,7 @@ class RandomCrop(SizedOp):
     """Cut out `height` by `width` pixels at a random place, and outside training in the middle."""
 
     _is_drawn = True
+    _crops = True
     _kind = Kind.INDEX_MAP
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -86,6 +87,7 @@ class RandomCrop(SizedOp):
 class CenterCrop(SizedOp):
     """Cut out the middle `height` by `width` pixels. An odd pixel is cut from the bottom or the right."""
 
+    _crops = True
     _kind = Kind.INDEX_MAP
 
     def _map(self, size: Size, draws: Draws) -> CoordinateMap:
@@ -97,6 +99,7 @@ class Crop(GeometricOp):
     """Cut out `image[y_min:y_max, x_min:x_max]`, which must lie inside the image."""
 
     _sets_form = True
+    _crops = True
     _kind = Kind.INDEX_MAP
 
     def __init__(self, x_min: int = 0, y_min: int = 0, x_max: int = 1024, y_max: int = 1024, **keys: Any) -> None:

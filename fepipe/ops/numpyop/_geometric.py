@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fepipe._core.blame import did_you_mean
-from fepipe._core.draws import Draws
+from fepipe._core.draws import Draws, Middle
 from fepipe._core.keys import Names, parse_keys
 from fepipe._core.values import facts_of
 from fepipe._images.levels import FillValue, in_native_order
@@ -66,6 +67,8 @@ class GeometricOp(BatchedOp):
     _boxes_as_ellipses = False
     # True where left can become right.
     _mirrors = False
+    # True where `_map` is cheap, and may leave rows out.
+    _crops = False
     # Shared parameters that begin with one of these are keyword-only, or are not there at all.
     _keyword_only: tuple[str, ...] = ()
     _refused: tuple[str, ...] = ()
@@ -150,6 +153,16 @@ class GeometricOp(BatchedOp):
     def _map_for(self, scene: Scene, draws: Draws) -> CoordinateMap:
         """Override this in place of `_map` to choose by what the samples hold."""
         return self._map(scene.size, draws)
+
+    def only_crops(self, key: str) -> bool:
+        """Tell whether the op replaces this image with a part of it that depends on its size alone."""
+        return self._crops and self._keys == {"image": key} and self.outputs == [key] and self.plane is None
+
+    def rows_read(self, rng_keys: np.ndarray, mode: str, size: Size) -> int:
+        """Tell how many rows such a crop will need of one sample, before the image is there."""
+        with suppress(ShapeError):  # The op raises it in its turn.
+            return self._map(size, (Middle if self.skips_draws(mode) else Draws)(rng_keys)).rows_read() or size[0]
+        return size[0]
 
     def _samplings(self, draws: Draws) -> tuple[Sampling, Sampling]:
         return self._image_sampling, self._mask_sampling

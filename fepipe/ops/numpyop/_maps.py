@@ -56,6 +56,10 @@ class CoordinateMap:
         """Return (sample, 3, 3) matrices, or one for all, that take input points (x, y, 1) to output points."""
         raise NotImplementedError
 
+    def rows_read(self) -> int | None:
+        """Return how many of the input's rows are needed, from the top, or None if that is not known."""
+        return None
+
 
 def matrices_of(
     xx: ArrayLike = 1, xy: ArrayLike = 0, x: ArrayLike = 0, yx: ArrayLike = 0, yy: ArrayLike = 1, y: ArrayLike = 0
@@ -109,6 +113,9 @@ class Window(CoordinateMap):
         fill = channel_values(sampling.value, images.channels, images.dtype) if padded else None
         return images.then(IndexMap(rows, columns, transposed, fill))
 
+    def rows_read(self) -> int | None:
+        return int(np.max(self.top)) + self.size[0] if self.transposed is False and np.min(self.top) >= 0 else None
+
     def matrices(self) -> np.ndarray:
         swap, across, down = (np.asarray(flag, float) for flag in (self.transposed, self.flip_columns, self.flip_rows))
         return np.asarray(
@@ -160,6 +167,9 @@ class Resample(CoordinateMap):
             sampling.resize(images[number][top : top + height, left : left + width], self.size)
             for number, (top, left, height, width) in enumerate(regions)
         ]
+
+    def rows_read(self) -> int | None:
+        return max(top + height for top, _, height, _ in self.regions)
 
     def matrices(self) -> np.ndarray:
         top, left, height, width = np.transpose(self.regions)

@@ -4,6 +4,7 @@ import os
 import stat
 import unicodedata
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,12 +16,14 @@ from fepipe._core.blame import did_you_mean, warn
 from fepipe._core.keys import Names
 from fepipe._core.values import facts_of
 from fepipe._images.channels import MAX_PIXELS, picture_of, with_channels
-from fepipe._images.decoding import Decoded, decode, decode_large, is_image, upright
+from fepipe._images.decoding import Decoded, Needs, decode, decode_large, is_image, upright
 from fepipe.errors import ConfigError, DataError, ShapeError
 from fepipe.ops._common import pair_keys
 from fepipe.ops._op import State
 from fepipe.ops.numpyop._base import NumpyOp
 
+# The entry of `state` that tells how many rows the next op will read, as `Needs.rows` does.
+ROWS_READ = "\0rows read"
 _LARGEST_UNCHECKED_BYTES = 32 * 2**20
 _DEPTHS = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -97,6 +100,9 @@ class ReadImage(FileReader):
         keep_alpha: add the alpha channel instead, which is opaque for files that have none.
         apply_orientation: turn the pixels as the file's EXIF orientation says. False keeps the stored layout.
         max_pixels: refuse larger images, from their header.
+        min_size: decode a JPEG at a half, a quarter or an eighth of its size, which is faster, as long as its shorter
+            side keeps this many pixels. It changes the values, and masks and pixel coordinates no longer fit. Other
+            formats, CMYK files and the odd ones that need Pillow keep their size.
     """
 
     _reads = "an image file"
@@ -115,6 +121,7 @@ class ReadImage(FileReader):
         keep_alpha: bool = False,
         apply_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
+        min_size: int | None = None,
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id, parent_path)
         pair_keys(self)
@@ -131,12 +138,16 @@ class ReadImage(FileReader):
         self.max_pixels = checks.whole_number("max_pixels", max_pixels)
         self._readings = [_FLAGS[checks.one_of("color_flag", flag, _FLAGS)] for flag in flags]
         self._pairs_masks = len({reading.as_ids for reading in self._readings}) > 1
+        self.min_size = None if min_size is None else checks.whole_number("min_size", min_size)
+        if min_size and any(reading.as_ids for reading in self._readings):
+            raise ConfigError("min_size shrinks JPEG files alone, so masks would not fit. Follow with Resize instead.")
 
     def forward(self, data: Sequence[object], state: State) -> list[np.ndarray]:
         contents = list(map(_content_of, data))
         given = zip(self.inputs, data, contents, strict=True)
         paths = [key if content else self._path(key, value) for key, value, content in given]
-        images = list(map(self._read, self.inputs, paths, contents, self._readings))
+        needs = Needs(self.min_size, state.get(ROWS_READ) if state else None)
+        images = list(map(partial(self._read, needs), self.inputs, paths, contents, self._readings))
         if self._pairs_masks and len({image.shape[:2] for image in images}) > 1:
             sizes = [f"{path!r} is {im.shape[1]} x {im.shape[0]}" for path, im in zip(paths, images, strict=True)]
             raise ShapeError(
@@ -145,12 +156,12 @@ class ReadImage(FileReader):
             )
         return images
 
-    def _read(self, key: str, path: str, content: bytes | None, reading: _Reading) -> np.ndarray:
+    def _read(self, needs: Needs, key: str, path: str, content: bytes | None, reading: _Reading) -> np.ndarray:
         try:
             if content is None:
-                decoded = _decode_file(path, self.max_pixels, reading.as_ids)
+                decoded = _decode_file(path, self.max_pixels, reading.as_ids, needs)
             else:
-                decoded = decode(content, self.max_pixels, reading.as_ids)
+                decoded = decode(content, self.max_pixels, reading.as_ids, needs)
             if reading.as_ids:
                 pixels = _class_ids(decoded)
             elif decoded.picture is not None and reading.channels is None:
@@ -217,7 +228,7 @@ def _class_ids(decoded: Decoded) -> np.ndarray:
     return pixels[..., :1]
 
 
-def _decode_file(path: str, max_pixels: int, as_ids: bool) -> Decoded:
+def _decode_file(path: str, max_pixels: int, as_ids: bool, needs: Needs) -> Decoded:
     """Read a file in few system calls, since each one hands the interpreter lock to another thread."""
     try:
         descriptor = os.open(path, _OPEN_FLAGS)
@@ -227,11 +238,11 @@ def _decode_file(path: str, max_pixels: int, as_ids: bool) -> Decoded:
                 raise DataError("it is a folder or a device, not a file.")
             size = status.st_size
             if size <= _LARGEST_UNCHECKED_BYTES and len(data := os.read(descriptor, size)) == size:
-                return decode(data, max_pixels, as_ids)
+                return decode(data, max_pixels, as_ids, needs)
         finally:
             os.close(descriptor)
         with open(path, "rb") as file:
-            return decode_large(file, max_pixels, as_ids)
+            return decode_large(file, max_pixels, as_ids, needs)
     except FileNotFoundError:
         raise DataError(f"there is no such file.{advice_on_missing(path)}") from None
     except OSError as error:

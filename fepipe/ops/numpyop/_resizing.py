@@ -89,6 +89,7 @@ class RandomResizedCrop(SizedOp):
     """
 
     _is_drawn = True
+    _crops = True
 
     def __init__(
         self,
@@ -142,6 +143,7 @@ class RandomSizedCrop(SizedOp):
     """
 
     _is_drawn = True
+    _crops = True
 
     def __init__(
         self,
