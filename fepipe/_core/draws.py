@@ -1,13 +1,17 @@
 """Counter-based random numbers: a draw is a hash of its rng key and its number, whatever the order or batching."""
 
+import functools
 import hashlib
 import math
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+Shape = tuple[int, ...]
 _MASK = 2**64 - 1
+_MOST_SHARED = 64
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _STRIDE, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
@@ -33,6 +37,13 @@ def permutation(rng_key: int, length: int) -> np.ndarray:
     return np.argsort(derive_keys(rng_key, np.arange(length)))
 
 
+def _bits(rng_keys: np.ndarray, call: int, shape: Shape) -> np.ndarray:
+    start = rng_keys + (call * _STRIDE << 32 & _MASK)
+    if not shape:
+        return scramble(start)
+    return derive_keys(start[:, None], np.arange(math.prod(shape))).reshape(len(start), *shape)
+
+
 class _Tally(threading.local):
     draws = 0
 
@@ -48,9 +59,11 @@ class Draws:
     calls whichever samples share the batch.
     """
 
-    def __init__(self, rng_keys: np.ndarray) -> None:
+    def __init__(self, rng_keys: np.ndarray, few_bits: Callable[[int, Shape], np.ndarray] | None = None) -> None:
         self.rng_keys = rng_keys
         self._calls = 0
+        # Samples of different sizes go one at a time, and a few numbers for all cost little more than for one.
+        self._few_bits = few_bits or functools.cache(functools.partial(_bits, rng_keys))
 
     def __len__(self) -> int:
         return len(self.rng_keys)
@@ -61,15 +74,13 @@ class Draws:
 
     def of(self, samples: np.ndarray | slice) -> "Draws":
         """Return the draws of some of the samples, from the start."""
-        return type(self)(self.rng_keys[samples])
+        return type(self)(self.rng_keys[samples], lambda call, shape: self._few_bits(call, shape)[samples])
 
     def bits(self, *shape: int) -> np.ndarray:
         self._calls += 1
         tally.draws += 1
-        start = self.rng_keys + (self._calls * _STRIDE << 32 & _MASK)
-        if not shape:
-            return scramble(start)
-        return derive_keys(start[:, None], np.arange(math.prod(shape))).reshape(len(self), *shape)
+        is_few = math.prod(shape) <= _MOST_SHARED
+        return self._few_bits(self._calls, shape) if is_few else _bits(self.rng_keys, self._calls, shape)
 
     def random(self, *shape: int) -> np.ndarray:
         """Draw floats in [0, 1)."""

@@ -281,11 +281,12 @@ class Work:
 
     def _one_by_one(self, stage: RecipeStage, piece: Rows) -> Iterator[Rows]:
         touched = {key for node in stage.nodes for key in (*node.op.inputs, *node.op.outputs)}
-        given = {key: column for key, column in piece.columns.items() if key in touched}
+        given = {key: list(column) for key, column in piece.columns.items() if key in touched}
         untouched = [key for key in piece.columns if key not in touched]
         subscriber = self._subscriber_of(stage)
         # Whoever looks at each op's result needs the whole image.
         crop: Any = stage.crop if self._job.fuser and subscriber is None else None
+        rows_read = crop and crop.op.rows_read(piece.rng_keys ^ np.uint64(crop.rng_key), self._job.recipe.mode)
         last_state: dict[str, Any] = dict(self._state) if crop else self._state
         states = [self._state] * (len(stage.nodes) - 1) + [last_state]
         steps = [((node,), self._places[node], state) for node, state in zip(stage.nodes, states, strict=True)]
@@ -306,8 +307,7 @@ class Work:
                 break
             one = Rows({key: [column[number]] for key, column in given.items()}, piece.rng_keys[number : number + 1])
             if crop:
-                rng_keys = one.rng_keys ^ np.uint64(crop.rng_key)
-                last_state[ROWS_READ] = partial(crop.op.rows_read, rng_keys, self._job.recipe.mode)
+                last_state[ROWS_READ] = partial(rows_read, number)
             if watches_files:
                 one.columns[OPENED] = [dict(piece.columns[OPENED][number] if OPENED in piece.columns else self._stamps)]
             try:
@@ -326,7 +326,8 @@ class Work:
                 continue
             numbers.append(number)
             results.append(one.columns)
-            size += sum(_size(column[0]) for column in one.columns.values())
+            for column in one.columns.values():
+                size += _size(column[0])
             if size > _PIECE_BYTES:
                 yield made()
                 numbers, results, size = [], [], 0

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fepipe._core.blame import add_context, counted, did_you_mean, quoted
 from fepipe._core.draws import derive_key
 from fepipe._core.generators import Generators, private_generators
@@ -57,6 +59,8 @@ class Node:
         outputs = self.op.outputs
         if not outputs:
             return ()
+        if len(outputs) == 1 and type(returned) is np.ndarray:
+            return [returned]
         is_several = self.op.out_list and isinstance(returned, list | tuple)
         values = to_list(returned) if is_several else [returned]
         if returned is not None and len(values) != len(outputs):

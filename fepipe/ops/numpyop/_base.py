@@ -133,8 +133,8 @@ class NumpyOp(Op):
         pure = self._pure and is_pure(self, store.whole_batch)
         values = [store.columns[key][0] for key in self.inputs]
         if not pure:
-            values = [_own_copy(value) for value in values]
-            seed_generators(int(store.rng_keys[0]) ^ node.rng_key, node.generators)
+            values = list(map(_own_copy, values))
+            seed_generators(store.rng_keys.item(0) ^ node.rng_key, node.generators)
         try:
             returned = (self.forward_batch if store.whole_batch else self.forward)(node.argument(values), state)
         except ValueError as error:
@@ -146,7 +146,7 @@ class NumpyOp(Op):
             return
         for key, value in zip(self.outputs, node.results(returned), strict=True):
             # The copy guards against an op that fills one buffer of its own for every sample.
-            store.columns[key] = [value if pure or any(value is given for given in values) else snapshot(value)]
+            store.columns[key] = [value if pure or id(value) in map(id, values) else snapshot(value)]
 
 
 class PairedOp(NumpyOp):

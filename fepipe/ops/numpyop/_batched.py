@@ -121,6 +121,8 @@ class BatchedOp(NumpyOp):
 def _arrays(key: str, column: Column) -> Column:
     """Return a column as a Stack, or as a list of arrays where their shapes or dtypes differ."""
     if isinstance(column, list):
+        if (stack := as_stack(column)) is not None and stack.dtype.isnative:
+            return stack
         arrays = [as_array(item) for item in column]
         for item, array in zip(column, arrays, strict=True):
             if array is None:

@@ -158,11 +158,16 @@ class GeometricOp(BatchedOp):
         """Tell whether the op replaces this image with a part of it that depends on its size alone."""
         return self._crops and self._keys == {"image": key} and self.outputs == [key] and self.plane is None
 
-    def rows_read(self, rng_keys: np.ndarray, mode: str, size: Size) -> int:
-        """Tell how many rows such a crop will need of one sample, before the image is there."""
-        with suppress(ShapeError):  # The op raises it in its turn.
-            return self._map(size, (Middle if self.skips_draws(mode) else Draws)(rng_keys)).rows_read() or size[0]
-        return size[0]
+    def rows_read(self, rng_keys: np.ndarray, mode: str) -> Callable[[int, Size], int]:
+        """Return what tells how many rows such a crop will need of a sample, before its image is there."""
+        draws = (Middle if self.skips_draws(mode) else Draws)(rng_keys)
+
+        def count(sample: int, size: Size) -> int:
+            with suppress(ShapeError):  # The op raises it in its turn.
+                return self._map(size, draws.of(slice(sample, sample + 1))).rows_read() or size[0]
+            return size[0]
+
+        return count
 
     def _samplings(self, draws: Draws) -> tuple[Sampling, Sampling]:
         return self._image_sampling, self._mask_sampling

@@ -44,7 +44,9 @@ class Stack:
         return self.source[row if self.indices is None else self.indices[row]]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        if self.steps:
+            self.array()
+        return iter(self.source) if self.indices is None else map(self.source.__getitem__, self.indices.tolist())
 
     def __reduce__(self) -> tuple[object, ...]:
         return np.asarray, (self.array(),)
