@@ -31,6 +31,8 @@ def load_data(root_dir: PathLike | None = None) -> tuple[NumpyDataset, NumpyData
         if wrong := [number for number, line in enumerate(lines, 1) if len(line) not in (0, 2)]:
             raise DataError(f"Line {wrong[0]} of {path} must be a tag and a word, or be empty.")
         sentences = [list(zip(*group, strict=True)) for has_words, group in groupby(lines, bool) if has_words]
+        if not sentences:
+            raise DataError(f"{path} holds no sentence. Fetch it again.")
         parts.append(NumpyDataset({"x": [" ".join(x) for _, x in sentences], "y": [list(y) for y, _ in sentences]}))
         tags.update(line[0] for line in lines if line)
         words.update(line[1] for line in lines if line)

@@ -30,7 +30,7 @@ def load_data(
     paths = source.fetch(source.checksums, source.folder(root_dir), mirror)
     for path in paths:
         with reading(path), path.open(encoding="utf-8-sig") as lines:
-            texts.append([word for line in lines for word in (*line.split(), "<eos>")])
+            texts.append([word for line in lines if line.strip() for word in (*line.split(), "<eos>")])
     numbers = {word: number for number, word in enumerate(sorted(set(texts[0])))}
 
     def cut(path: Path, words: list[str]) -> NumpyDataset:

@@ -159,7 +159,7 @@ PUBLISHED = {
         [8, 4],
     ),
     "penn_treebank": (
-        lambda: {"ptb.train.txt": b" b a \n c a \n", "ptb.valid.txt": b" a b c \n", "ptb.test.txt": b" c c \n"},
+        lambda: {"ptb.train.txt": b" b a \n \n c a \n\n\n\n", "ptb.valid.txt": b" a b c \n", "ptb.test.txt": b" c c \n"},
         {"seq_length": 3},
         [2, 1, 1, 4],
     ),
@@ -356,6 +356,8 @@ def test_mit_movie_keeps_the_last_sentence_and_orders_its_sets(load):
     assert pickle.loads(pickle.dumps(tags)) == {"O", "B-ACTOR", "B-YEAR"}
     with pytest.raises(DataError, match="Line 2 of .*engtest.bio"):
         load("mitmovie_ner", {"engtest.bio": b"O\ta\nb\n"})
+    with pytest.raises(DataError, match="engtest.bio holds no sentence"):
+        load("mitmovie_ner", {"engtest.bio": b""})
 
 
 def test_translations_stay_in_step(load):
