@@ -25,9 +25,9 @@ class ReflectionPadding2D(layers.Layer):
     def __init__(self, padding: Sequence[int] = (1, 1), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.padding = [checks.whole_number("padding", x, 0) for x in checks.pair("padding", padding, "of counts")]
-        self.input_spec = layers.InputSpec(ndim=4)
 
     def call(self, x: Any) -> Any:
+        """Pad a batch of images."""
         columns, rows = self.padding
         return ops.pad(x, [[0, 0], [rows, rows], [columns, columns], [0, 0]], "reflect")
 
@@ -49,12 +49,14 @@ class HadamardCode(layers.Layer):
         self.eps = least_distance(n_classes, self.code_length, max_prob, power)
 
     def build(self, input_shape: Sequence[Any]) -> None:
+        """Make a dense layer for each input."""
         shapes = input_shape if isinstance(input_shape[-1], Sequence) else [input_shape]
         self.heads = [layers.Dense(x, dtype=self.dtype_policy) for x in head_widths(self.code_length, len(shapes))]
         for head, shape in zip(self.heads, shapes, strict=True):
             head.build(shape)
 
     def call(self, x: Any) -> Any:
+        """Return the probability of each class."""
         parts = [head(part) for head, part in zip(self.heads, keras.tree.flatten(x), strict=True)]
         code = ops.expand_dims(ops.tanh(ops.concatenate(parts, -1)), -2)
         distances = ops.maximum(ops.sum(ops.abs(code - ops.cast(self.labels, code.dtype)), -1), self.eps)
