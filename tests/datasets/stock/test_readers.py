@@ -159,7 +159,11 @@ PUBLISHED = {
         [8, 4],
     ),
     "penn_treebank": (
-        lambda: {"ptb.train.txt": b" b a \n \n c a \n\n\n\n", "ptb.valid.txt": b" a b c \n", "ptb.test.txt": b" c c \n"},
+        lambda: {
+            "ptb.train.txt": b" b a \n \n c a \n\n\n\n",
+            "ptb.valid.txt": b" a b c \n",
+            "ptb.test.txt": b" c c \n",
+        },
         {"seq_length": 3},
         [2, 1, 1, 4],
     ),
