@@ -18,6 +18,7 @@ nav:
       - Loss spikes: spikes.md
       - Where two runs part: diff.md
       - Wrong labels and past batches: labels.md
+      - Explaining predictions: explaining.md
       - Tensor diagnostics: diagnostics.md
       - In any training loop: debug-tools.md
       - Summaries and the report: report.md
@@ -30,6 +31,7 @@ nav:
       - NumpyOps: ops.md
   - Training:
       - Fine-tuning: finetuning.md
+      - Object detection: detection.md
       - The Network: network.md
       - Traces: traces.md
       - BLEU, calibration and label codes: calibration.md

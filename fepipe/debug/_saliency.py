@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fepipe._core import checks
+from fepipe._core.blame import quoted
 from fepipe._core.generators import RandomGenerators
 from fepipe._core.keys import Names, parse_keys
 from fepipe._core.stateful import preserved
@@ -14,7 +15,7 @@ from fepipe._network._network import Network
 from fepipe.backends import gather_from_batch, get_gradient, to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.errors import ConfigError, DataError, ShapeError
+from fepipe.errors import ConfigError, DataError, MissingKeyError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop import ModelOp, TensorOp, Watch
 
@@ -28,8 +29,11 @@ class _ScoreGradient(TensorOp):
 
     def forward(self, data: list[Tensor], state: State) -> list[Tensor]:
         source, scores, asked = data
-        if len(getattr(scores, "shape", ())) not in (1, 2):
-            raise ShapeError(f"Only scores of shape (batch, classes) can be explained, not {facts_of(scores)}.")
+        if len(shape := tuple(getattr(scores, "shape", ()))) not in (1, 2):
+            raise ShapeError(
+                f"Only scores of shape (batch, classes) can be explained, but {self.inputs[1]!r} is "
+                f"{shape or f'a {type(scores).__name__}'}. For others, take the gradient with GradientOp."
+            )
         scores = scores if len(scores.shape) == 2 else scores[:, None]
         classes = np.where(to_number(asked) < 0, to_number(scores).argmax(1), to_number(asked))
         return [get_gradient(gather_from_batch(scores, classes), source, tape=state.get("tape")), classes]
@@ -40,7 +44,7 @@ class ScoreGradients:
 
     def __init__(self, model: Model, inputs: Names, outputs: Names, score: str, layer: str | int | None = None) -> None:
         self.inputs = parse_keys(inputs)
-        self.source = self.inputs[0] if layer is None else "explained_layer"
+        self.source = self.inputs[0] if layer is None else f"output of layer {layer}"
         written = outputs if layer is None else [*parse_keys(outputs), self.source]
         run = ModelOp(model, inputs, written, trainable=False, intermediate_layers=layer, channels_last=False)
         gradient = _ScoreGradient([self.source, score, CLASS], [GRADIENT, CLASS])
@@ -114,6 +118,8 @@ class SaliencyNet:
         """
         checks.whole_number("smoothing", smoothing, 0)
         checks.whole_number("integrating", integrating, 0)
+        if absent := set(self.model_inputs) - batch.keys():
+            raise MissingKeyError(f"The batch lacks {quoted(absent)} of model_inputs. Its keys are {quoted(batch)}.")
         key = self.model_inputs[0]
         images = floats(key, batch[key])
         low, high = (end(images, tuple(range(1, images.ndim)), keepdims=True) for end in (np.min, np.max))

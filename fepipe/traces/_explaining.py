@@ -15,6 +15,7 @@ from fepipe.backends import to_number
 from fepipe.backends._protocol import Model
 from fepipe.debug._saliency import GRADIENT, SaliencyNet, ScoreGradients, channels_last, floats
 from fepipe.display import BatchDisplay, GridDisplay
+from fepipe.display._contents import to_unit_range
 from fepipe.errors import ConfigError, ShapeError
 
 
@@ -98,7 +99,11 @@ class _Explainer(Trace):
         self.maps = {name: [row["maps"].get(name, np.zeros(row["image"].shape[:2])) for row in rows] for name in titles}
         texts = ["\n".join(f"{name}: {_short(text)}" for name, text in row["texts"].items()) for row in rows]
         columns = [BatchDisplay(images, texts, title=self.inputs[0])]
-        columns += [BatchDisplay(images, masks=maps, title=name) for name, maps in self.maps.items()]
+        # An image's own colours would pass for heat.
+        greys = [to_unit_range(np.atleast_3d(image).mean(2)) / 2 for image in images]
+        for name, maps in self.maps.items():
+            notes = ["" if each.any() else "nothing above 0" for each in maps]
+            columns.append(BatchDisplay(greys, notes, maps, title=name))
         data.write_without_log(self.outputs[0], GridDisplay(columns))
 
 
@@ -198,11 +203,11 @@ class GradCAM(_Explainer):
         if not (model is None) == (layer is None) == (grads is not None) or (activations and not grads):
             raise ConfigError("GradCAM needs either model and layer, or the keys grads and activations.")
         self._gradients = None if model is None else ScoreGradients(model, images, "scores", "scores", layer)
-        self._keys = (grads, activations) if self._gradients is None else (GRADIENT, self._gradients.source)
+        self._keys = (activations, grads) if self._gradients is None else (self._gradients.source, GRADIENT)
 
     def _explain(self, batch: Keys) -> tuple[Keys, Keys]:
         values = batch if self._gradients is None else self._gradients(batch)
-        gradients, *features = (self._features(key, values[key]) for key in self._keys if key)
+        *features, gradients = (self._features(key, values[key]) for key in self._keys if key)
         if not features:
             return {}, {"mean gradient": gradients.mean(-1).clip(0)}
         return {}, {"Grad-CAM": (gradients.mean((1, 2), keepdims=True) * features[0]).sum(-1).clip(0)}

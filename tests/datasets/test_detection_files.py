@@ -95,6 +95,7 @@ def test_samples_go_through_geometric_ops_and_padding(tmp_path):
 
 
 def as_text(content):
+    content["annotations"][1]["segmentation"]["size"] = [str(HEIGHT), str(WIDTH)]
     for entry in content["annotations"]:
         entry.update(image_id="7", category_id=str(entry["category_id"]), bbox=list(map(str, entry["bbox"])))
 
@@ -122,6 +123,7 @@ def test_coco_as_other_tools_write_it_reads_the_same(tmp_path, change, encoding)
         (lambda content: content["annotations"][1].pop("bbox"), "Entry 1 of 'annotations'.*no 'bbox'"),
         (lambda content: [entry.update(bbox=[0.1, 0.1, 0.5, 0.5]) for entry in content["annotations"]], "in pixels"),
         (with_values("images", id=3), "same id"),
+        (with_values("categories", id=5), "category has the same id"),
         (with_values("images", file_name="other.jpg"), "image_dir"),
         (with_values("images", file_name="elsewhere/000000000003.jpg"), "both lead to"),
         (with_values("images", height=40, width=80), "resized"),
@@ -213,6 +215,13 @@ def test_yolo_boxes_come_in_pixels_however_the_text_is_saved(tmp_path, text, enc
     labelled, background = yolo(tmp_path, text, encoding)
     np.testing.assert_allclose(labelled["bbox"], BOXES, atol=1e-5)
     assert background["bbox"].shape == (0, 5)
+
+
+def test_a_yolo_export_that_came_out_empty_is_noticed(tmp_path):
+    with pytest.warns(FepipeWarning, match="background"):
+        yolo(tmp_path, "")
+    with pytest.raises(DataError, match="names of the classes"):
+        yolo(tmp_path, class_names=tmp_path / "labels" / "train" / "a.1.txt", text="")
 
 
 def test_yolo_outlines_and_keypoints(tmp_path):

@@ -55,6 +55,12 @@ def test_cifar10(backend, tmp_path):
     assert last(estimator.fit("run"), "accuracy") == 1
 
 
+def test_detection(backend, tmp_path):
+    estimator = example("detection")["get_estimator"](backend, epochs=3, batch_size=8, shapes=300, pictures=tmp_path)
+    assert last(estimator.fit("run"), "AP50") > 0.3
+    assert (tmp_path / "grid_eval_epoch_3_batch_1.png").exists()
+
+
 def test_segmentation(backend, tmp_path):
     estimator = example("segmentation")["get_estimator"](
         backend, size=16, epochs=4, batch_size=4, shapes=60, picture=tmp_path / "masks.png"

@@ -49,7 +49,7 @@ class CocoFile:
         self.pictures: dict[int | str, Picture] = {}
         self.names: dict[int, str] = {}
         self.read("images", self._add_picture)
-        self.read("categories", lambda entry: self.names.update({int(entry["id"]): str(entry["name"])}))
+        self.read("categories", self._add_category)
 
     def read(self, section: str, take: Callable[[Any], object]) -> None:
         for number, entry in enumerate(self._content.get(section) or ()):
@@ -67,6 +67,11 @@ class CocoFile:
         name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]
         height, width = (int(float(entry.get(side) or 0)) for side in ("height", "width"))
         self.pictures[image_id] = Picture(name.replace("\\", "/"), image_id, (height, width))
+
+    def _add_category(self, entry: Any) -> None:
+        name = str(entry.get("name") or entry["id"]).strip()
+        if self.names.setdefault(int(entry["id"]), name) != name:
+            raise ValueError("an earlier category has the same id")
 
     def picture_of(self, entry: Any) -> Picture:
         if (picture := self.pictures.get(_id(entry["image_id"]))) is None:
@@ -93,10 +98,11 @@ def _outline(given: Any, size: tuple[int, int]) -> Any:
     if not given:
         raise ValueError("it has no segmentation to draw a mask from")
     if isinstance(given, dict):
-        runs = given["counts"]
-        if tuple(given["size"]) != size or not (isinstance(runs, str) or sum(runs) == math.prod(size) > 0 <= min(runs)):
+        runs = given["counts"] if isinstance(given["counts"], str) else list(map(int, given["counts"]))
+        is_whole = isinstance(runs, str) or (sum(runs) == math.prod(size) and min(runs) >= 0)
+        if tuple(map(int, given["size"])) != size or not is_whole:
             raise ValueError(f"its run lengths are not for an image of height and width {list(size)}")
-        return given
+        return {"size": size, "counts": runs}
     polygons = [_numbers("polygon", each, 2) for each in (given if isinstance(given[0], list) else [given])]
     if max(max(map(abs, polygon), default=0) for polygon in polygons) > 10 * max(size):
         raise ValueError(f"its polygon lies far outside the image, whose height and width are {list(size)}")

@@ -34,6 +34,8 @@ def _text(path: Path) -> str:
 def _names(given: PathLike | Sequence[str] | Mapping[int, str]) -> dict[int, str]:
     if isinstance(given, str | os.PathLike):
         path = Path(existing_path("class_names", given, "file"))
+        if not _text(path).strip():
+            raise DataError(f"{path} is empty, but should hold the names of the classes.")
         if path.suffix.lower() not in (".yaml", ".yml"):
             return dict(enumerate(line.strip() for line in _text(path).rstrip().splitlines()))
         import yaml
@@ -147,4 +149,6 @@ class YOLODataset(DetectionDataset):
                         raise ValueError(f"class_names has only the labels up to {max(self.class_names)}")
                 except ValueError as error:
                     raise DataError(f"Line {number} of {found[file]}, {line!r:.60}: {error}.") from None
+        if not any(each.objects for each in pictures):
+            warn(f"All files of labels for {root} are empty, so every image counts as background.")
         super().__init__(pictures, stores_for_ops(pictures, masks, bool(shape), False))
