@@ -114,7 +114,7 @@ class Detections(NumpyOp):
         return found
 
 
-def get_estimator(backend="torch", annotations=None, images=None, epochs=16, batch_size=16, shapes=1500, pictures=None):
+def get_estimator(backend="torch", annotations=None, images=None, epochs=10, batch_size=16, shapes=1500, pictures=None):
     fe.enable_deterministic(0)
     if annotations is None:
         folder = tempfile.mkdtemp(prefix="fepipe-shapes-")

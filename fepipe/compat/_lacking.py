@@ -47,7 +47,6 @@ LACKING = {
     },
     "summary": {
         "HistoryReader HistoryRecorder connect delete history update_settings": _RUN_HISTORY,
-        "ValWithError": "Log the value and its bounds under three keys.",
         "average_summaries": "Pass the list of Summaries to visualize_logs, or average their history yourself.",
     },
     "summary.logs": {

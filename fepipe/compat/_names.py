@@ -104,6 +104,7 @@ _ROWS = (
     ("slicer", "compat._slicers", "SlidingSlicer forward_slicers@slicer reverse_slicers@slicer"),
     ("summary", "", "Summary"),
     ("summary", "compat._wrappers", "System"),
+    ("summary", "traces._tracking", "ValWithError@summary"),
     ("summary.logs", "display", "visualize_logs@log_plot"),
     ("trace", "traces", "@trace PerDSTrace Trace"),
     ("trace.adapt", "traces", "LRScheduler TerminateOnNaN@terminate_on_nan"),

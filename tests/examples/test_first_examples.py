@@ -56,7 +56,7 @@ def test_cifar10(backend, tmp_path):
 
 
 def test_detection(backend, tmp_path):
-    estimator = example("detection")["get_estimator"](backend, epochs=3, batch_size=8, shapes=300, pictures=tmp_path)
+    estimator = example("detection")["get_estimator"](backend, epochs=3, batch_size=8, shapes=800, pictures=tmp_path)
     assert last(estimator.fit("run"), "AP50") > 0.3
     assert (tmp_path / "grid_eval_epoch_3_batch_1.png").exists()
 
