@@ -223,7 +223,7 @@ def with_tf_data(workload: str, folder: Path) -> Epoch:
     """Whole batches at once, which is several times as fast as a map over samples."""
     import tensorflow as tf
 
-    x, y = map(tf.constant, columns(workload, folder))
+    x, y = map(tf.Variable, columns(workload, folder))  # A constant would be copied into the graph.
     pixels, mirrored = tf.range(32), tf.constant(np.pad(np.arange(32, dtype=np.int32), 4, "reflect"))
 
     def make(indices: Any) -> tuple[Any, Any]:
@@ -237,7 +237,9 @@ def with_tf_data(workload: str, folder: Path) -> Epoch:
         band, stripe = (tf.cast((pixels - starts(25)) // 8 == 0, tf.float32) for _ in range(2))
         return planes * (1 - band[:, None, :, None] * stripe[:, None, None]), tf.gather(SMOOTHED, tf.gather(y, indices))
 
-    order = tf.data.Dataset.from_tensors(0).map(lambda _: tf.random.shuffle(tf.range(len(y)))).rebatch(BATCH[workload])
+    order = (
+        tf.data.Dataset.from_tensors(0).map(lambda _: tf.random.shuffle(tf.range(y.shape[0]))).rebatch(BATCH[workload])
+    )
     batches = order.map(make, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
     return lambda _: (images for images, _ in batches)
 

@@ -1,11 +1,8 @@
 """Turn the bytes of an image file into pixels. The content decides the format, and damage is an error."""
 
-import functools
-import importlib.util
 import io
 import re
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
@@ -32,18 +29,6 @@ _READERS: dict[str, type[ImageFile.ImageFile]] = {
 }
 _ORIENTATION = 274
 _HEAD_BYTES = 1024
-_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_JPEG_DAMAGE = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST|progression", re.IGNORECASE)
-_JPEG_LEFTOVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
-_MOST_JPEG_SLACK = 16
-_JPEG_ARITHMETIC = 0xC9
-_JPEG_WITH_HUFFMAN_BLOCKS = (0xC0, 0xC1, 0xC2)
-_LARGEST_UNTRIED_JPEG = 2**26
-# Colours are interpolated between rows, so a row's pixels depend on a few below it.
-_JPEG_MARGIN = 4
-_MOST_SOUND_JPEGS = 2**21
-# The length and checksum of each file that has been decoded to its end without a complaint.
-_sound_jpegs: set[int] = set()
 # By a grey PNG's bits: what Pillow multiplies its values by.
 _LOW_BIT_GREY = {2: 85, 4: 17}
 _PNM_WHITE = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d+)){3}")
@@ -108,13 +93,15 @@ def decode(data: bytes, max_pixels: int, as_ids: bool = False, needs: Needs = _W
     name = _format_of(data)
     with _reporting_damage(name):
         if name == "JPEG":
-            return _jpeg(data, max_pixels, needs)
+            from fepipe._images.jpeg import read_jpeg
+
+            return read_jpeg(data, max_pixels, needs)
         if name == "TIFF":
             return _tiff(io.BytesIO(data), max_pixels, as_ids)
-        _require_size(io.BytesIO(data), max_pixels)
+        require_size(io.BytesIO(data), max_pixels)
         if name == "PNG":
             return _png(data, as_ids)
-        return _pnm(data, as_ids) if name == "PNM" else _with_pillow(data, name, as_ids)
+        return _pnm(data, as_ids) if name == "PNM" else with_pillow(data, name, as_ids)
 
 
 def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False, needs: Needs = _WHOLE) -> Decoded:
@@ -124,7 +111,7 @@ def decode_large(file: IO[bytes], max_pixels: int, as_ids: bool = False, needs: 
     with _reporting_damage(name):
         if name == "TIFF":
             return _tiff(file, max_pixels, as_ids)
-        _require_size(file, max_pixels)
+        require_size(file, max_pixels)
     file.seek(0)
     return decode(file.read(), max_pixels, as_ids, needs)
 
@@ -137,7 +124,7 @@ def upright_size(path: str) -> tuple[int, int]:
         if name in _READERS:
             with _reporting_damage(name):
                 header = _READERS[name](file)
-            (width, height), orientation = header.size, _orientation(header.info.get("exif"))
+            (width, height), orientation = header.size, exif_orientation(header.info.get("exif"))
         else:
             decoded = decode_large(file, 2**31)
             (height, width), orientation = decoded.pixels.shape[:2], decoded.orientation
@@ -156,7 +143,7 @@ def _reporting_damage(name: str) -> Iterator[None]:
         raise damaged(name, error) from error
 
 
-def _require_size(file: IO[bytes], max_pixels: int) -> None:
+def require_size(file: IO[bytes], max_pixels: int) -> None:
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     name = _format_of(head)
@@ -195,7 +182,7 @@ def _format_of(data: bytes) -> str:
     raise DataError(f"its content is none of {FORMATS}: it starts with {data[:16]!r}. Convert it or remove it.")
 
 
-def _orientation(exif: bytes | None) -> int:
+def exif_orientation(exif: bytes | None) -> int:
     if not exif:
         return 1
     tags = Image.Exif()
@@ -204,70 +191,6 @@ def _orientation(exif: bytes | None) -> int:
         return int(tags.get(_ORIENTATION, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):  # Broken metadata leaves the pixels usable.
         return 1
-
-
-def _jpeg(data: bytes, max_pixels: int, needs: Needs) -> Decoded:
-    exif = None
-    at = 2
-    channels = height = width = frame = 0
-    while not channels and data[at : at + 1] == b"\xff" and at + 10 < len(data):
-        marker = data[at + 1]
-        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _JPEG_FRAMES:
-            height, width, channels = struct.unpack_from(">HHB", data, at + 5)
-            require_pixels(width, height, max_pixels)
-            frame = at
-            # With Huffman codes, a block of 64 pixels takes at least one bit.
-            if marker < _JPEG_ARITHMETIC and width * height > 64 * 8 * len(data):
-                raise ValueError(f"it is too short to hold {width} x {height} pixels")
-        elif marker == 0xE1 and exif is None and data.startswith(b"Exif\0", at + 4):
-            exif = data[at + 4 : end]
-        at = at + 1 if marker == 0xFF else end
-    if not channels:
-        _require_size(io.BytesIO(data), max_pixels)
-    if not _has_simplejpeg():
-        return _with_pillow(data, "JPEG", as_ids=False)
-    import simplejpeg
-
-    colours, orientation = "GRAY" if channels == 1 else "RGB", _orientation(exif)
-    factor = next((n for n in (8, 4, 2) if needs.min_size and min(height, width) >= n * needs.min_size), 1)
-    is_plain = factor == orientation == 1 and channels in (1, 3) and data[frame + 1] in _JPEG_WITH_HUFFMAN_BLOCKS
-    mark = len(data) << 32 | zlib.crc32(data) if needs.rows and is_plain else None
-    # Damage anywhere must be found, so only content that has once been decoded whole is stopped early.
-    if needs.rows and mark in _sound_jpegs and (rows := needs.rows((height, width)) + _JPEG_MARGIN) < height:
-        pixels = np.empty((height, width, channels), np.uint8)
-        shortened = b"".join([data[: frame + 5], struct.pack(">H", rows), memoryview(data)[frame + 7 :]])
-        simplejpeg.decode_jpeg(shortened, colours, buffer=pixels, strict=False)
-        return Decoded(pixels, "JPEG", lossy=True)
-    # Unlike OpenCV and Pillow, which paint the rest grey, this decoder stops at data that do not add up.
-    try:
-        if width * height > _LARGEST_UNTRIED_JPEG:  # Decoding at an eighth of the size finds damage in little memory.
-            simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-        least = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
-        pixels = simplejpeg.decode_jpeg(data, colours, min_height=least[0], min_width=least[1])
-    except ValueError as error:
-        if _is_jpeg_damage(str(error), data):
-            raise damaged("JPEG", error) from None
-    else:
-        if mark and len(_sound_jpegs) < _MOST_SOUND_JPEGS:
-            _sound_jpegs.add(mark)
-        if channels in (1, 3):
-            return Decoded(pixels, "JPEG", orientation, lossy=True)
-    return _with_pillow(data, "JPEG", as_ids=False)
-
-
-@functools.cache
-def _has_simplejpeg() -> bool:
-    return importlib.util.find_spec("simplejpeg") is not None
-
-
-def _is_jpeg_damage(complaint: str, data: bytes) -> bool:
-    """Tell lost picture data from the harmless oddities of some cameras, such as padding before the end marker."""
-    if leftover := _JPEG_LEFTOVER.search(complaint):
-        count = int(leftover[1])
-        end = data.rfind(b"\xff\xd9")
-        return count > _MOST_JPEG_SLACK and len(set(data[end - count : end])) > 1
-    return bool(_JPEG_DAMAGE.search(complaint))
 
 
 def _png_chunks(data: bytes) -> set[bytes]:
@@ -290,7 +213,7 @@ def _png(data: bytes, as_ids: bool) -> Decoded:
         return Decoded(_with_opencv(data), "PNG")
     _READERS["PNG"](io.BytesIO(data)).verify()  # Decoding alone would skip the checksums.
     if bits < 16:
-        return _with_pillow(data, "PNG", as_ids)
+        return with_pillow(data, "PNG", as_ids)
     image = _READERS["PNG"](io.BytesIO(data))
     pixels = _with_opencv(data)
     if colour_type == 4:
@@ -331,11 +254,11 @@ def _with_opencv(data: bytes) -> np.ndarray:
     return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA))
 
 
-def _with_pillow(data: bytes, name: str, as_ids: bool) -> Decoded:
+def with_pillow(data: bytes, name: str, as_ids: bool) -> Decoded:
     image = _READERS[name](io.BytesIO(data))
     stretch = _LOW_BIT_GREY.get(data[24], 1) if name == "PNG" and image.mode == "L" else 1
     image.load()
-    orientation = _orientation(image.info.get("exif"))
+    orientation = exif_orientation(image.info.get("exif"))
     lossy = name == "JPEG" or (name == "WebP" and _is_lossy_webp(data))
     if as_ids and image.mode in ("1", "L", "P", "PA"):
         return Decoded(np.atleast_3d(np.asarray(image) // np.uint8(stretch)), name, orientation, lossy=lossy)

@@ -182,19 +182,20 @@ class _Program:
     def _tables(self) -> np.ndarray:
         """A table gains its axes of samples and channels only with a step that depends on them."""
         levels = tables = _BYTE_VALUES
-        for step in self.pointwise:
+        for number, step in enumerate(self.pointwise):
+            # A costly function is best run on the bytes themselves, which all samples and channels share.
+            to_come = self.pointwise[number : number + 1] if step.dtype == np.uint8 else self.pointwise[number:]
+            if tables.dtype == np.uint8 and not all(isinstance(later.function, Linear) for later in to_come):
+                levels, tables = _chained(levels, tables), _BYTE_VALUES
             is_scaling = isinstance(step.function, Linear) and step.dtype == (np.uint8 if step.rounds else np.float32)
             if is_scaling and tables.dtype in (np.uint8, np.float32):
                 terms, chosen = _terms(step), np.ones(1, bool) if step.chosen is None else step.chosen
                 out = np.empty(np.broadcast_shapes(tables.shape, terms[..., :1].shape, (len(chosen), 1, 1)), step.dtype)
                 _kernels().scale_tables(tables, terms, chosen, out)
                 tables = out
-                continue
-            if tables.dtype == np.uint8:
-                levels, tables = _chained(levels, tables), _BYTE_VALUES
-            tables = _plain(step.on_pixels(tables.swapaxes(1, 2)[:, None])[:, 0].swapaxes(1, 2))
-        tables = _chained(levels, tables)
-        return _plain(np.broadcast_to(tables, (len(tables), self.channels, 256)) if tables.shape[1] == 1 else tables)
+            else:
+                tables = _plain(step.on_pixels(tables.swapaxes(1, 2)[:, None])[:, 0].swapaxes(1, 2))
+        return _chained(levels, tables)
 
     def _stages(self) -> tuple[np.ndarray, np.ndarray]:
         stages = list(map(_terms, self.pointwise))

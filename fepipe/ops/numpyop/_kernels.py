@@ -113,7 +113,7 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
 
     source, out: flat. An output element is at sample * strides[0] + y * strides[1] + x * strides[2] + c * strides[3].
     starts: each sample's offset into the source.
-    tables: (sample, channel, 256), looked up with the source's bytes.
+    tables: (sample, channel, 256), looked up with the source's bytes. One channel may serve for all.
     terms, switches: (sample, stage, channel, 5) as in `Linear`, and (sample, stage).
     paints, marks: for each fill, its (sample, fill, channel) value, and the bits of its rectangles.
     """
@@ -128,6 +128,7 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
             offsets[x] = own_columns[x] & _OFFSET
         if tables is not None:
             table = _own(tables, sample)
+            reds, greens, blues = table[0], table[len(table) // 2], table[-1]
         for y in range(height):
             for x in (0, len(offsets) // 2, len(offsets) - 1):  # Shuffled samples are in no cache.
                 _prefetch(source, starts[later] + np.uintp((later_rows[y] + later_columns[x]) & _OFFSET))
@@ -138,7 +139,7 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
                 for x in range(width):
                     pixel, place = origin + offsets[x], target + x
                     red, green, blue = source[pixel], source[pixel + _ONE], source[pixel + _TWO]
-                    out[place], out[place + second], out[place + third] = table[0, red], table[1, green], table[2, blue]
+                    out[place], out[place + second], out[place + third] = reds[red], greens[green], blues[blue]
                 continue
             if channels == 3 and terms is None:
                 for x in range(width):
@@ -147,13 +148,13 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
                     if tables is None:
                         out[place], out[place + second], out[place + third] = red, green, blue
                     else:
-                        out[place], out[place + second] = table[0, red], table[1, green]
-                        out[place + third] = table[2, blue]
+                        out[place], out[place + second], out[place + third] = reds[red], greens[green], blues[blue]
                 continue
             for channel in range(channels):
                 if tables is not None:
+                    own = channel if len(table) > 1 else 0
                     for x in range(width):
-                        out[target + x * across] = table[channel, source[origin + offsets[x]]]
+                        out[target + x * across] = table[own, source[origin + offsets[x]]]
                 elif terms is not None:
                     for x in range(width):
                         line[x] = source[origin + offsets[x]]

@@ -100,8 +100,10 @@ class RandomGamma(_Curve):
         white = full_scale(stack.dtype)
 
         def bend(x: np.ndarray, gamma: np.ndarray) -> np.ndarray:
+            with np.errstate(divide="ignore"):  # On a table, all samples share the logarithms.
+                powers = np.log(np.clip(x / np.float64(white), 0, 1)) * gamma
             # The last bit of a power depends on the array's layout. Narrowing the result hides that.
-            return np.asarray((np.clip(x / np.float64(white), 0, 1) ** gamma * white).astype(np.float32))
+            return np.asarray(np.multiply(np.exp(powers, out=powers), white, out=powers).astype(np.float32))
 
         return mapped(stack, bend, gamma, is_unit=True)
 
