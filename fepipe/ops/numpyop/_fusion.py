@@ -188,8 +188,9 @@ class _Program:
             if tables.dtype == np.uint8 and not all(isinstance(later.function, Linear) for later in to_come):
                 levels, tables = _chained(levels, tables), _BYTE_VALUES
             is_scaling = isinstance(step.function, Linear) and step.dtype == (np.uint8 if step.rounds else np.float32)
-            if is_scaling and tables.dtype in (np.uint8, np.float32):
-                terms, chosen = _terms(step), np.ones(1, bool) if step.chosen is None else step.chosen
+            terms = _terms(step) if is_scaling and tables.dtype in (np.uint8, np.float32) else None
+            chosen = np.ones(1, bool) if step.chosen is None else step.chosen
+            if terms is not None and max(len(tables), len(terms), len(chosen)) > 1:
                 out = np.empty(np.broadcast_shapes(tables.shape, terms[..., :1].shape, (len(chosen), 1, 1)), step.dtype)
                 _kernels().scale_tables(tables, terms, chosen, out)
                 tables = out
