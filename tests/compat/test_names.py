@@ -30,8 +30,8 @@ def fe():
     return importlib.import_module("fastestimator")
 
 
-def section(title):
-    return PAGE.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+def rows(area):
+    return re.findall(rf"^\| {area} \| (.*) \|$", PAGE, re.MULTILINE)
 
 
 def find(fe, path):
@@ -58,7 +58,7 @@ def test_signatures_differ_only_where_the_page_says(fe):
         compared += 1
         if path not in NOT_COMPARED and written(found, reference) != reference:
             different.add(path)
-    names = "".join(re.findall(r"^\| (`.*?) \|", section("Differences in signatures"), re.MULTILINE))
+    names = "".join(row.partition(": ")[0] for row in rows("signature"))
     assert sorted(different) == sorted(re.findall("`(.*?)`", names))
     assert compared >= 294
 
@@ -82,7 +82,7 @@ def test_every_name_that_is_lacking_says_so_and_gives_the_nearest_thing(fe):
             with pytest.raises(ImportError, match=re.escape(advice)):
                 exec(f"from {parent} import {last}")
             if re.match(r"fastestimator(\.(op|architecture|schedule|trace\.\w+)\b.*)?$", parent):
-                assert f"`{last}`" in section("What fepipe lacks")
+                assert f"`{last}`" in "".join(rows("lacking"))
 
 
 def test_whatever_fepipe_has_under_a_name_of_fastestimators_is_reached(fe):
