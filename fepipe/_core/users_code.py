@@ -27,8 +27,11 @@ def users_frames(below: types.FrameType | None = None) -> Iterator[types.FrameTy
 
 def users_line(below: types.FrameType | None = None) -> str | None:
     """Return "file:line" of the first of `users_frames`."""
-    for frame in users_frames(below):
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    frame: types.FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame is not None and frame is not below:
+        if _is_users_file(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
     return None
 
 

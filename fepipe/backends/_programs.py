@@ -55,15 +55,18 @@ class Call:
     outputs: list[Value] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Slot:
     place: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Container:
     kind: type
     items: Any
+
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 def taken_apart(value: object, is_tensor: Callable[[object], bool], tensors: list[Tensor]) -> object:
@@ -71,10 +74,16 @@ def taken_apart(value: object, is_tensor: Callable[[object], bool], tensors: lis
     if is_tensor(value):
         tensors.append(value)
         return _Slot(len(tensors) - 1)
-    if isinstance(value, tuple | list):
-        return _Container(type(value), tuple([taken_apart(item, is_tensor, tensors) for item in value]))
-    if isinstance(value, Mapping):
-        return _Container(type(value), {key: taken_apart(item, is_tensor, tensors) for key, item in value.items()})
+    if isinstance(value, (tuple, list)):
+        items = []
+        for item in value:
+            items.append(item if type(item) in _PLAIN else taken_apart(item, is_tensor, tensors))
+        return _Container(type(value), items)
+    if isinstance(value, (dict, Mapping)):
+        entries = {}
+        for key, item in value.items():
+            entries[key] = item if type(item) in _PLAIN else taken_apart(item, is_tensor, tensors)
+        return _Container(type(value), entries)
     return value
 
 

@@ -1,5 +1,6 @@
 """Gradients on PyTorch."""
 
+import cmath
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -85,8 +86,10 @@ class TorchAutodiff(Autodiff):
         return each_norm(tensors)
 
     def all_finite(self, tensors: Sequence[Tensor]) -> bool:
-        if all(tensor.ndim == 0 and tensor.is_cpu for tensor in tensors):
-            return all(math.isfinite(tensor.item()) for tensor in tensors)
+        # On the CPU a sum costs a third of a norm, and nothing waits for it.
+        sums = [tensor.sum().item() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
+        if len(sums) == len(tensors) and cmath.isfinite(sum(sums)):
+            return True
         norm = float(self.norm(tensors))
         if math.isinf(norm):  # Large finite values overflow it too.
             return all(self.dense(tensor).isfinite().all() for tensor in tensors)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.optim import lr_scheduler
 
 from fepipe._core.users_code import users_line
@@ -78,6 +79,15 @@ class TorchFollowing:
         finally:
             self._pauses -= 1
 
+    def _unheard(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """As within `paused`, at less cost."""
+        self._recorder.stop_listening()
+        self._pauses += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._pauses -= 1
+
     def _safely(self, work: Callable[..., object], *arguments: object) -> Any:
         if not self._is_on:
             return None
@@ -132,7 +142,7 @@ class TorchFollowing:
     # Layers
 
     def _before_layer(self, layer: nn.Module, args: Sequence[object]) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
         if self._layer is not None:
             self._entries += layer is self._layer
@@ -147,7 +157,7 @@ class TorchFollowing:
         self._layer, self._entries = layer, 1
 
     def _after_layer(self, layer: nn.Module, args: Sequence[object], result: object) -> None:
-        if not torch.compiler.is_compiling() and layer is self._layer:
+        if not is_compiling() and layer is self._layer:
             self._entries -= 1
             if not self._entries:
                 self._safely(self._end_layer, result)
@@ -170,11 +180,10 @@ class TorchFollowing:
     # Gradients
 
     def _around_backward(self, backward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        if torch.compiler.is_compiling() or not self._is_on:
+        if is_compiling() or not self._is_on:
             return backward(*args, **kwargs)
         event = self._safely(self._begin_backward, args[0] if args else kwargs.get("tensors"))
-        with self.paused():
-            result = backward(*args, **kwargs)
+        result = self._unheard(backward, *args, **kwargs)
         self._safely(self._end_backward, event)
         return result
 
@@ -201,8 +210,7 @@ class TorchFollowing:
     def _around_scaling(self, scale: Callable[..., object], scaler: object, outputs: object) -> object:
         if not self._is_on:
             return scale(scaler, outputs)
-        with self.paused():
-            scaled = scale(scaler, outputs)
+        scaled = self._unheard(scale, scaler, outputs)
         if isinstance(outputs, torch.Tensor) and scaled is not outputs:
             self._scaled = weakref.ref(scaled), outputs
         return scaled
@@ -214,7 +222,7 @@ class TorchFollowing:
     def _around_clipping(
         self, argument: str, own_name: str, clip: Callable[..., object], /, parameters: Any, *args: Any, **kwargs: Any
     ) -> object:
-        if torch.compiler.is_compiling() or not self._is_on:
+        if is_compiling() or not self._is_on:
             return clip(parameters, *args, **kwargs)
         self._recorder.stop_listening()
         weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -233,12 +241,12 @@ class TorchFollowing:
         self._safely(self._listener.on_new_scheduler, scheduler, users_line())
 
     def _before_step(self, optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not self._is_on:
+        if is_compiling() or not self._is_on:
             return None
         self._recorder.stop_listening()
         # An optimizer may step another, or its own base class.
         caller = sys._getframe(1)  # noqa: SLF001
-        if any(frame.f_code is caller.f_code for frame in _callers(caller)):
+        if _is_within_itself(caller):
             return None
         self._stepping = [optimizer, id(caller)]
         source = users_line()
@@ -257,7 +265,7 @@ class TorchFollowing:
         return ((args[0], heard, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": heard})
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if not torch.compiler.is_compiling() and self._stepping == [optimizer, id(sys._getframe(1))]:  # noqa: SLF001
+        if not is_compiling() and self._stepping == [optimizer, id(sys._getframe(1))]:  # noqa: SLF001
             self._stepping = []
             self._safely(self._listener.after_step, optimizer)
 
@@ -287,8 +295,7 @@ class TorchFollowing:
         batch = None
         start = time.perf_counter()
         try:
-            with self.paused() if self._is_on else ExitStack():
-                batch = fetch(iterator)
+            batch = self._unheard(fetch, iterator) if self._is_on else fetch(iterator)
         except StopIteration:
             self._safely(self._fetched, loader, None, None, time.perf_counter() - start)
             raise
@@ -302,10 +309,13 @@ class TorchFollowing:
         self._layer = self._recorder.latest = None  # Ctrl-C ends a layer without its hook.
         self._recorder.grow_older()
         are_known = getattr(loader, "in_order", True) and isinstance(indices, list) and len(indices) > 0
-        numbers: Any = indices if are_known and isinstance(indices[0], Integral) else None  # type: ignore[index]
+        numbers: Any = indices if are_known and isinstance(indices[0], (int, Integral)) else None  # type: ignore[index]
         self._listener.on_fetch(Fetch(loader, batch, numbers, seconds))
 
 
-def _callers(frame: Any) -> Iterator[Any]:
+def _is_within_itself(frame: Any) -> bool:
+    code = frame.f_code
     while (frame := frame.f_back) is not None:
-        yield frame
+        if frame.f_code is code:
+            return True
+    return False

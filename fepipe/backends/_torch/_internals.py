@@ -12,6 +12,8 @@ from fepipe.backends._protocol import Tensor
 from fepipe.backends._shared import frame_running, private_part
 
 of_torch = partial(private_part, f"PyTorch {torch.__version__}")
+# It counts the in-place changes to a tensor and its views.
+writes_to: Callable[[Tensor], int] = of_torch(torch.Tensor, "_version").__get__
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -26,11 +28,6 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def softmax_axis(node: Node) -> int:
     """A node gives a negative axis as an unsigned number."""
     return (int(of_torch(node, "_saved_dim")) + 2**63) % 2**64 - 2**63
-
-
-def writes_to(tensor: Tensor) -> int:
-    """Count the in-place changes to a tensor and its views."""
-    return int(of_torch(tensor, "_version"))
 
 
 def nodes_behind(tensor: Tensor, seen: set[object]) -> Iterator[Node]:

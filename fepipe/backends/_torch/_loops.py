@@ -1,6 +1,7 @@
 """PyTorch's `Loops`."""
 
 import copy
+import operator
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,7 @@ def _prepare_copy(layer: nn.Module, memo: dict[int, object]) -> None:
 
 class TorchLoops(Loops):
     changes = staticmethod(writes_to)
+    gradient_of = operator.attrgetter("grad")
     without_other_ranks = _Alone
 
     @contextmanager
@@ -117,9 +119,6 @@ class TorchLoops(Loops):
     def weights_behind(self, loss: Tensor) -> list[Tensor]:
         ends = (getattr(node, "variable", None) for node in nodes_behind(loss, set()))
         return [weight for weight in ends if isinstance(weight, nn.Parameter)]
-
-    def gradient_of(self, weight: Tensor) -> Tensor | None:
-        return weight.grad
 
     def depends_on_mode(self, layer: Layer) -> bool:
         if users_classes(type(layer)):

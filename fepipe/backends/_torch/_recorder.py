@@ -23,8 +23,11 @@ from fepipe.backends._torch._internals import base_of, of_torch, writes_to
 from fepipe.backends._torch._state import STATE
 
 _modes_on = of_torch(torch.overrides, "_get_current_function_mode_stack")
-_push_mode = of_torch(torch.overrides, "_push_mode")
-_pop_mode = of_torch(torch.overrides, "_pop_mode")
+_count_modes = of_torch(torch, "_C._len_torch_function_stack")
+_push_mode = of_torch(torch, "_C._push_on_torch_function_stack")
+_pop_mode = of_torch(torch, "_C._pop_torch_function_stack")
+_is_any_autocast_on = of_torch(torch, "_C._is_any_autocast_enabled")
+_is_tensor = partial(type.__instancecheck__, torch.Tensor)
 
 # A GAN's generator is trained on a pass that lies a few backward passes back.
 _AGES_KEPT = 8
@@ -33,11 +36,9 @@ _MOST_CALLS_OF_AN_AGE = 1024
 _DRAWS = re.compile(r"rand|dropout|normal|uniform|bernoulli|gumbel|multinomial|poisson$|exponential|rrelu|standard_gam")
 _LOSSES = re.compile(r"_loss$|cross_entropy|kl_div")
 _IN_PLACE = re.compile(r"[^_]_$|^__i(add|sub|mul|truediv|div|pow|and|or)__$|^__setitem__$")
+_SPREADING = {nn.DataParallel, nn.parallel.DistributedDataParallel}
 _DEVICES = ("cuda", "cpu", "mps")
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor)
+_HAS_MPS = torch.backends.mps.is_available()
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -48,7 +49,7 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def unwrapped(layer: nn.Module) -> nn.Module:
     """Look through the wrappers that compile a model or spread it over devices."""
-    if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if not _SPREADING.isdisjoint(type(layer).__mro__):
         return unwrapped(layer.module)
     return unwrapped(next(layer.children())) if type(layer).__name__ == "OptimizedModule" else layer
 
@@ -72,6 +73,10 @@ def _refitted(call: Call, tensor: Tensor) -> list[int]:
         shared += 1
     sizes[shared] = -1
     return sizes
+
+
+def _autocasts() -> list[tuple[str, Any]]:
+    return [(each, torch.get_autocast_dtype(each)) for each in filter(torch.is_autocast_enabled, _DEVICES)]
 
 
 def _run(records: bool, autocasts: Sequence[tuple[str, Any]], call: Call, function: Any, given: Any) -> list[Tensor]:
@@ -130,7 +135,9 @@ class Recorder:
 
     def listen(self) -> None:
         """Hear of functions from now on, unless the script has a mode of its own, which would take this one off."""
-        if not self._is_listening and all(type(mode).__name__ == "DeviceContext" for mode in _modes_on()):
+        if self._is_listening:
+            return
+        if not _count_modes() or all(type(mode).__name__ == "DeviceContext" for mode in _modes_on()):
             self._is_listening = True
             _push_mode(self._mode)
 
@@ -139,7 +146,7 @@ class Recorder:
         if not self._is_listening or self.is_within_function:
             return False
         self._is_listening = False
-        for mode in [_pop_mode() for _ in _modes_on()][::-1]:
+        for mode in [_pop_mode() for _ in range(_count_modes())][::-1]:
             if mode is not self._mode:
                 _push_mode(mode)
         return True
@@ -189,7 +196,7 @@ class Recorder:
         shape = tuple(tensor.shape)
         if has_graph:  # Something made it that was not heard, such as an autograd.Function.
             return Value(shape, Call(0, None, "", None, None, users_line()))
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
             return Value(shape, tensor=tensor, is_weight=True)
         kept = tensor.detach().clone() if is_written else tensor.detach()
         value = Value(shape, tensor=kept, needs_gradient=tensor.requires_grad)
@@ -210,9 +217,8 @@ class Recorder:
             name = getattr(function, "__name__", "")
             kind, draws, writes = _traits(name)
         inputs = [self.value_of(tensor, writes and not place) for place, tensor in enumerate(tensors)]
-        autocasts = [(each, torch.get_autocast_dtype(each)) for each in filter(torch.is_autocast_enabled, _DEVICES)]
         self._count += 1
-        run = partial(_run, torch.is_grad_enabled(), autocasts)
+        run = partial(_run, torch.is_grad_enabled(), _autocasts() if _is_any_autocast_on() or _HAS_MPS else ())
         state = STATE.random_state() if draws else None
         call = Call(self._count, function, name, arguments, inputs, users_line(), kind, is_layer, run, state)
         if self.naming and kind != "other":
@@ -220,9 +226,11 @@ class Recorder:
         return call, tensors
 
     def _has_weights(self, layer: nn.Module) -> bool:
-        if layer not in self._with_weights and next(layer.parameters(), None) is not None:
+        if layer in self._with_weights:
+            return True
+        if has_weights := next(layer.parameters(), None) is not None:
             self._with_weights.add(layer)
-        return layer in self._with_weights
+        return has_weights
 
     def end(self, call: Call, result: object) -> list[Tensor]:
         """Return the tensors of the result."""
@@ -272,8 +280,8 @@ class Recorder:
     def _on_function(self, function: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         # Most calls only ask for a shape or a dtype, and are cheaper to make than to record.
         name = getattr(function, "__name__", "")
-        writes = _traits(name)[2]
-        call = self._attempt(self.begin, function, args, kwargs) if writes or _traits(name)[1] else None
+        _, draws, writes = _traits(name)
+        call = self._attempt(self.begin, function, args, kwargs) if writes or draws else None
         self.is_within_function = True
         try:
             result = function(*args, **kwargs)

@@ -74,7 +74,7 @@ class NonFinite(Tool):
     def after_backward(self, event: Backward) -> None:
         if not self._is_found:
             backend = self.backend
-            weights = (weight for each in list(self.loop.steps) for weight in backend.optimizers.held_by(each) or ())
+            weights = [weight for each in list(self.loop.steps) for weight in backend.optimizers.held_by(each) or ()]
             gradients = [gradient for gradient in map(backend.loops.gradient_of, weights) if gradient is not None]
             is_finite = not gradients or backend.autodiff.all_finite(gradients)
             self._overflows = 0 if is_finite else self._overflows + 1

@@ -166,7 +166,7 @@ class Order(Tool):
             and not is_first_look
             and not any(each.faults for _, each in self._all())
         ):
-            self.rests_until = self.loop.rounds + _STEPS_OF_REST
+            self.loop.rest(self, _STEPS_OF_REST)
             self._steps_followed = 0
             self._gradients.clear()
 

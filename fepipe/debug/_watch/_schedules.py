@@ -49,12 +49,16 @@ class Schedules(Tool):
         parts = [id(part) for held in vars(scheduler).values() if isinstance(held, list | tuple) for part in held]
         self._schedules = [each for each in self._schedules[-8:] if id(each.scheduler) not in parts]
         self._schedules.append(_Schedule(scheduler, source, scheduler.last_epoch))
+        self.loop.audience.wake(self)
+
+    def _of(self, optimizer: Optimizer) -> list[_Schedule]:
+        return [each for each in self._schedules if each.optimizer is optimizer]
 
     def before_backward(self, event: Backward) -> None:
         self._may_skip_steps |= event.is_scaled
 
     def before_step(self, optimizer: Optimizer, source: str | None) -> None:
-        for own in (each for each in self._schedules if each.optimizer is optimizer):
+        for own in self._of(optimizer):
             own.moves = own.scheduler.last_epoch - own.start
             if own.moves == 1 and own.first_best is None:
                 own.first_best = getattr(own.scheduler, "best", None)
@@ -68,7 +72,9 @@ class Schedules(Tool):
             own.idle += own.rate <= _NEXT_TO_NOTHING * own.peak
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for own in (each for each in self._schedules if each.optimizer is optimizer):
+        if not self._schedules:
+            self.loop.audience.excuse(self, "before_backward", "before_step", "after_step")
+        for own in self._of(optimizer):
             own.steps += 1
             # Accelerate steps a scheduler once for each rank.
             most = own.steps * int(os.environ.get("WORLD_SIZE", "1")) if own.steps == _FEWEST_STEPS else own.moves

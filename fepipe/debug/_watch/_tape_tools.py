@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -12,10 +11,9 @@ from fepipe._core.values import leaves
 from fepipe.backends._protocol import Optimizer
 from fepipe.backends._registry import get_backend
 from fepipe.backends._tapes import Applied, Fit, TapeFollowing, TapeListener
+from fepipe.debug._watch._audience import Audience
 from fepipe.debug._watch._run import WatchedRun
 from fepipe.debug._watch._tools import MOST_TURNS, Loop
-
-_EVENTS = [name for name in vars(TapeListener) if not name.startswith("_")]
 
 
 class TapeLoop(TapeListener):
@@ -28,20 +26,16 @@ class TapeLoop(TapeListener):
         self.fit: Fit | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._round: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._tools = [make(self) for make in tools]
-        for event in _EVENTS:
-            own = [tool for tool in self._tools if getattr(type(tool), event) is not getattr(TapeListener, event)]
-            setattr(self, event, partial(self._hand_on, event, getattr(self, event), own))
-
-    def _hand_on(self, event: str, own: Callable[..., None], tools: Sequence["TapeTool"], *arguments: object) -> None:
-        own(*arguments)
-        for tool in tools:
-            self.run.attempt(tool.TITLE, getattr(tool, event), *arguments)
-        if event == "after_fit":
-            self.fit = None
+        self._audience = Audience(run, TapeListener)
+        self._audience.seat(self, [make(self) for make in tools])
 
     def before_fit(self, event: Fit) -> None:
         self.fit = event
+        self._audience.tell("before_fit", event)
+
+    def after_fit(self, *arguments: object) -> None:
+        self._audience.tell("after_fit", *arguments)
+        self.fit = None
 
     def on_wait(self, seconds: float) -> None:
         if self.run.result.steps:  # Until then, the graph is being traced.
@@ -57,13 +51,13 @@ class TapeLoop(TapeListener):
         self._round.update(optimizers)
         self._optimizers.update(optimizers)
         self.run.stepped(steps)
+        self._audience.tell("after_steps", optimizers, count)
 
     def on_fault(self, error: Exception) -> None:
         self.run.drop("the watch on the loop", error)
 
     def on_trial(self, first: Applied) -> None:
-        for tool in self._tools:
-            self.run.attempt(tool.TITLE, tool.on_trial, first)
+        self._audience.call("on_trial", first)
 
     def as_loop(self) -> Loop:
         """For the tools that serve both frameworks. Loading the backend any earlier would change its settings."""
@@ -87,13 +81,10 @@ class TapeLoop(TapeListener):
 
     def finish(self) -> None:
         with self.following.paused():
-            for tool in self._tools:
-                self.run.attempt(tool.TITLE, tool.finish)
+            self._audience.call("finish")
 
 
 class TapeTool(TapeListener):
-    """A tool that raises is dropped, under its `TITLE`."""
-
     TITLE: str
 
     def __init__(self, loop: TapeLoop) -> None:

@@ -3,15 +3,13 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any
 
-from fepipe.backends._loops import Backward, Fetch, Following, LoopListener
+from fepipe.backends._loops import Backward, Fetch, Following, LoopListener, Pass
 from fepipe.backends._protocol import Backend, Optimizer, Tensor
+from fepipe.debug._watch._audience import Audience
 from fepipe.debug._watch._batches import RecentBatches
 from fepipe.debug._watch._run import WatchedRun
 
-_EVENTS = [name for name in vars(LoopListener) if not name.startswith("_")]
 # Of one optimizer, before its rival takes its first.
 MOST_TURNS = 8
 
@@ -41,22 +39,15 @@ class Loop(LoopListener):
         self._values: bytes | None = None
         self.rounds = 0
         self._round: set[int] = set()
-        self._first_weights: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._tools = [make(self) for make in tools]
-        for event in _EVENTS:
-            listeners = [tool for tool in self._tools if getattr(type(tool), event) is not getattr(LoopListener, event)]
-            own = getattr(self, event)
-            setattr(self, event, partial(self._hand_on, event, own, listeners))
+        self._first_weights: dict[int, int] = {}
+        self._resting: dict[Tool, int] = {}
+        self.audience = Audience(run, LoopListener)
+        self.audience.seat(self, [make(self) for make in tools])
 
-    def _hand_on(self, event: str, own: Callable[..., None], tools: Sequence["Tool"], *arguments: Any) -> None:
-        own(*arguments)
-        for tool in tools:
-            if self.rounds >= tool.rests_until:
-                self.run.attempt(tool.TITLE, getattr(tool, event), *arguments)
-        if event == "after_step" or (event == "before_backward" and self.has_stepped_by_hand):
-            self.run.stepped(self.rounds)
-        elif event == "after_backward" or (event == "on_pass" and not arguments[0].records):
-            self.batches.note_use()
+    def rest(self, tool: "Tool", steps: int) -> None:
+        """Tell a tool nothing for so many steps."""
+        self.audience.excuse(tool)
+        self._resting[tool] = self.rounds + steps
 
     @property
     def epochs(self) -> int:
@@ -67,12 +58,27 @@ class Loop(LoopListener):
         self.run.attempt("the naming of samples", self.batches.add, event, not self.rounds)
         if event.batch is None and self.run.result.steps:
             self._ends[id(event.loader)] = self._ends.get(id(event.loader), 0) + 1
+        self.audience.tell("on_fetch", event)
+
+    def on_pass(self, event: Pass) -> None:
+        self.audience.tell("on_pass", event)
+        if not event.records:
+            self.batches.note_use()
 
     def before_backward(self, event: Backward) -> None:
-        """Without any optimizer, a step is a change of the weights between two backward passes."""
         self.has_stepped_by_hand = False
-        if self.has_optimizer:
-            return
+        if not self.has_optimizer:
+            self._notice_step_by_hand(event)
+        self.audience.tell("before_backward", event)
+        if self.has_stepped_by_hand:
+            self.run.stepped(self.rounds)
+
+    def after_backward(self, event: Backward) -> None:
+        self.audience.tell("after_backward", event)
+        self.batches.note_use()
+
+    def _notice_step_by_hand(self, event: Backward) -> None:
+        """Without any optimizer, a step is a change of the weights between two backward passes."""
         if self._followed is None:
             weights = self.backend.loops.weights_behind(event.loss)
             self._followed = min(weights, key=lambda weight: weight.numel(), default=None)
@@ -84,19 +90,28 @@ class Loop(LoopListener):
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         self.steps[optimizer] = 0
         self.has_optimizer = True
+        self.audience.tell("on_new_optimizer", optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self.steps[optimizer] = self.steps.get(optimizer, 0) + 1
+        self.steps[optimizer] = steps = self.steps.get(optimizer, 0) + 1
         self.has_optimizer = True
         # Optimizers that take turns, as a GAN's do, make one step together.
-        held = self.backend.optimizers.held_by(optimizer) if self.steps[optimizer] == 1 else None
-        owner = self._first_weights.setdefault(optimizer, id(held[0]) if held else id(optimizer))
-        is_new_stage = self.steps[optimizer] == 1 and self.rounds > MOST_TURNS
+        if steps == 1:
+            held = self.backend.optimizers.held_by(optimizer)
+            self._first_weights[id(optimizer)] = id(held[0]) if held else id(optimizer)
+        owner = self._first_weights[id(optimizer)]
+        is_new_stage = steps == 1 and self.rounds > MOST_TURNS
         if not self._round or owner in self._round or is_new_stage:
             self._round = set()
             self.rounds += 1
         self.has_rivals |= bool(self._round)
         self._round.add(owner)
+        for tool, until in list(self._resting.items()):
+            if self.rounds >= until:
+                del self._resting[tool]
+                self.audience.wake(tool)
+        self.audience.tell("after_step", optimizer)
+        self.run.stepped(self.rounds)
 
     def on_fault(self, error: Exception) -> None:
         self.run.drop("the watch on the loop", error)
@@ -109,15 +124,11 @@ class Loop(LoopListener):
 
     def finish(self) -> None:
         with self.following.paused():
-            for tool in self._tools:
-                self.run.attempt(tool.TITLE, tool.finish)
+            self.audience.call("finish")
 
 
 class Tool(LoopListener):
-    """A tool that raises is dropped, under its `TITLE`. It hears nothing before step `rests_until`."""
-
     TITLE: str
-    rests_until = 0
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop

@@ -34,12 +34,10 @@ class Weights(Tool):
         self._owners: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def on_pass(self, event: Pass) -> None:
-        if not self._is_done and event.records and len(self._models) < _MOST_BACKWARD_PASSES:
+        if event.records and len(self._models) < _MOST_BACKWARD_PASSES:
             self._models.setdefault(id(event.model), (event.model, event.source))
 
     def before_backward(self, event: Backward) -> None:
-        if self._is_done:
-            return
         self._backward_passes += 1
         self._backward_source = event.source
         for weight in self.backend.loops.weights_behind(event.loss):
@@ -76,7 +74,7 @@ class Weights(Tool):
             self.run.add(found("optimizer-remade", evidence, source=source))
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if not self._is_done and self.run.result.steps >= _STEPS_LOOKED_AT:
+        if self.run.result.steps >= _STEPS_LOOKED_AT:
             self._judge()
 
     def finish(self) -> None:
@@ -101,6 +99,7 @@ class Weights(Tool):
 
     def _judge(self) -> None:
         self._is_done = True
+        self.loop.audience.excuse(self, "on_pass", "before_backward", "after_step")
         steps = self.run.result.steps
         if steps and not self._backward_passes and not self._steps_with_gradients:
             fix = "Call loss.backward() before optimizer.step(). Under Lightning, return the loss from training_step."
