@@ -167,8 +167,8 @@ class TaskQueue:
         depth = self._dispatcher.depth
         while len(self._under_way) < depth and self.issued < end:
             batches = self._dispatcher.batches_a_task(self._batch_size)
-            # Near the end tasks shrink, so that all helpers finish together.
-            batches = min(batches, max(1, (end - self.issued) // (self._batch_size * depth)))
+            # Near the end tasks shrink, so that all helpers finish together. Down to half, they fit the same buffers.
+            batches = min(batches, max(-(-batches // 2), (end - self.issued) // (self._batch_size * depth)))
             count = wanted if depth == 1 and batches == 1 else batches * self._batch_size
             if (stop := self._reader.reaches(min(self.issued + count, end))) <= self.issued:
                 return
