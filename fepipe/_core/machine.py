@@ -1,6 +1,7 @@
 """The cores and memory that this process may really use, which in a container are less than the machine's."""
 
 import functools
+import math
 import os
 import sys
 from pathlib import Path
@@ -30,9 +31,11 @@ def _control_groups() -> list[Path]:
 @functools.cache
 def usable_cores() -> int:
     """The ranks of one machine share its cores."""
-    import joblib
-
-    return max(1, int(joblib.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [_numbers(group / "cpu.max") for group in _control_groups()]
+    quotas.append(_numbers(_CGROUP / "cpu/cpu.cfs_quota_us", _CGROUP / "cpu/cpu.cfs_period_us"))
+    cores = min([cores, *(math.ceil(each[0] / each[1]) for each in quotas if len(each) == 2 and min(each) > 0)])
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def free_memory() -> int:

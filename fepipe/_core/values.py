@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -150,3 +150,7 @@ def facts_of(value: object) -> Facts:
     nan = int(np.count_nonzero(np.isnan(array)))
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
     return Facts(array.shape, array.dtype.name, low, high, nan, array.size - finite.size - nan)
+
+
+def is_floats(value: object) -> TypeGuard[np.ndarray]:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"

@@ -1,21 +1,25 @@
 """Data sources. Any other object with `__len__` and `__getitem__` is a dataset too."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fepipe.datasets._batches import BatchDataset
-from fepipe.datasets._csv._dataset import CSVDataset
-from fepipe.datasets._detection._coco import COCODataset
-from fepipe.datasets._detection._yolo import YOLODataset
-from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
-from fepipe.datasets._folds import kfold
-from fepipe.datasets._generator import GeneratorDataset
-from fepipe.datasets._memory import NumpyDataset, PickleDataset
-from fepipe.datasets._mixed import MixedDataset
-from fepipe.datasets._shards._dataset import JSONLDataset, ParquetDataset, TarDataset
-from fepipe.datasets._streams import StreamDataset
-from fepipe.datasets._weighted import WeightedDataset
-from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, InterleaveDataset
+from fepipe._core.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from fepipe.datasets._batches import BatchDataset
+    from fepipe.datasets._csv._dataset import CSVDataset
+    from fepipe.datasets._detection._coco import COCODataset
+    from fepipe.datasets._detection._yolo import YOLODataset
+    from fepipe.datasets._folders import DirDataset, LabeledDirDataset, SiameseDirDataset
+    from fepipe.datasets._folds import kfold
+    from fepipe.datasets._generator import GeneratorDataset
+    from fepipe.datasets._memory import NumpyDataset, PickleDataset
+    from fepipe.datasets._mixed import MixedDataset
+    from fepipe.datasets._shards._dataset import JSONLDataset, ParquetDataset, TarDataset
+    from fepipe.datasets._streams import StreamDataset
+    from fepipe.datasets._weighted import WeightedDataset
+    from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, InterleaveDataset
+else:
+    __getattr__, __dir__ = on_first_use()
 
 __all__ = [
     "BatchDataset",
@@ -60,10 +64,3 @@ __all__ = [
     "tednmt",
     "wikitext_103",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Import a stock dataset on first use."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")

@@ -10,7 +10,7 @@ from fepipe._core import checks
 from fepipe._core.generators import RandomGenerators
 from fepipe._core.stateful import preserved
 from fepipe._core.users_code import users_line
-from fepipe._core.values import Keys, batch_length, leaves, map_leaves
+from fepipe._core.values import Keys, batch_length, is_floats, leaves, map_leaves
 from fepipe._instrument._events import Subscriber
 from fepipe._instrument._instrumentation import Instrumentation
 from fepipe._instrument._tensors import places
@@ -19,7 +19,6 @@ from fepipe.backends._protocol import Backend, Model, Tensor
 from fepipe.backends._registry import backend_of_model, framework_tensors, get_backend, is_model
 from fepipe.backends._stateful import RunningModels
 from fepipe.debug._arguments import arguments_for
-from fepipe.debug._check._recording import is_floats
 from fepipe.debug._looks import values_of
 from fepipe.errors import ConfigError
 from fepipe.ops._op import Op

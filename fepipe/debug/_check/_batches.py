@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fepipe._core.values import Keys, batch_length, leaves, take_rows
+from fepipe._core.values import Keys, batch_length, is_floats, leaves, take_rows
 from fepipe._pipeline._passes import SamplePass
 from fepipe.backends._built import built
 from fepipe.debug._check._failures import crashed_on, non_finite
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._heads import every_head, heads_of
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import RESHAPING, Event, Recording, is_floats, is_numbers, same, shifted
+from fepipe.debug._check._recording import RESHAPING, Event, Recording, is_numbers, same, shifted
 from fepipe.debug._check._registry import NotRunError, register_check
 
 

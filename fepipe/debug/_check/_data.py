@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from fepipe._core.values import is_floats
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._fitting import fit, own_fit
 from fepipe.debug._check._heads import is_fresh
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import WEIGHTED, Event, is_floats, rms
+from fepipe.debug._check._recording import WEIGHTED, Event, rms
 from fepipe.debug._check._registry import NotRunError, register_check
 
 _FEWEST_SAMPLES = 8

@@ -8,12 +8,11 @@ import numpy as np
 
 from fepipe._core.blame import quoted
 from fepipe._core.files import is_library_file
-from fepipe._core.values import Keys, batch_length, leaves
+from fepipe._core.values import Keys, batch_length, is_floats, leaves
 from fepipe._estimator._state import random_state
 from fepipe._pipeline._iterator import BatchIterator
 from fepipe.debug._check._findings import Finding, found
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import is_floats
 from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._nan._rerun import Incident, Rerun
 from fepipe.debug._nan._search import search

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fepipe._core.blame import counted
-from fepipe._core.values import leaves
+from fepipe._core.values import is_floats, leaves
 from fepipe._pipeline._passes import SamplePass
 from fepipe._pipeline._sources import is_sequential
 from fepipe.debug._check._findings import Findings, found
@@ -21,7 +21,7 @@ from fepipe.debug._check._labels import (
     truth_column,
 )
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import Recording, is_floats, rms
+from fepipe.debug._check._recording import Recording, rms
 from fepipe.debug._check._registry import NotRunError, register_check
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_FEATURES, _TAIL = 64, 1024, 2048, 20

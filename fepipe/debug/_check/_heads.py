@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fepipe._core.values import Keys, leaves
+from fepipe._core.values import Keys, is_floats, leaves
 from fepipe.backends._protocol import Tensor
 from fepipe.debug._check._inner_losses import inner_calls
 from fepipe.debug._check._kinds import SIGMOID, SOFTMAX, LossKind, as_shares, kind_of
@@ -21,7 +21,6 @@ from fepipe.debug._check._recording import (
     InnerLoss,
     OpCall,
     Recording,
-    is_floats,
     is_numbers,
     same,
     with_leaf,

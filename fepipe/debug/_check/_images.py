@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fepipe._core.values import is_floats
 from fepipe._instrument._events import Subscriber, TensorEvent
 from fepipe._instrument._instrumentation import Instrumentation, tapping
 from fepipe.backends._hooks import Primitive
@@ -14,7 +15,7 @@ from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._fitting import is_pretrained
 from fepipe.debug._check._probe import FullProbe
 from fepipe.debug._check._reading import shared
-from fepipe.debug._check._recording import WEIGHTED, Event, is_floats
+from fepipe.debug._check._recording import WEIGHTED, Event
 from fepipe.debug._check._registry import NotRunError, register_check
 
 _MOST_VALUES = 2**20

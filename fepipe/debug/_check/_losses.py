@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.users_code import users_classes
-from fepipe._core.values import batch_length, leaves, take_rows
+from fepipe._core.values import batch_length, is_floats, leaves, take_rows
 from fepipe._estimator._wiring import active_traces
 from fepipe.backends._shared import map_within
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._fitting import diverges
 from fepipe.debug._check._heads import Head, every_head, heads_of, require_known_kinds
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import OpCall, is_floats, is_numbers, same, shifted
+from fepipe.debug._check._recording import OpCall, is_numbers, same, shifted
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.errors import DataError
 

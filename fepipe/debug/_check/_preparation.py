@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fepipe._core.values import Keys, batch_length, leaves, looks_like_path
+from fepipe._core.values import Keys, batch_length, is_floats, leaves, looks_like_path
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import is_floats, is_numbers
+from fepipe.debug._check._recording import is_numbers
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.debug._check._samples import (
     changes_by_op,

@@ -11,7 +11,7 @@ import numpy as np
 from fepipe._core.blame import quoted
 from fepipe._core.stateful import Stateful, preserved
 from fepipe._core.users_code import users_classes
-from fepipe._core.values import Keys, batch_length, leaves, map_leaves
+from fepipe._core.values import Keys, batch_length, is_floats, leaves, map_leaves
 from fepipe._estimator._system import System
 from fepipe._instrument._layers import layer_names
 from fepipe._network._network import NetworkPlan
@@ -23,7 +23,7 @@ from fepipe.backends._stateful import Variables
 from fepipe.debug._check._attributes import UsersAttributes
 from fepipe.debug._check._findings import Finding
 from fepipe.debug._check._reading import DataProbe, shared
-from fepipe.debug._check._recording import Alteration, OpCall, Recording, StepRecorder, is_floats, with_leaf
+from fepipe.debug._check._recording import Alteration, OpCall, Recording, StepRecorder, with_leaf
 from fepipe.debug._check._registry import NotRunError
 from fepipe.debug._gradient_check import run_op
 from fepipe.ops._runner import Node, walk

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fepipe._core.values import leaves
+from fepipe._core.values import is_floats, leaves
 from fepipe.backends import get_lr
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._fitting import (
@@ -18,7 +18,7 @@ from fepipe.debug._check._fitting import (
 )
 from fepipe.debug._check._heads import every_head, is_fresh, require_fresh
 from fepipe.debug._check._probe import FullProbe, model_of
-from fepipe.debug._check._recording import Recording, is_floats, rms
+from fepipe.debug._check._recording import Recording, rms
 from fepipe.debug._check._registry import NotRunError, register_check
 from fepipe.ops._runner import Node
 

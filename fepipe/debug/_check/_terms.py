@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fepipe._core.values import Keys
+from fepipe._core.values import Keys, is_floats
 from fepipe.backends._protocol import Tensor
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._heads import Head, heads_of
 from fepipe.debug._check._probe import FullProbe
-from fepipe.debug._check._recording import OpCall, Recording, is_floats, rms, same, shifted
+from fepipe.debug._check._recording import OpCall, Recording, rms, same, shifted
 from fepipe.debug._check._registry import register_check
 
 _MOST_TERMS, _DESCENTS = 6, 25

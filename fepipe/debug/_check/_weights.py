@@ -8,13 +8,13 @@ import numpy as np
 
 from fepipe._core.blame import quoted
 from fepipe._core.users_code import users_classes
-from fepipe._core.values import Keys, batch_length, leaves
+from fepipe._core.values import Keys, batch_length, is_floats, leaves
 from fepipe.debug._check._findings import Findings, found
 from fepipe.debug._check._fitting import fit
 from fepipe.debug._check._heads import every_head, heads_of, is_fresh, require_fresh
 from fepipe.debug._check._probe import FullProbe, Weight, model_of
 from fepipe.debug._check._reading import shared
-from fepipe.debug._check._recording import WEIGHTED, Event, Recording, is_floats, rms
+from fepipe.debug._check._recording import WEIGHTED, Event, Recording, rms
 from fepipe.debug._check._registry import register_check
 from fepipe.debug._gradient_check import check_gradients
 from fepipe.ops._runner import Node, walk

@@ -6,8 +6,8 @@ import numpy as np
 
 from fepipe._core.blame import quoted
 from fepipe._core.stateful import preserved
-from fepipe._core.values import Keys, batch_length, leaves, take_rows
-from fepipe.debug._check._recording import is_floats, is_numbers, same
+from fepipe._core.values import Keys, batch_length, is_floats, leaves, take_rows
+from fepipe.debug._check._recording import is_numbers, same
 from fepipe.debug._gradient_check import GradientCheck, check_gradients
 from fepipe.debug._op_check._trial import Outcome, Trial, described, failed, not_applicable, passed
 from fepipe.ops.tensorop._base import TensorOp
