@@ -15,7 +15,7 @@ from fepipe._cli import _ranks as ranks
 from fepipe._cli._quiet import quieten_tensorflow
 from fepipe._cli._ray import launch_on_ray, with_environment
 from fepipe._cli._script import Script
-from fepipe._core.cluster import job_name, this_rank
+from fepipe._core.cluster import SHARDING, job_name, this_rank
 from fepipe._core.draws import derive_key
 from fepipe._core.files import is_library_file
 from fepipe._core.seeds import seed_globally
@@ -73,11 +73,15 @@ def run(words: list[str]) -> int:
         os.environ["FEPIPE_DEVICE"] = args.device
     if this_rank().count > 1:
         seed_globally(derive_key(job_name()) % 2**32)
+        if getattr(args, "fsdp", None):
+            os.environ[SHARDING] = "1"
     elif getattr(args, "ray", None):
         _run_on_ray(words, args)
         return 0
     elif (getattr(args, "nproc", None) or 1) > 1:
         return ranks.launch(words, args.nproc)
+    elif getattr(args, "fsdp", None):
+        raise ConfigError("--fsdp shards a model over several ranks. Say how many, as in --nproc 2 --fsdp.")
     quieten_tensorflow()
     return args.execute(args) or 0
 

@@ -17,6 +17,8 @@ _JOB_SEED = "FEPIPE_JOB_SEED"
 # A rank's own children, such as data workers, inherit its environment and are no ranks.
 _is_alone = ContextVar("is_alone", default=False)
 _OWNER = "FEPIPE_RANK_PROCESS"
+# Set by `--fsdp`.
+SHARDING = "FEPIPE_FSDP"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Rank:
     number: int = 0
     count: int = 1
     local: int = 0
+
+    def own_rows(self, count: int) -> slice:
+        """Return this rank's part of a sharded tensor's first axis. The last ranks may get fewer rows, or none."""
+        size = -(-count // self.count)
+        return slice(min(self.number * size, count), min((self.number + 1) * size, count))
 
     def own_gpu(self, visible: int) -> int:
         """Another launcher may show each rank only its own GPU. `--nproc` shows them all."""
@@ -88,13 +95,17 @@ def this_rank() -> Rank:
     return rank if os.environ[_OWNER] == str(os.getpid()) else Rank()
 
 
+def shards_models() -> bool:
+    return bool(os.environ.get(SHARDING)) and this_rank().count > 1
+
+
 def new_job() -> dict[str, str]:
     """Return the environment that all ranks of a new job share.
 
     It frees them from the rank of another job that may have started this one. They would otherwise take themselves
     for its children, and each launch the job again.
     """
-    return {_JOB_SEED: str(fresh_seed()), _OWNER: ""}
+    return {_JOB_SEED: str(fresh_seed()), _OWNER: "", SHARDING: ""}
 
 
 def job_name() -> str:

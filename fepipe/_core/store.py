@@ -52,6 +52,9 @@ class Bits:
     def copy(self) -> "Bits":
         return Bits(self.dtype, self.integers.copy())
 
+    def __getitem__(self, rows: slice) -> "Bits":
+        return Bits(self.dtype, self.integers[rows])
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -62,6 +65,30 @@ class Reference:
 
 
 Values = np.ndarray | Bits
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's rows of a sharded tensor, which has this `shape` as a whole."""
+
+    rows: Values
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> object:
+        return self.rows.dtype
+
+    def copy(self) -> "Shard":
+        return Shard(self.rows.copy(), self.shape)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Stands for a sharded tensor, whose rows are under `key` in the `files` beside this one: one for each rank."""
+
+    files: tuple[str, ...]
+    key: str
+    shape: tuple[int, ...]
 
 
 def references(value: object) -> list[Reference]:
@@ -89,6 +116,8 @@ def _encode(value: object, place: str, arrays: dict[str, np.ndarray], depth: int
         return {"bits": [value.dtype, _encode_array(value.integers, place, arrays)]}
     if isinstance(value, Reference):
         return {"reference": [value.file, value.key]}
+    if isinstance(value, Pieces):
+        return {"pieces": [value.files, value.key, value.shape]}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, PurePath):
@@ -128,6 +157,8 @@ def _decode(value: object, take: Callable[[str], np.ndarray], depth: int = 0) ->
         return Bits(content[0], _decode_array(content[1]["array"], take))
     if tag == "reference":
         return Reference(*content)
+    if tag == "pieces":
+        return Pieces(tuple(content[0]), content[1], tuple(content[2]))
     if tag not in ("array", "scalar"):
         return {"float": float, "bytes": bytes.fromhex, "path": Path}[tag](content)
     array = _decode_array(content, take)
@@ -146,6 +177,12 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
+def _files_of(leaf: object) -> tuple[str, ...]:
+    if isinstance(leaf, Reference) and leaf.file:
+        return (leaf.file,)
+    return leaf.files if isinstance(leaf, Pieces) else ()
+
+
 def _contents(value: object, kind: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     arrays: dict[str, np.ndarray] = {}
     # The text is a tensor too, since the library takes no header above 100 MB.
@@ -153,7 +190,7 @@ def _contents(value: object, kind: str) -> tuple[dict[str, np.ndarray], dict[str
     if len(text) > LONGEST_TEXT:
         raise CheckpointError(f"The {kind} has over {LONGEST_TEXT:,} bytes of numbers and text. Keep them in arrays.")
     arrays[_CONTENT] = text
-    needs = sorted({reference.file for reference in references(value) if reference.file})
+    needs = sorted({file for leaf in leaves(value) for file in _files_of(leaf)})
     facts = {"format_version": FORMAT_VERSION, "kind": kind, "content_crc32": _checksum(text), "needs": needs}
     manifest = json.dumps(facts)
     return arrays, {"fepipe_manifest": manifest, "fepipe_manifest_crc32": str(zlib.crc32(manifest.encode()))}

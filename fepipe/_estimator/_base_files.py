@@ -24,7 +24,7 @@ from fepipe.errors import CheckpointError
 SMALLEST_FILE = 2**14
 LARGEST_FILE = 2**27
 _KIND = "base"
-_FILE_NAME = re.compile(r"base-[0-9a-f]{16}\.safetensors")
+_FILE_NAME = re.compile(r"(base|shard)-[0-9a-f]{16}\.safetensors")
 # A tensor's place: the number of its model, and its name.
 Place = tuple[int, str]
 
@@ -209,7 +209,7 @@ class BaseFiles:
 
     def remove_unneeded(self, kinds: Mapping[Path, str]) -> None:
         """Keep what these files of the given kinds refer to. If one cannot be read, it may need any."""
-        present = [path for path in self._folder.glob("base-*") if _FILE_NAME.fullmatch(path.name)]
+        present = [path for path in self._folder.iterdir() if _FILE_NAME.fullmatch(path.name)]
         if not present:
             return
         with suppress(CheckpointError):

@@ -11,7 +11,7 @@ from fepipe._core.values import Keys
 from fepipe._estimator._by_steps import require_an_end, require_run_by_steps
 from fepipe._estimator._loop import Loop, explaining_failures
 from fepipe._estimator._predict import predict
-from fepipe._estimator._replicated._strategy import choose_strategy
+from fepipe._estimator._replicated._choice import choose_strategy
 from fepipe._estimator._summary import Summary
 from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace, declared_traces

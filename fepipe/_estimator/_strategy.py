@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fepipe._core.stateful import StateDict
@@ -118,6 +119,10 @@ class Strategy(StepStrategy):
         return None
 
     # Checkpoints
+
+    def with_shards_stored(self, state: StateDict, folder: Path) -> StateDict:
+        """Write this process's parts of sharded tensors, and return a state that refers to every process's."""
+        return state
 
     def joint_checkpoint(self, own: StateDict) -> StateDict:
         """Return one checkpoint that holds every process's state."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fepipe._core import checks
+from fepipe._core.cluster import shards_models
 from fepipe._core.files import PathLike
 from fepipe._core.keys import to_list
 from fepipe._network._groups import ParameterGroup, weight_groups
@@ -61,6 +62,7 @@ def build(
     *,
     device: str | None = None,
     parameter_groups: Sequence[ParameterGroup] | Sequence[Sequence[ParameterGroup] | None] | None = None,
+    sync_batch_norm: bool = False,
 ) -> Model:
     """Make a model, put it on its device and give it an optimizer. The framework follows from the model's type.
 
@@ -74,6 +76,7 @@ def build(
         mixed_precision: "bfloat16", or "float16" with loss scaling. True is float16 on a GPU, and otherwise bfloat16.
         device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one.
         parameter_groups: other rates or weight decays for some weights. For a list of models, a list for each.
+        sync_batch_norm: on several ranks, torch's batch norms see the samples of all, as on one process.
 
     Returns:
         The model itself, with `model_name`, `optimizer` and `current_optimizer` set on it.
@@ -100,7 +103,10 @@ def build(
     columns.append(_one_each("parameter_groups", parameter_groups, len(models)) if models[1:] else [parameter_groups])
     for model, *own in zip(models, *columns, strict=True):
         backend = backend_of_model(model)
-        _equip(model, Built(backend.name, backend.devices.device(device), precision_on(backend)), *own)
+        built = Built(backend.name, backend.devices.device(device), precision_on(backend))
+        built.is_sharded = shards_models()
+        built.sync_batch_norm = checks.flag("sync_batch_norm", sync_batch_norm)
+        _equip(model, built, *own)
     return models if len(models) > 1 else models[0]
 
 
@@ -142,7 +148,8 @@ def _equip(
         raise ConfigError(f"model_name must be a non-empty str with none of : ; | / \\, but is {name!r}.")
     if groups and optimizer_fn is None:
         raise ConfigError("parameter_groups needs an optimizer. Give build an optimizer_fn.")
-    built.backend.models.place(model, built.device)
+    place = built.backend.models.shard if built.is_sharded else built.backend.models.place
+    place(model, built.device)
     optimizer = _OptimizerSchedule(optimizer_fn, make) if isinstance(optimizer_fn, Scheduler) else make(optimizer_fn)
     attach(
         model,

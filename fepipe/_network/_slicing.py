@@ -101,7 +101,8 @@ class SlicedStep(Step):
             return self._on_slice(batch, place, subscriber)
         epoch, step, size = place
         slices = cut(levels[0], batch, self.plan.for_reading)
-        if self.plan.update_ops and len(set(map(int, counts := self._strategy.gather(len(slices))))) > 1:
+        in_step = self.plan.update_ops or self._strategy.is_sharded
+        if in_step and len(set(map(int, counts := self._strategy.gather(len(slices))))) > 1:
             raise ShapeError(f"Each slice makes an update on all ranks, but they have {counts} slices. Pad the data.")
         results: list[StepResult] = []
         for number, piece in enumerate(slices, 1):

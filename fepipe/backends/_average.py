@@ -9,7 +9,7 @@ from fepipe._core.stateful import Restore, StateDict, preserved
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._stateful import RunningModels, Variables
-from fepipe.backends._stored import uncompiled
+from fepipe.backends._stored import uncompiled, values_of
 from fepipe.errors import CheckpointError
 
 
@@ -36,12 +36,16 @@ class WeightAverage:
         return {uncompiled(name): weight for name, weight in self._backend.models.weights(self._model).items()}
 
     def _values(self, weight: Tensor) -> np.ndarray:
-        """In 16 bits, the small steps of an average would all be rounded away."""
         tensors = self._backend.tensors
         return tensors.to_numpy(tensors.cast(weight, "float32") if "float16" in tensors.dtype(weight) else weight)
 
-    def _add(self, name: str, weight: Tensor, values: np.ndarray) -> None:
-        self._pairs[name] = weight, self._backend.graphs.variable(values, built(self._model).device)
+    def _add(self, name: str, weight: Tensor, values: object) -> None:
+        """In 16 bits, the small steps of an average would all be rounded away."""
+        dtype = self._backend.tensors.dtype(weight)
+        graphs = self._backend.graphs
+        average = graphs.zeros_like(weight, "float32" if "float16" in dtype else dtype, built(self._model).device)
+        graphs.assign(average, values)
+        self._pairs[name] = weight, average
         self._seen.add(id(weight))
         self._move = None
 
@@ -51,7 +55,7 @@ class WeightAverage:
             self._seen |= new
             for name, weight in self._weights().items():
                 if id(weight) in new:
-                    self._add(name, weight, self._values(weight))
+                    self._add(name, weight, weight)
 
     def update(self) -> None:
         """The first one copies the weights."""
@@ -95,7 +99,7 @@ class WeightAverage:
         return self.is_shown and all(live.get(name) is pair[0] and holds(*pair) for name, pair in self._pairs.items())
 
     def state_dict(self) -> StateDict:
-        averages = {name: np.array(self._values(average)) for name, (_, average) in self._pairs.items()}
+        averages = {name: values_of(average).copy() for name, (_, average) in self._pairs.items()}
         return {"updates": self._updates, "averages": averages}
 
     def load_state_dict(self, state: StateDict) -> None:

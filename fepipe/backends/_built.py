@@ -19,6 +19,7 @@ class Built:
         trained: a call of `fit` has run it, or it has a checkpoint's weights.
         marks: a few values of each weight, as `build` left them.
         strategy: that of the run or dry run which is using the model.
+        is_sharded: each rank holds a part of every weight.
     """
 
     backend_name: str
@@ -29,6 +30,8 @@ class Built:
     trained: bool = False
     marks: dict[str, bytes] = field(default_factory=dict)
     strategy: StepStrategy = ONE_PROCESS
+    is_sharded: bool = False
+    sync_batch_norm: bool = False
 
     def __post_init__(self) -> None:
         if self.precision == "float16":

@@ -46,6 +46,7 @@ class Collectives:
     Attributes:
         own_samples: how many samples of the present batch this rank has. All together have `total_samples`.
         around_wait: surrounds each wait for the others, for a profiler.
+        gradient_factor: what this rank's gradients of the running backward pass will be multiplied by, if not `share`.
     """
 
     def __init__(self, backend: Backend, rank: Rank) -> None:
@@ -55,6 +56,7 @@ class Collectives:
         self._engine.join(rank)
         self.own_samples = 1
         self.total_samples = 1
+        self.gradient_factor: Tensor | None = None
         self._posted: np.ndarray | None = None
         self._arrived: np.ndarray | None = None
         self.around_wait: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -67,20 +69,27 @@ class Collectives:
     def share(self) -> float:
         return self.own_samples / self.total_samples
 
-    def _summed(self, add_up: Callable[[T], T], values: T) -> T:
+    def waiting_for(self, exchange: Callable[..., T], *arguments: object) -> T:
+        """Make a call that needs the other ranks, and explain its failure."""
         try:
             with self.around_wait():
-                return add_up(values)
+                return exchange(*arguments)
         except self._engine.failures as error:
-            reason = self._engine.reason_for(error)[:300]
-            raise RankError(
-                f"Rank {self.rank.number} has lost touch with the others, most likely because one has failed or been "
-                f"killed: its own output says why. The engine says: {reason}"
-            ) from None
+            raise self._lost_touch(error) from None
+
+    def explain_if_lost(self, error: Exception) -> None:
+        if self._engine.is_lost_touch(error):
+            raise self._lost_touch(error) from None
+
+    def _lost_touch(self, error: Exception) -> RankError:
+        return RankError(
+            f"Rank {self.rank.number} has lost touch with the others, most likely because one has failed or been "
+            f"killed: its own output says why. The engine says: {self._engine.reason_for(error)[:300]}"
+        )
 
     def sum(self, array: np.ndarray) -> np.ndarray:
         """Add up int64 or float64 arrays of one shape."""
-        return self._summed(self._engine.sum_on_host, array.ravel()).reshape(array.shape)
+        return self.waiting_for(self._engine.sum_on_host, array.ravel()).reshape(array.shape)
 
     def table(self, *numbers: int) -> np.ndarray:
         """Return a row with these numbers from each rank."""
@@ -96,9 +105,17 @@ class Collectives:
         self._posted = self._own_row(numbers)
         self._arrived = None
 
+    def take_posted(self) -> np.ndarray | None:
+        """Return the table that waits to be sent. Whoever takes it adds it up, and calls `deliver`."""
+        posted, self._posted = self._posted, None
+        return posted
+
+    def deliver(self, sums: np.ndarray) -> None:
+        self._arrived = sums.reshape(self.rank.count, _POSTED_NUMBERS).astype(np.int64)
+
     def collect(self) -> np.ndarray:
         """End the table that was posted."""
-        posted, self._posted = self._posted, None
+        posted = self.take_posted()
         return self._arrived if posted is None else self.sum(posted)  # type: ignore[return-value]
 
     def gather(self, value: object) -> list[Any]:
@@ -142,12 +159,11 @@ class Collectives:
         first_flag = -flags - (samples is not None)
 
         def on_host(flat: Tensor) -> Tensor:
-            posted, self._posted = self._posted, None
+            posted = self.take_posted()
             flat = engine.prepared(flat, self.share if samples is None else 1.0, posted, first_flag)
-            total = self._summed(engine.sum_on_device, flat)
+            total = self.waiting_for(engine.sum_on_device, flat)
             if posted is not None:
-                arrived = self.backend.tensors.to_numpy(total[first_flag:])[:flags]
-                self._arrived = arrived.reshape(posted.shape).astype(np.int64)
+                self.deliver(self.backend.tensors.to_numpy(total[first_flag:])[:flags])
             return total
 
         total = engine.outside_graph(on_host, flat, like=flat)

@@ -80,6 +80,8 @@ def save_model(
 ) -> str:
     """Write the weights as `name.pt` or `name.weights.h5`, which the framework opens by itself, and return the path.
 
+    With `--fsdp` every rank must call it, and rank 0 writes.
+
     Args:
         save_optimizer: also write `name_opt.pt` or `name_opt.safetensors`.
         save_architecture: on Keras, write the whole model as `name.keras` instead.
@@ -87,7 +89,14 @@ def save_model(
     formats = built(model, "save_model").backend.files
     path = weights_file(model, save_dir, model_name or model.model_name, save_architecture, "save_model")
     optimizer = current_optimizer(model, "save_optimizer") if checks.flag("save_optimizer", save_optimizer) else None
-    # Neither file is moved into place before both are whole.
+    with formats.gathered(model, optimizer is not None) as is_writer:
+        if is_writer:
+            _write(formats, model, optimizer, path)
+    return str(path)
+
+
+def _write(formats: Files, model: Model, optimizer: Optimizer | None, path: Path) -> None:
+    """Neither file is moved into place before both are whole."""
     with _explaining(f"Cannot write {path}. Earlier files are untouched."), ExitStack() as stack:
         weights = stack.enter_context(replacing(path))
         formats.write_weights(model, weights)
@@ -95,7 +104,6 @@ def save_model(
             files.flush_to_disk(weights)
             temporary = stack.enter_context(replacing(_optimizer_file(formats, path)))
             formats.write_optimizer(model, temporary, _origin(optimizer, weights))
-    return str(path)
 
 
 def _existing(path: Path, what: str, advice: str = "") -> Path:

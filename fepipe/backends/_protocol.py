@@ -12,8 +12,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from fepipe._core.cluster import Rank
 from fepipe._core.stateful import Restore
+from fepipe.backends._cluster import Cluster
 from fepipe.backends._exports import Exports
 from fepipe.backends._hooks import Hooks
 from fepipe.backends._loops import Loops
@@ -24,6 +24,7 @@ from fepipe.backends._tensors import Model as Model
 from fepipe.backends._tensors import Optimizer as Optimizer
 from fepipe.backends._tensors import Tensor as Tensor
 from fepipe.backends._tensors import Tensors as Tensors
+from fepipe.errors import ConfigError
 
 T = TypeVar("T")
 # Called as wrapper(call, *args, **kwargs) in place of a layer's own code, which `call` runs.
@@ -84,6 +85,10 @@ class Models(Protocol):
     ) -> AbstractContextManager[None]:
         """Surround the call of a `model_fn`, which may turn out to use another framework."""
         return nullcontext()
+
+    def shard(self, model: Model, device: object) -> None:
+        """In place of `place`: leave each rank a part of every weight."""
+        raise ConfigError("--fsdp is for torch models. Train a Keras model with --nproc alone.")
 
     def entry_point(self, model: Model) -> Callable[..., object]:
         """Return the method whose parameters take the model's inputs."""
@@ -299,6 +304,10 @@ class Graphs(Protocol):
     def variable(self, value: np.ndarray, device: object) -> Tensor:
         """Make a tensor that keeps its value from step to step."""
 
+    def zeros_like(self, weight: Tensor, dtype: str, device: object) -> Tensor:
+        """Make a variable of a weight's shape, which is sharded if the weight is."""
+        return self.variable(np.zeros(tuple(weight.shape), dtype), device)
+
     def tally(self, value: np.ndarray, device: object) -> Tensor:
         """Make a variable that the step branches on. Where Python branches, it stays on the host."""
         return self.variable(value, device)
@@ -360,6 +369,10 @@ class Files(Protocol):
     optimizer_ending: str
     foreign_endings: tuple[str, ...]
 
+    def gathered(self, model: Model, optimizer: bool = False) -> AbstractContextManager[bool]:
+        """Surround the writing, and yield whether this process writes. For a sharded model, every rank must."""
+        return nullcontext(True)
+
     def write_weights(self, model: Model, path: Path) -> None: ...
     def read_weights(self, model: Model, path: Path) -> bool:
         """Return whether they had to be rearranged, from FastEstimator's layout."""
@@ -407,48 +420,6 @@ class Checks(Protocol):
     def has_gradient(self, weight: Tensor) -> bool:
         """Tell whether a backward pass has left a gradient other than 0 on the weight."""
         return False
-
-
-class Cluster(Protocol):
-    """The engine behind `Collectives`.
-
-    Attributes:
-        failures: what a sum raises when another rank has gone.
-        can_compile: whether a step that exchanges gradients can be compiled.
-    """
-
-    failures: tuple[type[Exception], ...]
-    can_compile: bool
-
-    def join(self, rank: Rank) -> None: ...
-    def reason_for(self, error: Exception) -> str: ...
-    def sum_on_device(self, flat: Tensor) -> Tensor: ...
-    def sum_on_host(self, array: np.ndarray) -> np.ndarray: ...
-    def abandon(self) -> None:
-        """Wait for no other rank at exit."""
-        return
-
-    def outside_graph(self, function: Callable[[Tensor], Tensor], value: Tensor, like: Tensor) -> Tensor:
-        return function(value)
-
-    def flattened(
-        self, weights: Sequence[Tensor], gradients: Sequence[Tensor | None], notes: list[int], samples: Tensor | None
-    ) -> Tensor:
-        """Join the gradients, with zeros for None, the notes and the samples in one vector."""
-
-    def prepared(self, flat: Tensor, weight: float, flags: np.ndarray | None, first_flag: int) -> Tensor:
-        """Weigh this rank's values, and put the control flags in. A weight of 0 also clears what is not finite."""
-
-    def split(self, flat: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return a piece for each weight, and then the rest."""
-
-    def shaped_like(self, flat: Tensor, weight: Tensor, own_gradient: Tensor | None) -> Tensor: ...
-    def draw_apart(self, models: Sequence[Model], seed: int) -> None:
-        """Give this rank its own dropout masks and noise."""
-
-    def seed_kept(self) -> AbstractContextManager[None]:
-        """After the block, take back what `draw_apart` did to a seed that the ranks must share."""
-        return nullcontext()
 
 
 class KernelProfiler(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fepipe._core.store import Bits, Values
+from fepipe._core.store import Bits, Shard
 from fepipe.backends._conversion import to_tensor
 from fepipe.backends._protocol import Backend, Tensor
 from fepipe.backends._registry import framework_tensors, get_backend, tensors_of
@@ -36,9 +36,11 @@ class DeviceMap:
             return self.of_the_run
 
 
-def values_of(tensor: Tensor) -> Values:
-    """Return a dense tensor's values in its own dtype. They may share its memory."""
+def values_of(tensor: Tensor) -> Any:
+    """Return a dense tensor's values in its own dtype, or a sharded one's Shard. They may share its memory."""
     tensors = tensors_of(tensor)
+    if (rows := tensors.own_rows(tensor)) is not None:
+        return Shard(values_of(rows), tuple(tensor.shape))
     dtype = tensors.dtype(tensor)
     is_foreign = dtype.startswith(("bfloat", "float8"))
     return Bits(dtype, tensors.to_bits(tensor)) if is_foreign else tensors.to_numpy(tensor)
@@ -48,6 +50,7 @@ def copied(entries: Mapping[str, object]) -> dict[str, Any]:
     """Replace each tensor by a copy of its values. Tied ones get the same copy."""
     tensors = {id(value): value for value in entries.values() if framework_tensors(value)}
     copies = {identity: values_of(tensor).copy() for identity, tensor in tensors.items()}
+    copies |= {id(value): value.copy() for value in entries.values() if isinstance(value, Shard)}
     return {name: copies.get(id(value), value) for name, value in entries.items()}
 
 
@@ -62,7 +65,9 @@ def packed(value: object) -> object:
 def _tensor(entry: Mapping[str, Any], devices: DeviceMap) -> Tensor:
     backend = get_backend(entry[_TENSOR])
     device = entry.get("device", "cpu")
-    if isinstance(values := entry["values"], Bits):
+    if isinstance(values := entry["values"], Shard):
+        return backend.tensors.from_own_rows(_tensor({**entry, "values": values.rows}, devices), values.shape)
+    if isinstance(values, Bits):
         tensor = backend.tensors.from_bits(values.integers.copy(), values.dtype)
     else:
         tensor = backend.tensors.cast(to_tensor(np.array(values), backend.name), entry["dtype"])
@@ -79,7 +84,7 @@ def unpacked(value: object, devices: DeviceMap) -> Any:
         return {key: unpacked(item, devices) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(unpacked(item, devices) for item in value)
-    return value.copy() if isinstance(value, np.ndarray | Bits | set) else value
+    return value.copy() if isinstance(value, np.ndarray | Bits | Shard | set) else value
 
 
 def uncompiled(name: str) -> str:

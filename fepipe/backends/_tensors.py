@@ -41,6 +41,11 @@ class Tensors(Protocol):
     def from_bits(self, integers: np.ndarray, dtype: str) -> Tensor:
         return integers.view(dtype)
 
+    def own_rows(self, tensor: Tensor) -> Tensor | None:
+        """Return this rank's rows of a sharded tensor, and None for any other."""
+        return None
+
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor: ...
     def taken_apart(self, tensor: Tensor) -> tuple[Tensor, dict[str, object]]:
         """Return dense values to store, and notes to store beside them: the "device", and the places if "sparse"."""
         return tensor, {}

@@ -36,6 +36,8 @@ class CheckTrace(Trace):
 
     explains_errors = True
 
+    needs_whole_models = True
+
     def __init__(self, every_steps: int = 1000, action: str = "warn", *, ignore: Names = None) -> None:
         super().__init__(mode="train")
         self.every_steps = checks.whole_number("every_steps", every_steps)

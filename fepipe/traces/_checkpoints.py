@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fepipe._core import store
 from fepipe._core.blame import warn
+from fepipe._core.cluster import Rank
 from fepipe._core.stateful import StateDict
+from fepipe._estimator import _shard_files as shard_files
 from fepipe._estimator._base_files import BaseFiles
 from fepipe._estimator._migrations import load_upgraded
 from fepipe._estimator._progress import Position
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 T = TypeVar("T")
+# A file and its content.
+Found = tuple[Path, StateDict] | None
 _KEPT = 2
 
 
@@ -46,11 +50,28 @@ def _numbered(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(match[1]), path) for match, path in matches if match)
 
 
-def _latest_whole(folder: Path) -> tuple[Path, StateDict] | None:
+def _require_whole_shards(checkpoint: Path) -> None:
+    """Their checksums are left to the ranks that read them."""
+    for name in store.needed_files(checkpoint, "checkpoint"):
+        if name.startswith(shard_files.KIND):
+            if not (path := checkpoint.with_name(name)).exists():
+                raise store.DamagedError(f"{checkpoint} is damaged: its shard {name} is missing.")
+            store.needed_files(path, shard_files.KIND)
+
+
+def with_own_shards(found: Found, strategy: Strategy) -> Found:
+    if found is None or not found[1].get("sharded"):
+        return found
+    rank = Rank(*strategy.share) if strategy.share and strategy.is_sharded else None
+    return found[0], shard_files.with_shards_read(found[1], found[0].parent, rank)
+
+
+def _latest_whole(folder: Path) -> Found:
     damaged: list[store.DamagedError] = []
     for _, path in reversed(_numbered(folder)):
         try:
             state = load_upgraded(path, "checkpoint")
+            _require_whole_shards(path)
         except store.DamagedError as error:
             damaged.append(error)
             continue
@@ -71,7 +92,7 @@ def _result_file(folder: Path, fit: int) -> Path:
     return folder / f"after-fit-{fit + 1}.safetensors"
 
 
-def read_trained(folder: Path) -> tuple[Path, StateDict] | None:
+def read_trained(folder: Path) -> Found:
     """Return the latest checkpoint, with the weights that `fit` ended with if it ended there. Nothing is written."""
     if not folder.is_dir() or (latest := _latest_whole(folder)) is None:
         return None
@@ -81,6 +102,7 @@ def read_trained(folder: Path) -> tuple[Path, StateDict] | None:
         if all(result["counters"][name] == state["counters"][name] for name in ("exp_id", "epoch_idx", "global_step")):
             path = ended
             state["base"] = result.get("base")
+            state["sharded"] = state.get("sharded") or result.get("sharded")
             state["traces"] = {}  # They have put their final weights in the models.
             for entry, weights in zip(state["network"]["models"], result["weights"], strict=True):
                 entry["weights"] = weights
@@ -98,7 +120,7 @@ class CheckpointFolder:
         except OSError as error:
             raise CheckpointError(f"Cannot write checkpoints to {path}: {error}.") from None
         self._lock = _lock(path)
-        for name in ("checkpoint", "after-fit", "history", "base"):
+        for name in ("checkpoint", "after-fit", "history", "base", shard_files.KIND):
             for leftover in path.glob(f".partial-????????-{name}-*.safetensors*"):  # What a killed save left.
                 remove = shutil.rmtree if leftover.is_dir() else Path.unlink
                 remove(leftover)
@@ -117,7 +139,7 @@ class CheckpointFolder:
         self._history = HistoryFiles(self.path, state)
         return path, state | {"history": self._history.completed(state["history"])}
 
-    def load_latest(self) -> tuple[Path, StateDict] | None:
+    def load_latest(self) -> Found:
         if (latest := _latest_whole(self.path)) is None:
             return None
         while self._checkpoints[-1][1] != latest[0]:
@@ -125,7 +147,7 @@ class CheckpointFolder:
             damaged.replace(damaged.with_suffix(".damaged"))
         return self._go_on_from(*latest)
 
-    def go_back_to_start_of(self, fit: int, epoch: int, phase: int) -> tuple[Path, StateDict] | None:
+    def go_back_to_start_of(self, fit: int, epoch: int, phase: int) -> Found:
         """If the checkpoint before the latest is whole and was made at this place, make it the latest."""
         if len(self._checkpoints) < 2:
             return None
@@ -170,7 +192,7 @@ class CheckpointFolder:
         store.save(_result_file(self.path, result["fit"]), result | shortened, "result of fit")
         self._remove_unneeded_bases()
 
-    def load_result(self, fits: range) -> tuple[Path, StateDict] | None:
+    def load_result(self, fits: range) -> Found:
         """Return the result of the first of these calls that has one."""
         for path in (_result_file(self.path, fit) for fit in fits):
             if path.exists():
@@ -180,7 +202,7 @@ class CheckpointFolder:
 
 
 class SharedFolder:
-    """The folder of rank 0, as every rank sees it. The others need no access to its disk."""
+    """The folder of rank 0, as every rank sees it. The others need access to its disk only for shards."""
 
     _folder: CheckpointFolder
 
@@ -196,3 +218,6 @@ class SharedFolder:
 
     def ask(self, action: Callable[[CheckpointFolder], T]) -> T:
         return self._strategy.from_rank_zero(lambda: action(self._folder))
+
+    def load(self, action: Callable[[CheckpointFolder], Found]) -> Found:
+        return with_own_shards(self.ask(action), self._strategy)

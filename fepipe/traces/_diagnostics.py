@@ -33,6 +33,7 @@ class _HookingTrace(Trace):
 
     # The hooks come off before any other Trace can run the step again, as NaNTrace does.
     run_order = TraceOrder.HOOKS
+    needs_whole_models = True
 
     def on_prepare(self, cleanup: ExitStack) -> None:
         self._this_step = cleanup.enter_context(ExitStack())

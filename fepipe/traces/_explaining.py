@@ -26,7 +26,7 @@ class _Explainer(Trace):
         maps: by title, the heat maps of the latest picture, each as (height, width) from 0 to 1.
     """
 
-    rank_zero_only = True
+    rank_zero_only = needs_whole_models = True
 
     def __init__(
         self,

@@ -16,9 +16,10 @@ from fepipe._estimator._data import Data
 from fepipe.backends import to_number
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
+from fepipe.debug._nan._capsules import incident_from, stored_incident
 from fepipe.debug._nan._origins import flawed_state
 from fepipe.debug._nan._report import NaNReport, report_from
-from fepipe.debug._nan._rerun import Rerun
+from fepipe.debug._nan._rerun import Incident, Rerun
 from fepipe.debug._nan._search import ruined_weight, search, unrepeated
 from fepipe.errors import ConfigError, NonFiniteError
 from fepipe.ops._op import State
@@ -120,6 +121,8 @@ class NaNTrace(Guard):
         try:
             if ruined is not None:
                 report = ruined_weight(rerun, *ruined, self._had_nan.get(id(ruined[1]), False))
+            elif system.strategy.is_sharded:
+                report = self._search_together(rerun.incident, bool(bad)) or unrepeated(rerun, reached)
             else:
                 found = search(rerun) if system.batch_size else None
                 report = found[0] if found else unrepeated(rerun, reached)
@@ -130,6 +133,18 @@ class NaNTrace(Guard):
         report = self._agree_on(report, rerun)
         self.reports.append(report)
         return report
+
+    def _search_together(self, own: Incident, has_bad_loss: bool) -> NaNReport | None:
+        """No rank can run a sharded model alone, so all search each rank's batch in turn. Its owner gets the report."""
+        system = self.system
+        suspicions = system.gather((not has_bad_loss, own.size))
+        for rank in sorted(range(system.world_size), key=lambda rank: suspicions[rank][0]):
+            if suspicions[rank][1]:
+                incident = incident_from(system.gather(stored_incident(own) if rank == system.rank else None)[rank])
+                rerun = Rerun(system.pipeline, system.network, incident, lambda fact: any(system.gather(fact)))
+                if found := search(rerun):
+                    return found[0] if rank == system.rank else None
+        return None
 
     def _agree_on(self, own: NaNReport, rerun: Rerun) -> NaNReport:
         """The first rank on which the fault came again saves the capsule, and all take its report."""

@@ -48,7 +48,7 @@ from fepipe.errors import CheckpointError
 from fepipe.ops._runner import ops_in
 from fepipe.schedule import _items_ever
 from fepipe.traces._adapting import EarlyStopping
-from fepipe.traces._checkpoints import CheckpointFolder, SharedFolder, read_trained
+from fepipe.traces._checkpoints import CheckpointFolder, SharedFolder, read_trained, with_own_shards
 from fepipe.traces._ema import averaged
 from fepipe.traces._half_counted import half_counted, withholding
 
@@ -108,7 +108,7 @@ class RestoreWizard(RunKeeper):
         self.allow_changed_settings = checks.flag("allow_changed_settings", allow_changed_settings)
 
     def saved_run(self, system: System) -> tuple[Path, StateDict] | None:
-        return system.strategy.from_rank_zero(lambda: read_trained(self.directory))
+        return with_own_shards(system.strategy.from_rank_zero(lambda: read_trained(self.directory)), system.strategy)
 
     def on_prepare(self, cleanup: ExitStack) -> None:
         self._folder = SharedFolder(self.directory, self.system.strategy)
@@ -125,7 +125,7 @@ class RestoreWizard(RunKeeper):
         self._last_saved: tuple[object, Path] | None = None
         self._provenance = provenance.describe(self.system)
         cleanup.callback(settings.note_end_of_run, self.system.network.models)
-        if latest := self._folder.ask(CheckpointFolder.load_latest):
+        if latest := self._folder.load(CheckpointFolder.load_latest):
             self._path = latest[0]
             with self._naming_the_checkpoint():
                 self._resume(latest[1])
@@ -153,7 +153,7 @@ class RestoreWizard(RunKeeper):
         self._provenance["seed"] = system.pipeline.seed
         system.resumed = True
         make_lazy_weights(system)
-        if result := self._folder.ask(lambda folder: folder.load_result(range(system.progress.fit, state["fit"]))):
+        if result := self._folder.load(lambda folder: folder.load_result(range(system.progress.fit, state["fit"]))):
             self._recall(*result)
             return
         state, again = self._with_whole_evaluation(state)
@@ -202,7 +202,7 @@ class RestoreWizard(RunKeeper):
         is_open = system.modes[place.phase] == "eval" and not state["stopped_for_good"]
         if not (is_open and half_counted(system, _by_present_names(system, state))):
             return state, {}
-        if earlier := self._folder.ask(
+        if earlier := self._folder.load(
             lambda folder: folder.go_back_to_start_of(state["fit"], place.epoch, place.phase)
         ):
             self._path, state = earlier
@@ -323,6 +323,7 @@ class RestoreWizard(RunKeeper):
             # Other Traces have just ended, and may have put the best weights back.
             weights = [built(model).backend.state.live_state(model) for model in system.network.models]
             result = progress(system) | self._changed_by_the_run() | {"weights": weights}
+            result = system.strategy.with_shards_stored(result, self.directory)
             self._folder.ask(lambda folder: folder.save_result(result, trained_weights(system.network)))
         if system.signal:
             raise exit_for(system.signal)
@@ -360,7 +361,8 @@ class RestoreWizard(RunKeeper):
         if self._last_saved is None or self._last_saved[0] != moment:
             with averaged(system, False):
                 self._divergence.check(system)  # Ruined weights must not push out the checkpoints that are sound.
-                state = system.strategy.joint_checkpoint(run_state(system))
+                state = system.strategy.with_shards_stored(run_state(system), self.directory)
+                state = system.strategy.joint_checkpoint(state)
                 state |= self._changed_by_the_run() | facts | {"provenance": self._provenance}
                 trained = trained_weights(system.network)
                 self._last_saved = moment, self._folder.ask(lambda folder: folder.save(state, trained))

@@ -36,8 +36,6 @@ class ModelSaver(Trace):
         every_steps: instead, save as "<name>_step_<n>" after every n-th training step.
     """
 
-    rank_zero_only = True
-
     def __init__(
         self,
         model: Model,
@@ -50,7 +48,8 @@ class ModelSaver(Trace):
         every_steps: int | None = None,
     ) -> None:
         super().__init__(mode="train")
-        built(model, "ModelSaver")
+        # Rank 0 needs the others for a sharded model's weights.
+        self.rank_zero_only = not built(model, "ModelSaver").is_sharded
         self.model = model
         self.weights_name = weights_name or model.model_name
         self.save_dir = weights_file(model, save_dir, self.weights_name, save_architecture, "ModelSaver").parent
@@ -82,7 +81,7 @@ class ModelSaver(Trace):
     def on_begin(self, data: Data) -> None:
         self._kept = []
         self._files.begin(self.system)
-        make_folder(self.save_dir)
+        self.system.strategy.on_rank_zero(partial(make_folder, self.save_dir))
 
     def on_batch_end(self, data: Data) -> None:
         if self.every_steps is not None:
@@ -93,9 +92,12 @@ class ModelSaver(Trace):
             self._save_if_due(self.system.epoch_idx)
 
     def _save_if_due(self, time: int) -> None:
-        if not self._every.is_due(self.system.progress):
-            return
-        with averaged(self.system), self._files.writing(self._path(time)):
+        if self._every.is_due(self.system.progress):
+            with averaged(self.system), built(self.model).backend.files.gathered(self.model):
+                self.system.strategy.on_rank_zero(partial(self._save, time))
+
+    def _save(self, time: int) -> None:
+        with self._files.writing(self._path(time)):
             save_model(self.model, self.save_dir, self._name(time), save_architecture=self.save_architecture)
         if time not in self._kept:  # An epoch that max_steps cut short ends again when the run is made longer.
             self._kept.append(time)
@@ -184,7 +186,8 @@ class BestModelSaver(BestWatcher):
 
     def _judged(self, better: bool, data: Data) -> None:
         if better:
-            self.model_path = self.system.strategy.from_rank_zero(self._save)
+            with built(self.model).backend.files.gathered(self.model):
+                self.model_path = self.system.strategy.from_rank_zero(self._save)
         data.write_with_log(self.outputs[0], self.wait)
         data.write_with_log(self.outputs[1], float("nan") if self.best is None else self.best)
 
@@ -196,12 +199,14 @@ class BestModelSaver(BestWatcher):
             return
         system.strategy.on_rank_zero(partial(self._find_and_load, Path(self.model_path)))
         if self.load_best_final and system.failure is None:
+            if system.strategy.is_sharded:
+                load_model(self.model, system.gather(self.model_path)[0])
             system.strategy.share_weights([self.model])
 
     def _find_and_load(self, written: Path) -> None:
         if (path := self._files.find(written)) is not None:
             self.model_path = str(path)
-            if self.load_best_final:
+            if self.load_best_final and not self.system.strategy.is_sharded:
                 load_model(self.model, path)
         elif self.load_best_final:
             raise CheckpointError(f"The best weights cannot be loaded: {written} is gone, or holds others by now.")

@@ -64,6 +64,8 @@ class SpikeTrace(Guard):
         reports: one SpikeReport for each jump of the latest `fit`.
     """
 
+    needs_whole_models = True
+
     def __init__(
         self, action: str = "report", save_dir: PathLike | None = None, *, max_capsules: int = 5, ds_id: Names = None
     ) -> None:

@@ -12,6 +12,7 @@ from fepipe.backends._built import built
 from fepipe.backends._collectives import Collectives
 from fepipe.backends._stored import copied
 from fepipe.ops._runner import ops_in
+from fepipe.ops.tensorop import UpdateOp
 from fepipe.schedule import _items_ever
 
 
@@ -60,16 +61,22 @@ def take_own_part(system: System, state: StateDict) -> bool:
     """Turn a checkpoint into this rank's, in place. Return whether it came from as many ranks as there are now."""
     groups = _groups(state)
     everyone: Sequence[Mapping[str, StateDict]] = [{group: {} for group in groups}, *state.pop("ranks", ())]
-    if len(everyone) == system.world_size:
+    was_sharded, is_sharded = bool(state.get("sharded")), system.strategy.is_sharded
+    if len(everyone) == system.world_size and was_sharded == is_sharded:
         for group, changes in everyone[system.rank].items():
-            own = _changed(groups[group], changes) if group != "place" else groups[group] | changes
+            entries = _changed(groups[group], changes) if group != "place" else groups[group] | changes
             groups[group].clear()
-            groups[group].update(own)
+            groups[group].update(entries)
         return True
     for group, name, owner in _pooling(system):
         states = [each for changes in everyone if (each := changes[group].get(name, groups[group].get(name)))]
+        own = states[system.rank :: system.world_size]
+        if isinstance(owner, UpdateOp):  # Sharded gradients have been added up over the ranks already.
+            if was_sharded and is_sharded:
+                continue
+            own = states if is_sharded else states[: not system.rank] if was_sharded else own
         if states:
-            groups[group][name] = owner.merge_states(states[0], states[system.rank :: system.world_size])
+            groups[group][name] = owner.merge_states(states[0], own)
     position = state["place"]
     if position["data"] is not None:
         batches = state["counters"]["batch_idx"] - position["batches_before"]

@@ -78,7 +78,7 @@ def _compare_data(lead: StateDict, other: StateDict, rank: int, quiet: bool) -> 
 
 def share_weights(models: Sequence[Model], collectives: Collectives) -> None:
     """Give every rank the weights and buffers of rank 0, unless it has them."""
-    for model in models:
+    for model in (model for model in models if not built(model).is_sharded):
         backend = built(model).backend
         state = backend.state.model_state(model)
         forms, marks = zip(
@@ -117,7 +117,10 @@ def average_buffers(models: Sequence[Model], collectives: Collectives) -> None:
 def drift(models: Sequence[Model], collectives: Collectives) -> tuple[str, str] | None:
     """Return the name of the first weight that differs between ranks, and what was measured."""
     backend = collectives.backend
+    models = [model for model in models if not built(model).is_sharded]
     weights = [(model, *entry) for model in models for entry in _floats(model, backend.models.weights(model)).items()]
+    if not weights:
+        return None
     marks = np.zeros((collectives.rank.count, len(weights), 2))
     for place, (_, _, weight) in enumerate(weights):
         values = np.nan_to_num(backend.tensors.to_numpy(weight).ravel(), posinf=0, neginf=0).astype(np.float64)

@@ -1,14 +1,14 @@
 """The Replicated strategy."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fepipe._core.blame import warn
-from fepipe._core.cluster import Rank, this_rank
+from fepipe._core.cluster import Rank
 from fepipe._core.digest import digest
 from fepipe._core.draws import derive_key
 from fepipe._core.keys import merges_states, title
@@ -33,7 +33,7 @@ from fepipe.backends._built import built
 from fepipe.backends._collectives import Collectives
 from fepipe.backends._protocol import Backend, Model, Tensor
 from fepipe.backends._stateful import ModelTensors
-from fepipe.backends._strategy import Gradients, Trainable
+from fepipe.backends._strategy import BackwardPass, Gradients, StepStrategy, Trainable
 from fepipe.errors import ConfigError, DataError, RankError
 from fepipe.ops._runner import ops_in
 from fepipe.ops.tensorop._step import Step
@@ -44,18 +44,6 @@ COMMUNICATION = Activity("communication", "exchange with the other ranks")
 _STEPS_CHECKED_FOR_DRIFT = 3
 # The columns of the table that ranks agree on: each one's requests to stop, and then its next batch.
 _STOP, _SIGNAL, _HAS_BATCH, _SIZE, _CHECKSUM = range(5)
-
-
-def choose_strategy(system: System) -> Strategy:
-    """Meet the other ranks, if there are any."""
-    rank = this_rank()
-    system.rank = rank.number
-    system.world_size = rank.count
-    if rank.count == 1:
-        return Strategy(system)
-    if system.network.backend is None:
-        raise ConfigError("Several ranks need a Network with a model, whose framework connects them.")
-    return Replicated(system, system.network.backend, rank)
 
 
 def _announcement(batch: LoadedBatch | None) -> tuple[int, int]:
@@ -77,6 +65,7 @@ class Replicated(Strategy):
         self._training_steps = 0
         self._may_stop_before_step = False
         self._summed_losses: dict[Hashable, list[str]] = {}
+        self._with_joined_norms = [model for model in self._models if built(model).sync_batch_norm]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -111,6 +100,17 @@ class Replicated(Strategy):
         """Each sample's gradient is then as large as on one process."""
         like = self._backend.tensors.constant
         return scale * like(own, scale) / like(total, scale)
+
+    def backward(self, backend: Backend, asked: BackwardPass) -> list[Tensor | None]:
+        if not self._with_joined_norms:
+            return self._backward(backend, asked)
+        own = self.collectives.share if asked.count is None else asked.count
+        with preserved(Attributes(self.collectives, "gradient_factor")):
+            self.collectives.gradient_factor = own if asked.scale is None else own / asked.scale
+            return self._backward(backend, asked)
+
+    def _backward(self, backend: Backend, asked: BackwardPass) -> list[Tensor | None]:
+        return StepStrategy.backward(self, backend, asked)
 
     def reduce(
         self, trainable: Trainable, weights: Sequence[Tensor], means: list[Tensor], weight: Tensor | None = None
@@ -210,10 +210,12 @@ class Replicated(Strategy):
 
     def take_step(self, step: Step, batch: LoadedBatch, run: Callable[[], Keys]) -> Keys:
         step.summed_losses = self._find_summed_losses(step, batch.data)
-        if batch.size:
-            return run()
-        with preserved(*(ModelTensors(self._backend, model) for model in self._models)):
-            return take_rows(run(), slice(0))
+        joined = self._with_joined_norms
+        with self._backend.cluster.batch_norms_joined(joined, self.collectives) if joined else nullcontext():
+            if batch.size:
+                return run()
+            with preserved(*(ModelTensors(self._backend, model) for model in self._models if model not in joined)):
+                return take_rows(run(), slice(0))
 
     def _find_summed_losses(self, step: Step, batch: Keys) -> list[str]:
         """Find out on the first batch, and agree, since a loss of 0 tells a rank nothing."""

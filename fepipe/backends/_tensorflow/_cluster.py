@@ -21,7 +21,8 @@ import tensorflow as tf
 from fepipe._core.cluster import JOB_FOLDER, Rank, this_rank
 from fepipe._core.draws import derive_key
 from fepipe._core.ring import Ring
-from fepipe.backends._protocol import Cluster, Model, Tensor
+from fepipe.backends._cluster import Cluster
+from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.errors import ConfigError
 

@@ -11,6 +11,8 @@ import torch
 from fepipe._core.no_context import NO_CONTEXT
 from fepipe.backends._protocol import Autodiff, Model, Tensor
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
+from fepipe.backends._torch import _fsdp as fsdp
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._models import MODELS
 from fepipe.backends._torch._shortcuts import backward, each_norm, each_times, joint_norm
 
@@ -48,7 +50,7 @@ class TorchAutodiff(Autodiff):
             weight.grad = None
         # Unlike autograd.grad, this lays each gradient out like its weight, which fused optimizers rely on.
         with cuda_kernels.deterministic_attention(loss) if loss.is_cuda else NO_CONTEXT:
-            backward(loss, weights, retain)
+            (fsdp.backward if shards.is_sharded(weights[0]) else backward)(loss, weights, retain)
         gradients = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None
@@ -80,12 +82,20 @@ class TorchAutodiff(Autodiff):
         return gradient / divisor
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        if any(map(shards.is_sharded, tensors)):
+            return self.norms(tensors).norm()
         return joint_norm([t if t.layout is torch.strided else t.to_sparse().coalesce().values() for t in tensors])
 
     def norms(self, tensors: Sequence[Tensor]) -> Tensor:
-        return each_norm(tensors)
+        if not any(map(shards.is_sharded, tensors)):
+            return each_norm(tensors)
+        own = each_norm(list(map(shards.local, tensors)))
+        return shards.summed(own.double().square()).sqrt().to(own.dtype)
 
     def all_finite(self, tensors: Sequence[Tensor]) -> bool:
+        if any(map(shards.is_sharded, tensors)):
+            is_finite = self.all_finite(list(map(shards.local, tensors)))
+            return not shards.summed(torch.tensor([not is_finite], dtype=torch.int32))
         # On the CPU a sum costs a third of a norm, and nothing waits for it.
         sums = [tensor.sum().item() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
         if len(sums) == len(tensors) and cmath.isfinite(sum(sums)):

@@ -14,8 +14,12 @@ import torch
 from torch import distributed
 
 from fepipe._core.cluster import JOB_FOLDER, Rank
-from fepipe.backends._collectives import TORCH_DEVICES
-from fepipe.backends._protocol import Cluster, Model, Tensor
+from fepipe.backends._cluster import Cluster, Exchange
+from fepipe.backends._collectives import TORCH_DEVICES, Collectives
+from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._strategy import BackwardPass
+from fepipe.backends._torch import _ddp as ddp
+from fepipe.backends._torch._joined_norms import batch_norms_joined
 from fepipe.backends._torch._transfers import CPU, is_cuda, moved
 from fepipe.errors import ConfigError, RankError
 
@@ -54,6 +58,7 @@ def _leave() -> None:
 class TorchCluster(Cluster):
     failures = (RuntimeError,)
     can_compile = True
+    batch_norms_joined = staticmethod(batch_norms_joined)
 
     def join(self, rank: Rank) -> None:
         on_gpus = _own_gpu() is not None
@@ -77,6 +82,9 @@ class TorchCluster(Cluster):
     def abandon(self) -> None:
         if _own_gpu() is not None:
             atexit.unregister(_leave)
+
+    def is_lost_touch(self, error: Exception) -> bool:
+        return isinstance(error, distributed.DistError) or "gloo/transport" in str(error)
 
     def reason_for(self, error: Exception) -> str:
         """Leave out the place in the engine's source, and its advice."""
@@ -113,6 +121,11 @@ class TorchCluster(Cluster):
     def shaped_like(self, flat: Tensor, weight: Tensor, own_gradient: Tensor | None) -> Tensor:
         gradient = flat.view_as(weight).to(weight.dtype)
         return gradient.to_sparse(1) if own_gradient is not None and own_gradient.is_sparse else gradient
+
+    def exchange(self, asked: BackwardPass, collectives: Collectives) -> Exchange | None:
+        if not collectives.table(ddp.can_run(asked)).all():
+            return None
+        return collectives.waiting_for(ddp.DDPExchange, asked.weights, collectives)
 
     def draw_apart(self, models: Sequence[Model], seed: int) -> None:
         torch.manual_seed(seed)

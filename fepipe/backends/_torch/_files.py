@@ -3,16 +3,20 @@
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fepipe._core.values import map_leaves
+from fepipe._core.cluster import this_rank
+from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._protocol import Files, Model, Tensor
 from fepipe.backends._stored import uncompiled
+from fepipe.backends._torch import _fsdp as fsdp
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._state import named_like, require_fitting
 from fepipe.backends._torch._tensors import TENSORS
 from fepipe.errors import CheckpointError
@@ -46,15 +50,15 @@ def _require_intact(path: Path) -> None:
             raise ValueError(f"the checksum of {entry} does not match")
 
 
-def read_state(path: Path) -> Any:
+def read_state(path: Path, mapped: bool = False) -> Any:
     try:
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
 
             return load_file(path)
-        if zipfile.is_zipfile(path):
+        if is_zip := zipfile.is_zipfile(path):
             _require_intact(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and is_zip)
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path.name} is damaged, or holds Python objects, whose loading would run code. "
@@ -88,13 +92,38 @@ class TorchFiles(Files):
     foreign_endings = (".h5", ".keras")
     read_optimizer = staticmethod(read_state)
 
+    def __init__(self) -> None:
+        # For a sharded model that is being written: on rank 0, the whole of each tensor, by the id of its shard.
+        self._gathered: dict[Model, dict[int, Tensor]] = {}
+
+    @contextmanager
+    def gathered(self, model: Model, optimizer: bool = False) -> Iterator[bool]:
+        if not fsdp.is_sharded(model) or model in self._gathered:
+            yield True
+            return
+        is_writer = this_rank().number == 0
+        slots = leaves(list(model.current_optimizer.state.values())) if optimizer else []
+        wholes = self._gathered[model] = {}
+        try:
+            for tensor in filter(shards.is_sharded, (*model.parameters(), *slots)):
+                values = shards.whole(tensor)
+                wholes[id(tensor)] = fsdp.on_disk(values.cpu()) if is_writer else None
+            yield is_writer
+            torch.distributed.barrier()  # The others may go on to read the file.
+        finally:
+            del self._gathered[model]
+
+    def _portable(self, model: Model, state: object) -> Any:
+        wholes = self._gathered.get(model, {})
+        return map_leaves(lambda leaf: _portable(wholes.get(id(leaf), leaf)), state)
+
     def write_weights(self, model: Model, path: Path) -> None:
-        state = model.state_dict()
-        state.update(map_leaves(_portable, state))
+        state = model.state_dict(keep_vars=model in self._gathered)
+        state.update(self._portable(model, state))
         _write(state, path)
 
     def read_weights(self, model: Model, path: Path) -> bool:
-        stored = read_state(path)
+        stored = read_state(path, mapped=fsdp.is_sharded(model))
         live = model.state_dict(keep_vars=True)
         if not isinstance(stored, Mapping):
             raise CheckpointError(f"It holds a {type(stored).__name__}, not a state dict.")
@@ -114,6 +143,7 @@ class TorchFiles(Files):
             name for name, value in live.items() if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
         }
         require_fitting(live, state, sized)
+        state.update({name: shards.sharded_like(value, live[name]) for name, value in state.items()})
         model.load_state_dict(state)
         return any(rearranged)
 
@@ -126,7 +156,7 @@ class TorchFiles(Files):
         return {str(name): TENSORS.to_numpy(value.detach()) for name, value in state.items() if torch.is_tensor(value)}
 
     def write_optimizer(self, model: Model, path: Path, origin: Mapping[str, object]) -> None:
-        _write(map_leaves(_portable, model.current_optimizer.state_dict()) | {"origin": origin}, path)
+        _write(self._portable(model, model.current_optimizer.state_dict()) | {"origin": origin}, path)
 
 
 PART: Files = TorchFiles()

@@ -40,6 +40,15 @@ def nodes_behind(tensor: Tensor, seen: set[object]) -> Iterator[Node]:
             yield node
 
 
+def makes_sparse_gradients(tensor: Tensor) -> bool:
+    flags = ("_saved_sparse", "_saved_sparse_grad")
+    return any(getattr(node, flag, False) is True for node in nodes_behind(tensor, set()) for flag in flags)
+
+
+def has_hooks(weight: Tensor) -> bool:
+    return bool(of_torch(weight, "_backward_hooks") or of_torch(weight, "_post_accumulate_grad_hooks"))
+
+
 def saved_by(node: Node) -> list[Tensor]:
     """List what a node keeps for the backward pass. Unpacking a checkpointed entry would run its layers again."""
     saved = []

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fepipe._core.cluster import shards_models
 from fepipe._core.no_context import NO_CONTEXT
 from fepipe._core.stateful import preserved
 from fepipe.backends._collectives import note_torch_model
@@ -19,6 +20,7 @@ from fepipe.backends._shared import LAZY_SEED, replacing_methods
 from fepipe.backends._stateful import RunningModels
 from fepipe.backends._stored import uncompiled
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
+from fepipe.backends._torch import _fsdp as fsdp
 from fepipe.backends._torch import _modes as modes
 from fepipe.backends._torch._devices import DEVICES
 from fepipe.backends._torch._label_count import TorchLabelCount
@@ -59,6 +61,14 @@ class TorchModels(Models):
         modes.note_arrival(model)
         if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
             setattr(model, LAZY_SEED, int(torch.randint(2**31, (), device=CPU)))
+
+    def building(self, precision_on: object, device: str | None) -> AbstractContextManager[None]:
+        return fsdp.building_on_disk() if shards_models() else nullcontext()
+
+    def shard(self, model: Model, device: torch.device) -> None:
+        note_torch_model(device)
+        modes.note_arrival(model)
+        fsdp.shard(model)
 
     def entry_point(self, model: Model) -> Any:
         return model.forward
@@ -101,9 +111,13 @@ class TorchModels(Models):
             self._make_lazy_weights(model, args, kwargs)
         if model.training != training:
             self.set_training(model, training)
-        caller: Model = self.callers.get(model, model) if method is None else getattr(model, method)
         with self._recurrence(model), self._autocast(model, precision):
-            return caller(*args, **kwargs)
+            if fsdp.is_sharded(model):
+                return fsdp.call(model, method, lambda: self._caller(model, method)(*args, **kwargs))
+            return self._caller(model, method)(*args, **kwargs)
+
+    def _caller(self, model: Model, method: str | None) -> Any:
+        return self.callers.get(model, model) if method is None else getattr(model, method)
 
     def label_count(self) -> TorchLabelCount:
         return TorchLabelCount()
@@ -137,10 +151,11 @@ class TorchModels(Models):
         return dict(model.named_modules())
 
     def describe_layers(self, model: Model) -> list[str]:
-        def settings(layer: Layer) -> str:
-            return str(layer.extra_repr()) if layer.__module__.startswith("torch.") else ""
+        def described(layer: Layer) -> str:
+            kind = fsdp.own_class(layer)
+            return f"{kind.__name__}({layer.extra_repr() if kind.__module__.startswith('torch.') else ''})"
 
-        return [f"{path} {type(layer).__name__}({settings(layer)})".strip() for path, layer in model.named_modules()]
+        return [f"{path} {described(layer)}".strip() for path, layer in model.named_modules()]
 
     def weights(self, model: Model) -> dict[str, Tensor]:
         return {name: weight for name, weight in model.named_parameters() if not is_lazy(weight)}

@@ -12,6 +12,7 @@ import torch
 from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._hooks import Primitive, PrimitiveListener
 from fepipe.backends._protocol import Tensor
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._internals import of_torch
 
 _current_autograd_node = of_torch(torch, "_C._current_autograd_node")
@@ -69,6 +70,16 @@ def _is_recomputing() -> bool:
     return frame is not None
 
 
+def _is_sharding(args: Any) -> bool:
+    """Tell whether FSDP2 is moving weights or gradients, which is no part of the user's computation."""
+    if not shards.are_in_use():
+        return False
+    frame = inspect.currentframe()
+    while frame is not None and "._fully_shard._fsdp_" not in frame.f_globals.get("__name__", ""):
+        frame = frame.f_back
+    return frame is not None or any(map(shards.is_sharded, leaves(args)))
+
+
 class PrimitiveMode(_DispatchMode):
     def __init__(self, listener: PrimitiveListener, step: Callable[[], int]) -> None:
         super().__init__()
@@ -79,7 +90,7 @@ class PrimitiveMode(_DispatchMode):
     def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         name = function.overloadpacket.__name__.strip("_")
-        if self._listener.paused or function.is_view or "empty" in name or name == "unsafe_view":
+        if self._listener.paused or function.is_view or "empty" in name or name == "unsafe_view" or _is_sharding(args):
             return function(*args, **kwargs)
         node = _current_autograd_node()
         node = None if node is None or _is_recomputing() else node

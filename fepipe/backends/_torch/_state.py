@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from fepipe._core.stateful import Restore
-from fepipe._core.store import Bits, Values
+from fepipe._core.store import Bits, Shard, Values
 from fepipe._core.values import map_leaves
 from fepipe.backends._protocol import Model, Optimizer, Snapshots, Tensor
 from fepipe.backends._shared import require_same_entries
-from fepipe.backends._stored import DeviceMap, copied, packed, uncompiled, unpacked
+from fepipe.backends._stored import DeviceMap, copied, packed, uncompiled, unpacked, values_of
 from fepipe.backends._torch import _cuda_kernels as cuda_kernels
 from fepipe.backends._torch import _modes as modes
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._optimizers import KERNEL_CHOICES, group_members, held_by
 from fepipe.backends._torch._tensors import TENSORS
 from fepipe.errors import CheckpointError
@@ -24,7 +25,7 @@ from fepipe.errors import CheckpointError
 
 def _whole(value: Any) -> Any:
     """Keep a tensor's dtype and device too, in arrays that share no memory with it."""
-    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, Values) else leaf, map_leaves(packed, value))
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, Values | Shard) else leaf, map_leaves(packed, value))
 
 
 def _is_dense(value: Any) -> bool:
@@ -39,6 +40,8 @@ def _plain(value: Any) -> Any:
 
 def _tensors(state: Any) -> Any:
     def convert(leaf: object) -> object:
+        if isinstance(leaf, Shard):
+            return shards.from_local(convert(leaf.rows), leaf.shape)
         if isinstance(leaf, Bits):
             return TENSORS.from_bits(leaf.integers, leaf.dtype)
         return torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf
@@ -148,7 +151,11 @@ class TorchSnapshots(Snapshots):
         return stack.close
 
     def live_state(self, model: Model) -> dict[str, Any]:
+        parts: dict[int, Shard] = {}
+
         def entry(name: str, value: object) -> object:
+            if shards.is_sharded(value):
+                return parts.setdefault(id(value), values_of(value))
             if name.endswith("_extra_state"):
                 return _whole(value)
             return value if _is_dense(value) else _plain(value)
@@ -162,10 +169,10 @@ class TorchSnapshots(Snapshots):
         live = model.state_dict(keep_vars=True)  # It carries the layers' version numbers along.
         stored = named_like(live, _tensors(state))
         # A layer may resize its buffers as it loads them, as those of quantization do.
-        sized = {
-            name for name, value in live.items() if type(value) is torch.nn.Parameter and stored.get(name) is not None
-        }
+        weights = (name for name, value in live.items() if type(value) is nn.Parameter or shards.is_sharded(value))
+        sized = {name for name in weights if stored.get(name) is not None}
         require_fitting(live, stored, sized)
+        stored = {name: shards.sharded_like(value, live[name]) for name, value in stored.items()}
         live.update(
             {name: value for name, value in stored.items() if value is not None or not torch.is_tensor(live[name])}
         )
@@ -192,8 +199,11 @@ class TorchSnapshots(Snapshots):
             _regroup(optimizer, model, members)
         for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=False):
             saved.update({name: group[name] for name in KERNEL_CHOICES if name in group})
-        optimizer.load_state_dict(state)
         weights = held_by(optimizer)
+        for number, slots in state["state"].items():
+            if number in range(len(weights)) and shards.is_sharded(weights[number]):
+                slots.update({name: shards.sharded_like(slot, weights[number]) for name, slot in slots.items()})
+        optimizer.load_state_dict(state)
         # torch has cast every slot to its weight's dtype, which rounds NAdam's and ASGD's running factors.
         for number, name, dtype in own_dtypes:
             slots = optimizer.state[weights[number]]

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from fepipe.backends._tensors import Axes, Tensor, Tensors
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._cuda_kernels import deterministic_attention
 from fepipe.backends._torch._internals import after_backward, softmax_axis
 from fepipe.backends._torch._transfers import CPU, PostponedChecks, moved
@@ -66,6 +67,7 @@ class TorchTensors(Tensors):
     least_log = _LEAST_LOG
     argmax = staticmethod(torch.argmax)
     where = staticmethod(torch.where)
+    from_own_rows = staticmethod(shards.from_local)
     _postponed: PostponedChecks | None = None
 
     def is_tensor(self, value: object) -> bool:
@@ -79,8 +81,11 @@ class TorchTensors(Tensors):
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(array)
 
+    def own_rows(self, tensor: Tensor) -> Tensor | None:
+        return shards.local(tensor) if shards.is_sharded(tensor) else None
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+        tensor = shards.whole(tensor) if tensor.layout is torch.strided else tensor.to_dense()
         return np.asarray((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True))
 
     def to_bits(self, tensor: Tensor) -> np.ndarray:

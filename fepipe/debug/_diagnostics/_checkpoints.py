@@ -10,6 +10,7 @@ from fepipe._core import store
 from fepipe._core.files import PathLike
 from fepipe._estimator._base_files import with_base
 from fepipe._estimator._migrations import load_upgraded
+from fepipe._estimator._shard_files import with_shards_read
 from fepipe.backends._registry import get_backend
 from fepipe.debug._diagnostics._reports import grouped
 from fepipe.errors import CheckpointError
@@ -33,7 +34,8 @@ def _from_safetensors(path: Path) -> dict[str, np.ndarray]:
         is_ours = "fepipe_manifest" in (tensors.metadata() or {})
     if not is_ours:
         return get_backend("torch").files.read_arrays(path)
-    models = with_base(load_upgraded(path, "checkpoint")["network"]["models"], path.parent)
+    state = with_shards_read(load_upgraded(path, "checkpoint"), path.parent)
+    models = with_base(state["network"]["models"], path.parent)
     return {
         (f"{model['name']}." if len(models) > 1 else "") + name.removesuffix(" (buffer)"): _widened(
             value, model["backend"]

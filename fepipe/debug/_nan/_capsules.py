@@ -11,7 +11,7 @@ from fepipe._core import checks, store
 from fepipe._core.digest import digest
 from fepipe._core.files import PathLike
 from fepipe._core.seeds import stored_ref
-from fepipe._core.stateful import Attributes, preserved
+from fepipe._core.stateful import Attributes, StateDict, preserved
 from fepipe._estimator._estimator import Estimator
 from fepipe._estimator._migrations import load_upgraded
 from fepipe._estimator._state import NetworkState, load_network_state, network_state, storable
@@ -20,6 +20,7 @@ from fepipe._instrument._layers import layer_names
 from fepipe._network._network import NetworkPlan
 from fepipe._network._runner import select_optimizers
 from fepipe._pipeline._request import Request
+from fepipe.backends._built import built
 from fepipe.backends._shared import replacing_methods
 from fepipe.debug._nan._report import NaNReport
 from fepipe.debug._nan._rerun import Incident, Rerun
@@ -34,14 +35,24 @@ _REQUEST_FIELDS = ("mode", "epoch", "ds_id", "fit", "steps", "share")
 _PLAIN_FIELDS = ("data_state", "step", "size", "random", "op_states", "losses", "norms")
 
 
-def save_capsule(path: Path, rerun: Rerun, report: object, weights_clean: bool) -> None:
-    incident = rerun.incident
-    content = {
+def stored_incident(incident: Incident) -> StateDict:
+    return {
         "request": {name: getattr(incident.request, name) for name in _REQUEST_FIELDS},
         "samples": [asdict(sample) for sample in incident.samples],
         "batch": storable(incident.batch),
         **{name: getattr(incident, name) for name in _PLAIN_FIELDS},
     }
+
+
+def incident_from(content: StateDict) -> Incident:
+    samples = [stored_ref(sample) for sample in content["samples"]]
+    return Incident(**content | {"request": Request(**content["request"]), "samples": samples})
+
+
+def save_capsule(path: Path, rerun: Rerun, report: object, weights_clean: bool) -> None:
+    if any(built(model).is_sharded for model in rerun.network.models):
+        raise CheckpointError("No capsule is saved with --fsdp, since it would have to hold the whole model.")
+    content = stored_incident(rerun.incident)
     facts = {"seed": rerun.pipeline.seed, "report": str(report), "weights_clean": weights_clean}
     if isinstance(rerun, SpikeRerun):
         facts["jump"] = asdict(rerun.jump)
@@ -82,10 +93,8 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
         raise CheckpointError(
             f"This step cannot be replayed, since its weights are those after it.\n{stored['report']}"
         )
-    content = stored["incident"]
     pipeline, network = estimator.pipeline, estimator.network
-    samples = [stored_ref(sample) for sample in content["samples"]]
-    incident = Incident(**content | {"request": Request(**content["request"]), "samples": samples})
+    incident = incident_from(stored["incident"])
     request = incident.request
     if not all(network.backend and network.backend.models.weights(model) for model in network.models):
         warm_up(estimator.system, (), [request.mode], [request.epoch])

@@ -1,6 +1,6 @@
 """Run a step that failed once more, eagerly and with the same draws, leaving everything as it is now."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -63,13 +63,18 @@ class Outcome:
 
 
 class Rerun:
-    def __init__(self, pipeline: Pipeline, network: Network, incident: Incident) -> None:
+    """`agreed` settles what the ranks may see differently, where they must all run the same attempts."""
+
+    def __init__(
+        self, pipeline: Pipeline, network: Network, incident: Incident, agreed: Callable[[bool], bool] = bool
+    ) -> None:
         if network.backend is None:
             raise ConfigError("A NaN search needs a Network with a model.")
         request = incident.request
         self.pipeline = pipeline
         self.network = network
         self.incident = incident
+        self.agreed = agreed
         self.backend = network.backend
         self._loss_keys = sorted(network.get_loss_keys())
         self.plan = NetworkPlan(network, request.mode, request.epoch, request.ds_id).step_plan()

@@ -46,7 +46,7 @@ def _guilty_rows(rerun: Rerun, suspects: Sequence[int]) -> list[int]:
     def among(rows: list[int], filler: int) -> list[int]:
         if not rows or not fails_with(rows, filler):
             return []
-        if len(rows) == 1 or time.monotonic() > deadline:
+        if len(rows) == 1 or rerun.agreed(time.monotonic() > deadline):
             return [row for row in rows if row in suspects] or rows
         half = len(rows) // 2
         return among(rows[:half], filler) + among(rows[half:], filler)

@@ -1,15 +1,16 @@
 """Gradient accumulation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fepipe._core.weighted import Weighted
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
-from fepipe.backends._stored import uncompiled
+from fepipe.backends._stored import uncompiled, values_of
 
-Totals = dict[str, np.ndarray]
+Totals = dict[str, Any]
 
 _BATCHES = "batches"
 _WEIGHT = "samples"
@@ -41,15 +42,21 @@ class Accumulator:
         named = backend.models.weights(self._model)
         wanted = set(map(id, weights))
         self._names |= {id(weight): name for name, weight in named.items() if id(weight) in wanted}
-        shapes = {_BATCHES: (), _WEIGHT: ()} | {name: tuple(named[name].shape) for name in self._names.values()}
         dtype = "float64" if backend.models.float_dtype(self._model) == "float64" else "float32"
-        for name in shapes.keys() - self._totals.keys():
-            self._make_total(name, np.zeros(shapes[name], dtype))
+        for name in {_BATCHES, _WEIGHT, *self._names.values()} - self._totals.keys():
+            self._make_total(name, named, dtype)
 
-    def _make_total(self, name: str, start: np.ndarray) -> None:
-        backend = self._built.backend
-        make = backend.graphs.tally if name in (_BATCHES, _WEIGHT) else backend.graphs.variable
-        self._totals[name] = make(start, self._built.device)
+    def _make_total(self, name: str, weights: Mapping[str, Tensor], dtype: str) -> None:
+        graphs, device = self._built.backend.graphs, self._built.device
+        if name in (_BATCHES, _WEIGHT):
+            self._totals[name] = graphs.tally(np.zeros((), dtype), device)
+        else:
+            self._totals[name] = graphs.zeros_like(weights[name], dtype, device)
+
+    def so_far(self) -> Weighted[dict[int, Tensor]]:
+        """Return the totals of the weights that have been reached, by the weights' ids."""
+        totals = {weight: self._totals[self._names[weight]] for weight in self._reached}
+        return Weighted(totals, self._totals.get(_WEIGHT, 0.0))
 
     def add(self, weights: Sequence[Tensor], means: Sequence[Tensor], weight_of_batch: Tensor) -> None:
         backend, totals = self._built.backend, self._totals
@@ -89,7 +96,7 @@ class Accumulator:
     def state_dict(self) -> Totals:
         """Between two updates the gradients' totals are all 0, and are left out."""
         names = self._totals.keys() if self.batches() else self._totals.keys() & {_BATCHES, _WEIGHT}
-        return {name: np.array(self._built.backend.tensors.to_numpy(self._totals[name])) for name in sorted(names)}
+        return {name: values_of(self._totals[name]).copy() for name in sorted(names)}
 
     @staticmethod
     def merge_states(own: Totals, states: Sequence[Totals]) -> Totals:
@@ -102,8 +109,13 @@ class Accumulator:
         present_names = {uncompiled(name): name for name in weights}
         state = {present_names.get(uncompiled(name), name): total for name, total in state.items()}
         for name in state.keys() - self._totals.keys():
-            self._make_total(name, state[name])
+            self._make_total(name, weights, str(state[name].dtype))
         for name, total in self._totals.items():
             backend.graphs.assign(total, state[name] if name in state else backend.tensors.call("zeros_like", total))
         self._names |= {id(weight): name for name, weight in weights.items() if name in state}
-        self._reached = {weight: False for weight, name in self._names.items() if np.any(state.get(name, 0))}
+        self._reached = {weight: False for weight, name in self._names.items() if self._has_gradient(name, state)}
+
+    def _has_gradient(self, name: str, state: Totals) -> bool:
+        if self._built.is_sharded and name in state:  # One rank's rows cannot tell.
+            return bool(self._built.backend.autodiff.norm([self._totals[name]]) != 0)
+        return bool(np.any(state.get(name, 0)))

@@ -215,6 +215,8 @@ class Step:
 
     def _hides_its_op(self, error: Exception) -> bool:
         """A graph or a postponed check hardly says where its error came from."""
+        if self._strategy.is_sharded:  # One rank cannot run the step again.
+            return False
         if self._postpones_checks and isinstance(error, DataError):
             return True
         return self._graph is not None and not isinstance(error, FepipeError)

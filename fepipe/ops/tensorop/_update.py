@@ -12,7 +12,7 @@ from fepipe.backends._built import built
 from fepipe.backends._protocol import Model, Tensor
 from fepipe.backends._shared import LAZY_SEED
 from fepipe.backends._stateful import ModelTensors, Variables
-from fepipe.backends._strategy import StepStrategy
+from fepipe.backends._strategy import BackwardPass, StepStrategy
 from fepipe.errors import ConfigError, DisconnectedLossError, ShapeError
 from fepipe.ops._op import State
 from fepipe.ops.tensorop._accumulator import Accumulator, Totals
@@ -22,13 +22,18 @@ from fepipe.ops.tensorop._clipping import clip_by_norm, clip_by_value
 
 @dataclass(slots=True)
 class Update:
-    """The gradients of a mean loss, which wait to be applied. It is over `samples`, or else over `weight` tokens."""
+    """The gradients of a mean loss, which wait to be applied.
+
+    Attributes:
+        total_weight: what they weigh among those of other batches.
+        weight: how many tokens the mean is over, or None where it is over samples.
+    """
 
     op: "UpdateOp"
     loss: Tensor
     weights: Sequence[Tensor]
     gradients: list[Tensor]
-    samples: Tensor
+    total_weight: Tensor
     weight: Tensor | None
 
 
@@ -118,13 +123,14 @@ class UpdateOp(OpOfModel):
         if self.gradients:
             gradients = self._ready(data[1], weights, state)
         else:
-            gradients = self._differentiate(loss, weights, state)
+            gradients = self._differentiate(loss, weights, count, state)
         if type(None) in map(type, gradients):
             weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
             gradients = [gradient for gradient in gradients if gradient is not None]
         if not gradients:
             raise self._disconnected("no gradient reaches any of its weights")
-        state.updates.add(Update(self, loss, weights, gradients, state.samples, count))
+        total_weight = state.strategy.weight_of_batch(state.samples if count is None else count)
+        state.updates.add(Update(self, loss, weights, gradients, total_weight, count))
 
     def _disconnected(self, finding: str) -> DisconnectedLossError:
         return DisconnectedLossError(
@@ -149,7 +155,9 @@ class UpdateOp(OpOfModel):
         detach = state.backend.autodiff.detach_gradient
         return [None if gradient is None else detach(gradient) for gradient in gradients]
 
-    def _differentiate(self, loss: Tensor, weights: Sequence[Tensor], state: StepState) -> list[Tensor]:
+    def _differentiate(
+        self, loss: Tensor, weights: Sequence[Tensor], count: Tensor | None, state: StepState
+    ) -> list[Tensor]:
         backend = state.backend
         tape = state["tape"]
         if penalties := backend.models.penalties(self.model):
@@ -158,11 +166,13 @@ class UpdateOp(OpOfModel):
                 if all(gradient is None for gradient in alone):
                     return alone
             loss = loss + sum(backend.tensors.cast(penalty, backend.tensors.dtype(loss)) for penalty in penalties)
-        if (scale := self.loss_scale(state)) is None:
-            return state.strategy.backward(backend, loss, weights, tape, state.retain)
-        scaled_loss = backend.tensors.constant(loss, scale) * scale
-        scaled = state.strategy.backward(backend, scaled_loss, weights, tape, state.retain)
-        return [None if gradient is None else backend.autodiff.divided(gradient, scale) for gradient in scaled]
+        accumulated = None if self.merge_grad == 1 else self._totals_if_ending
+        scale = self.loss_scale(state)
+        asked = BackwardPass(self.model, self._trainable, loss, weights, tape, state.retain, scale, count, accumulated)
+        return state.strategy.backward(backend, asked)
+
+    def _totals_if_ending(self) -> Weighted[dict[int, Tensor]] | None:
+        return self._accumulator.so_far() if self.batches_waiting() + 1 >= self.merge_grad else None
 
     def loss_scale(self, state: StepState) -> Tensor | None:
         """Return what the loss is multiplied by for the backward pass, if it is."""
@@ -208,7 +218,7 @@ class UpdateOp(OpOfModel):
                 means[place] = tensors.cast(means[place], tensors.dtype(weight))
             self._step(weights, means, may_overwrite=True)
 
-        self._accumulator.add(update.weights, gradients, update.samples if update.weight is None else update.weight)
+        self._accumulator.add(update.weights, gradients, update.total_weight)
         del gradients  # The means take their place in memory.
         self._accumulator.release_after(self.merge_grad, self._trainable(), step_on_mean)
 
