@@ -45,7 +45,10 @@ class Tensors(Protocol):
         """Return this rank's rows of a sharded tensor, and None for any other."""
         return None
 
-    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor: ...
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Undo `own_rows`."""
+        return rows
+
     def taken_apart(self, tensor: Tensor) -> tuple[Tensor, dict[str, object]]:
         """Return dense values to store, and notes to store beside them: the "device", and the places if "sparse"."""
         return tensor, {}

@@ -52,8 +52,8 @@ def _prepare_copy(layer: nn.Module, memo: dict[int, object]) -> None:
 
 
 class TorchLoops(Loops):
-    changes = staticmethod(writes_to)
-    gradient_of = operator.attrgetter("grad")
+    changes = staticmethod(writes_to)  # type: ignore[assignment]
+    gradient_of = operator.attrgetter("grad")  # type: ignore[assignment]
     without_other_ranks = _Alone
 
     @contextmanager

@@ -48,6 +48,7 @@ _ASSERTING_ON_INDICES = frozenset(
 
 def identity(tensor: Tensor) -> Hashable:
     """Views of one tensor are one value here."""
+    tensor = shards.local(tensor)
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
 
 

@@ -46,7 +46,8 @@ def stored_incident(incident: Incident) -> StateDict:
 
 def incident_from(content: StateDict) -> Incident:
     samples = [stored_ref(sample) for sample in content["samples"]]
-    return Incident(**content | {"request": Request(**content["request"]), "samples": samples})
+    fields: StateDict = content | {"request": Request(**content["request"]), "samples": samples}
+    return Incident(**fields)
 
 
 def save_capsule(path: Path, rerun: Rerun, report: object, weights_clean: bool) -> None:
