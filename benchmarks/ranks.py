@@ -1,6 +1,6 @@
 """Time two ranks of fepipe beside a hand-written DistributedDataParallel loop, and measure what an exchange costs.
 
-    python benchmarks/ranks.py [--runs 3]
+    python benchmarks/ranks.py [--runs 5] [--backend torch]
 
 Each rank has one thread and 32 samples of every batch. The hand-written loop has its batches ready in memory, while
 fepipe also shuffles and augments. Within one job the two take turns, and each figure is from its fastest epoch.
@@ -57,7 +57,7 @@ def by_hand(size: str, rank: int) -> float:
 
 
 def exchange_seconds(system: Any, megabytes: float) -> float:
-    """The time of one mean of gradients, through the same private call that an UpdateOp makes."""
+    """The time of one flat sum of gradients."""
     backend, times = system.network.backend, []
     gradient = backend.tensors.from_numpy(np.ones(max(1, int(megabytes * 250_000)), np.float32))
     for _ in range(30):
@@ -83,11 +83,12 @@ def fepipe_run(backend: str, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--backend", nargs="+", default=["torch", "tensorflow"])
+    args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
-    for backend, ranks in itertools.product(("torch", "tensorflow"), (RANKS, 1)):
-        command = ["run", __file__, "--nproc", str(ranks), "--backend", backend, "--runs", str(runs)]
+    for backend, ranks in itertools.product(args.backend, (RANKS, 1)):
+        command = ["run", __file__, "--nproc", str(ranks), "--backend", backend, "--runs", str(args.runs)]
         output = subprocess.run([sys.executable, "-m", "fepipe", *command], stdout=subprocess.PIPE, check=True).stdout
         for name, values in json.loads(output.splitlines()[-1]).items():
             every = " ".join(f"{value:.2f}" for value in values)
