@@ -61,7 +61,7 @@ def gpt2(folder, kill_at=None):
     pipeline = fe.Pipeline(NumpyDataset(texts(25, 0)), NumpyDataset(texts(7, 1)), batch_size=4, seed=1, num_process=0)
     ops = [ModelOp(model, ["input_ids", "labels"], "loss"), UpdateOp(model, "loss", merge_grad=3, clip_norm=0.5)]
     traces = [EMATrace(model, 0.5), ModelSaver(model, folder), RestoreWizard(f"{folder}/run", every_steps=1)]
-    return fe.Estimator(pipeline, fe.Network(ops), 2, traces=[*traces, Kill(kill_at)], log_steps=None)
+    return fe.Estimator(pipeline, fe.Network(ops), 2, traces=[*traces, Kill(kill_at)])
 
 
 def columns(count, seed):
