@@ -69,6 +69,7 @@ _IDIOMS = (
     (r"missing (a|1) required.* argument: 'training'", "Give it a default, as in call(self, x, training=None)."),
     (r"passed to \w+: \{'batch_input_shape'", "Drop batch_input_shape=, and begin with keras.Input(batch_shape=...)."),
     (r"already been configured to use", "Use a Sequential at one shape, and give its layers' call training=None."),
+    (r"(?s)Sequential\.call.*expected shape=.*<KerasTensor", "Begin a shared Sequential with an Input of sizes None."),
     (r"import name 'TF\w+' from 'transformers'", "Transformers 5 has no TensorFlow models. Use PyTorch's or KerasHub."),
     (r"No module named '(torchvision|wget)", "FastEstimator brought this package along. Install it with pip."),
     (r"No module named 'skimage", "FastEstimator brought this package along. Run pip install scikit-image."),

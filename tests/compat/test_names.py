@@ -312,6 +312,7 @@ def test_per_ds_leaves_the_noted_arguments_as_they_are(fe):
         ("keras.layers.Embedding(2, 2, batch_input_shape=[1, 2])", "batch_shape="),
         ("type('Own', (keras.Layer,), {'call': lambda self, x, training: x})()(x)", "training=None"),
         ("keras.Sequential([keras.Input((3,)), keras.layers.ReLU()]).build((2, 4))", "at one shape"),
+        ("(s := keras.Sequential([keras.layers.Dense(1)]))(keras.Input((2, 3))); s(keras.Input((4, 3)))", "sizes None"),
         ("from transformers import TFBertModel", "no TensorFlow models"),
         ("import wget", "Install it"),
         ("from skimage import measure", "scikit-image"),
