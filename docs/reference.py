@@ -33,6 +33,19 @@ def constructor(cls):
     return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
 
 
+def add_stock_modules(pkg):
+    """Most stock datasets are modules that are made on import, and have no file to read."""
+    datasets, read = importlib.import_module("fepipe.datasets"), pkg["datasets"]
+    for name in datasets.__all__:
+        if name not in read.members:
+            home = getattr(datasets, name).load_data.__module__
+            reader = pkg[f"{home.removeprefix('fepipe.')}.{name}"]
+            read.set_member(name, made := griffe.Module(name, filepath=reader.filepath))
+            shown = {key: getattr(reader, key) for key in ("parameters", "returns", "docstring", "lineno", "endlineno")}
+            made.set_member("load_data", griffe.Function("load_data", **shown))
+            made.exports = ["load_data"]
+
+
 class AsAtRunTime(griffe.Extension):
     def on_instance(self, *, obj, **_):
         """Keep "<title>" and "*" outside backticks from being read as HTML and emphasis."""
@@ -44,6 +57,7 @@ class AsAtRunTime(griffe.Extension):
             del cls.members[name]
 
     def on_package(self, *, pkg, **_):
+        add_stock_modules(pkg)
         classes = dict(public_classes(pkg))
         for cls, read in classes.items():
             read = read.final_target if read.is_alias else read

@@ -10,6 +10,7 @@ from typing import Any
 
 from fepipe._cli._ranks import loopback
 from fepipe._core.cluster import new_job
+from fepipe._core.extras import require_extra
 from fepipe.errors import ConfigError, RankError
 
 # Without these, a new Ray asks a public address for this machine's own, reports its use, and looks for a cloud.
@@ -61,10 +62,8 @@ def launch_on_ray(words: Sequence[str], ranks: int, address: str, backend: str, 
     environment = new_job() | ({"HOME": str(Path.home())} if address == "local" else {})
     config = {"words": list(words), "folder": os.getcwd(), "environment": environment}
     os.environ.update(_QUIETER | dict(os.environ) | (_STAYING_LOCAL if address == "local" else {}))
-    try:
-        ray, train = importlib.import_module("ray"), importlib.import_module("ray.train")
-    except ModuleNotFoundError:
-        raise ConfigError('--ray needs Ray Train. Install fepipe with its extra: `pip install ".[ray]"`.') from None
+    require_extra("ray", "ray", "--ray", ConfigError)
+    ray, train = importlib.import_module("ray"), importlib.import_module("ray.train")
     module, name = ("torch", "TorchTrainer") if backend == "torch" else ("tensorflow", "TensorflowTrainer")
     with _connected(ray, address, ranks), tempfile.TemporaryDirectory(prefix=".fepipe-ray-", dir=".") as storage:
         on_gpus = not on_cpu and ray.cluster_resources().get("GPU", 0) > 0

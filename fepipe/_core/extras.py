@@ -3,10 +3,9 @@
 from importlib.util import find_spec
 
 
-def require_extra(package: str, extra: str, purpose: str) -> None:
+def require_extra(package: str, extra: str, purpose: str, kind: type[Exception] = ModuleNotFoundError) -> None:
     if find_spec(package) is None:
-        raise ModuleNotFoundError(
+        raise kind(
             f"{purpose} needs {package}. Install it with `pip install {package}`, or install fepipe with its extra: "
-            f'`pip install ".[{extra}]"` in a clone.',
-            name=package,
+            f'`pip install ".[{extra}]"` in a clone.'
         )

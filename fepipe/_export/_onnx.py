@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fepipe._core.extras import require_extra
 from fepipe._core.values import facts_of
 from fepipe.errors import DataError, MissingFrameworkError, ShapeError
 
@@ -21,14 +22,8 @@ _DTYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type", "softmax_pr
 def library(name: str) -> ModuleType:
     # Unless it finds this when it is imported, onnxruntime reports on its use to Microsoft.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise MissingFrameworkError(
-            f"{error.name} is not installed. Install it with `pip install {name}`, or install fepipe with its extra: "
-            '`pip install ".[export]"` in a clone.',
-            name=name,
-        ) from error
+    require_extra(name, "export", "An exported model", MissingFrameworkError)
+    return importlib.import_module(name)
 
 
 def _messages(message: Any) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fepipe._core.lazy import on_first_use
+from fepipe.datasets._stock._modules import add_modules
 
 if TYPE_CHECKING:
     from fepipe.datasets._batches import BatchDataset
@@ -64,3 +65,5 @@ __all__ = [
     "tednmt",
     "wikitext_103",
 ]
+
+add_modules()

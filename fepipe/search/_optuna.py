@@ -9,10 +9,11 @@ from typing import Any
 
 from fepipe._core import checks
 from fepipe._core.draws import derive_key
+from fepipe._core.extras import require_extra
 from fepipe._core.keys import title
 from fepipe._core.stateful import StateDict
 from fepipe._estimator._data import Data
-from fepipe.errors import ConfigError, MissingFrameworkError
+from fepipe.errors import ConfigError
 from fepipe.search._record import Trial, as_json, settings_of, text_of
 from fepipe.search._search import Search, score
 from fepipe.search._strategies import choices_of, named_parameters
@@ -20,14 +21,8 @@ from fepipe.traces._best import BestWatcher
 
 
 def _optuna() -> ModuleType:
-    try:
-        return importlib.import_module("optuna")
-    except ModuleNotFoundError as error:
-        raise MissingFrameworkError(
-            f"{error.name} is not installed. Install it with `pip install optuna`, or install fepipe with its extra: "
-            '`pip install ".[optuna]"` in a clone.',
-            name="optuna",
-        ) from error
+    require_extra("optuna", "optuna", "A search with Optuna")
+    return importlib.import_module("optuna")
 
 
 class OptunaSearch(Search):

@@ -1,6 +1,5 @@
 """The base of Traces that send the log to an experiment tracker."""
 
-import importlib.util
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from fepipe._core.extras import require_extra
 from fepipe._core.generators import RandomGenerators
 from fepipe._core.keys import Names
 from fepipe._core.stateful import preserved
@@ -91,11 +91,7 @@ class Tracker(Trace):
         self, name: str | None, config: Mapping[str, object] | None, monitor_names: Names, mode: Names
     ) -> None:
         super().__init__(mode=mode)
-        if importlib.util.find_spec(self._LIBRARY) is None:
-            raise ConfigError(
-                f"{type(self).__name__} needs {self._LIBRARY}. Install fepipe with its extra: "
-                f'`pip install ".[{self._LIBRARY}]"` in a clone.'
-            )
+        require_extra(self._LIBRARY, self._LIBRARY, type(self).__name__, ConfigError)
         if not isinstance(config, Mapping | None):
             raise ConfigError(f"config must be a dict of settings, but is {config!r}.")
         self.name = name

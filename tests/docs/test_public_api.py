@@ -28,9 +28,12 @@ PROTOCOLS = ("__call__", "__enter__", "__iter__", "__len__", "__getitem__", "__s
 
 def public_modules(module=fepipe):
     yield module
-    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if not found.name.startswith("_"):
-            yield from public_modules(importlib.import_module(f"{module.__name__}.{found.name}"))
+    names = {found.name for found in pkgutil.iter_modules(getattr(module, "__path__", []))}
+    # Most stock datasets have no file.
+    names |= {name for name in getattr(module, "__all__", ()) if f"{module.__name__}.{name}" in sys.modules}
+    for name in sorted(names):
+        if not name.startswith("_"):
+            yield from public_modules(importlib.import_module(f"{module.__name__}.{name}"))
 
 
 def is_ours(thing):

@@ -12,12 +12,13 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.blame import did_you_mean, quoted
+from fepipe._core.extras import require_extra
 from fepipe._core.keys import Names, parse_keys, to_list
 from fepipe._core.values import Keys, map_leaves
 from fepipe.datasets._base import Dataset, SplitSize, digest_of
 from fepipe.datasets._columns import own_copy
 from fepipe.datasets._per_sample import class_numbers, values_for
-from fepipe.datasets._shards._finding import COMPRESSED, Paths, find_shards, require_package
+from fepipe.datasets._shards._finding import COMPRESSED, Paths, find_shards
 from fepipe.datasets._shards._format import RAW, Columns, Decoder, Format
 from fepipe.datasets._shards._indexed import BLOCK_BYTES
 from fepipe.datasets._shards._jsonl import JSONLFormat
@@ -203,7 +204,7 @@ class ParquetDataset(ShardedDataset):
     """
 
     def __init__(self, paths: Paths, *, columns: Names = None, window_bytes: int | None = None) -> None:
-        require_package("pyarrow", "ParquetDataset")
+        require_extra("pyarrow", "shards", "ParquetDataset")
         from fepipe.datasets._shards._parquet import ParquetFormat
 
         window_bytes = _window(window_bytes)

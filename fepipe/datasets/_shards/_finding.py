@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from importlib.util import find_spec
 
 from fepipe._core.blame import did_you_mean, quoted
+from fepipe._core.extras import require_extra
 from fepipe._core.files import PathLike
 from fepipe.datasets._paths import SPLIT_NAME, absolute_path, in_natural_order
 from fepipe.datasets._shards._shard import Shard, for_each, local_shard, remote_shard, without_secrets
@@ -20,15 +20,6 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _MOST_SHARDS = 1_000_000
 _DELTA_LOG = "_delta_log"
-
-
-def require_package(name: str, purpose: str) -> None:
-    if find_spec(name) is None:
-        raise ModuleNotFoundError(
-            f"{purpose} needs {name}. Install it with `pip install {name}`, or install fepipe with its extra: "
-            '`pip install ".[shards]"` in a clone.',
-            name=name,
-        )
 
 
 def find_shards(reader: str, paths: Paths, endings: Sequence[str]) -> list[Shard]:
@@ -147,7 +138,7 @@ def _of_folder(reader: str, endings: Sequence[str], folder: str, paths: Sequence
 
 
 def _at_url(reader: str, endings: Sequence[str], url: str) -> list[Shard]:
-    require_package("fsspec", "Reading a URL")
+    require_extra("fsspec", "shards", "Reading a URL")
     from fsspec.core import url_to_fs
 
     try:

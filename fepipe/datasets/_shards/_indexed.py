@@ -19,10 +19,11 @@ from typing import IO, Any
 import numpy as np
 
 from fepipe._core.cluster import this_rank
+from fepipe._core.extras import require_extra
 from fepipe._core.files import cache_folder
 from fepipe._core.machine import usable_cores
 from fepipe.datasets._base import digest_of
-from fepipe.datasets._shards._finding import COMPRESSED, require_package
+from fepipe.datasets._shards._finding import COMPRESSED
 from fepipe.datasets._shards._format import BYTES_A_VALUE, RAW, Columns, Format, Piece
 from fepipe.datasets._shards._shard import REQUESTS_AT_ONCE, Shard, for_each
 from fepipe.errors import DataError
@@ -36,7 +37,7 @@ _OFFSET, _ROW, _LINE, _CHECKSUM = range(4)
 
 
 def _zstd(file: IO[bytes]) -> IO[bytes]:
-    require_package("pyarrow", "Reading a .zst file")
+    require_extra("pyarrow", "shards", "Reading a .zst file")
     import pyarrow
 
     return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))

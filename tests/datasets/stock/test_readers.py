@@ -389,3 +389,11 @@ def test_em_3d_tiles_and_masks(load):
     assert_array_equal(train[3]["image"], tile.astype(np.uint16), strict=True)
     assert_array_equal(train[3]["label"], np.eye(7, dtype=np.float32)[[0, 1, 3, 6]][tile][..., 1:], strict=True)
     assert load("em_3d", files, tile=False)[0]["label"].shape == (1, 256, 390, 37, 6)
+
+
+def test_a_dataset_with_no_file_of_its_own_is_imported_like_any_module():
+    import fepipe.datasets.svhn
+    from fepipe.datasets.svhn import load_data
+
+    assert fepipe.datasets.svhn.load_data is load_data is pickle.loads(pickle.dumps(load_data))
+    assert not hasattr(fepipe.datasets.svhn, "load")
