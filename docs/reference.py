@@ -37,7 +37,7 @@ def add_stock_modules(pkg):
     """Most stock datasets are modules that are made on import, and have no file to read."""
     datasets, read = importlib.import_module("fepipe.datasets"), pkg["datasets"]
     for name in datasets.__all__:
-        if name not in read.members:
+        if name not in read.members or read.members[name].is_attribute:
             home = getattr(datasets, name).load_data.__module__
             reader = pkg[f"{home.removeprefix('fepipe.')}.{name}"]
             read.set_member(name, made := griffe.Module(name, filepath=reader.filepath))

@@ -8,7 +8,7 @@ from fepipe._core.keys import MODES, runs_in, title
 from fepipe._core.stateful import preserved
 from fepipe._core.values import Keys, map_leaves
 from fepipe._instrument._events import Subscriber
-from fepipe._network._slicing import SlicedPlan, refuse_unjoined
+from fepipe._network._slicing import SlicedPlan, refuse_unjoined, require_keys
 from fepipe.backends._built import built
 from fepipe.backends._conversion import to_numpy
 from fepipe.backends._protocol import Model
@@ -24,7 +24,7 @@ from fepipe.ops.tensorop._op_states import OpStates
 from fepipe.ops.tensorop._plan import StepPlan, backend_of_batch, common_backend, models_of
 from fepipe.ops.tensorop._step import try_batch
 from fepipe.schedule import _items_ever
-from fepipe.slicers import Slicer
+from fepipe.slicers import MeanUnslicer, Slicer
 
 
 class NetworkPlan:
@@ -36,6 +36,8 @@ class NetworkPlan:
         self.nodes = resolve(network.ops, "network", mode, epoch, ds_id)
         self.pops = resolve(network.postprocessing, "postprocessing", mode, epoch, ds_id)
         self.slicers = [cast(Slicer, node.op) for node in resolve(network.slicers, "slicers", mode, epoch, ds_id)]
+        if all(type(slicer) is MeanUnslicer for slicer in self.slicers):  # The slicers that cut are off in this mode.
+            self.slicers = []
         # A key that some op reads is needed only where that op runs. Any other may be misspelt.
         read = {key for op in ops_in(network.ops) for key in op.inputs} if self.slicers else set()
         self._only_sliced = {key: slicer for slicer in self.slicers for key in slicer.inputs if key not in read}
@@ -115,6 +117,7 @@ class Network:
         for op in ops_in(self.postprocessing):
             if isinstance(op, Batch | RemoveIf):
                 raise ConfigError(f"{title(op)} cannot stand in pops, where the batch has already been used.")
+        require_keys(_items_ever(self.slicers), ops_in(self.ops))
         self.models = models_of(_items_ever(self.ops))
         self.compile = checks.flag("compile", compile)
         self.backend = common_backend(self.models)

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from fepipe._core.blame import add_context, quoted
+from fepipe._core.blame import add_context, did_you_mean, quoted
 from fepipe._core.keys import title
 from fepipe._core.stateful import Attributes, preserved
 from fepipe._core.values import Keys, batch_length, map_leaves
@@ -16,6 +16,7 @@ from fepipe._instrument._events import Subscriber
 from fepipe.backends._conversion import to_number, to_numpy
 from fepipe.backends._protocol import Tensor
 from fepipe.errors import ConfigError, MissingKeyError, ShapeError
+from fepipe.ops._op import Op
 from fepipe.ops.tensorop._plan import StepPlan, own_batch
 from fepipe.ops.tensorop._step import Step, StepResult, dry_run
 from fepipe.slicers._base import MeanUnslicer, Slicer, like
@@ -47,6 +48,16 @@ def cut(slicers: Sequence[Slicer], batch: Mapping[str, Any], convert: Callable[[
     if len(set(counts.values())) > 1:
         raise ShapeError(f"Slicers cut in step, and so must make equally many slices, but they make {counts}.")
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def require_keys(slicers: Sequence[Slicer], ops: Iterable[Op]) -> None:
+    """Refuse slicers that, in every mode, would cut nothing or join a key that nothing gives."""
+    if slicers and not any(slicer.inputs for slicer in slicers):
+        raise ConfigError(f"{title(slicers[0])} has nothing to join. Add a slicer that slices a key.")
+    known = {key for op in ops for key in (*op.inputs, *op.outputs)} | {key for x in slicers for key in x.inputs}
+    for slicer in slicers:
+        for key in set(slicer.outputs) - known:
+            raise ConfigError(f"{title(slicer)} joins {key!r}, which no op writes.{did_you_mean(key, known)}")
 
 
 def refuse_unjoined(keys: Collection[str]) -> None:

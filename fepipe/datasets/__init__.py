@@ -1,5 +1,6 @@
 """Data sources. Any other object with `__len__` and `__getitem__` is a dataset too."""
 
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fepipe._core.lazy import on_first_use
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from fepipe.datasets._streams import StreamDataset
     from fepipe.datasets._weighted import WeightedDataset
     from fepipe.datasets._wrappers import CombinedDataset, ExtendDataset, InterleaveDataset
+
+    # The modules that `add_modules` makes.
+    cifair10 = cifair100 = cifar100 = cub200 = em_3d = horse2zebra = imdb_review = mitmovie_ner = ModuleType("")
+    montgomery = nih_chestxray = omniglot = penn_treebank = svhn = svhn_cropped = tednmt = wikitext_103 = ModuleType("")
 else:
     __getattr__, __dir__ = on_first_use()
 

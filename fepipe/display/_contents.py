@@ -147,11 +147,14 @@ def read_marks(
             f"Each of {name} must be ({', '.join(fields)}) with an optional label, but they are {value!r:.80}."
         ) from None
     names = class_names if isinstance(class_names, Mapping) else dict(enumerate(class_names))
+    has_visibility = all(len(row) == 3 and isinstance(row[2], Real) and row[2] in (0, 1, 2) for row in rows)
     marks = []
     for number, (row, given) in enumerate(zip(rows, _one_label_each(name, labels, len(rows)), strict=True)):
         if len(fields) == 4:
             label, kind = _describe_box(row[4:], names, -np.inf if min_score is None else min_score)
             is_padding = bool((coordinates[number, 2:] <= 0).all())
+        elif has_visibility:
+            label, kind, is_padding = "", None, not row[2]
         else:
             label, kind, is_padding = " ".join(map(read_text, row[2:])), None, False
         if label is not None and not is_padding and np.isfinite(coordinates[number]).all():

@@ -174,7 +174,8 @@ class ImageDisplay(Display):
         masks: a map of class ids, a stack of masks, or a heat map; or `(masks, names)`.
         bboxes: rows of (x, y, width, height) from the top left, each with an optional label. A class's number picks
             the colour. A detector's rows go on with a score, and perhaps with 0 for those that are not selected.
-        keypoints: rows of (x, y), or `(keypoints, names)`.
+        keypoints: rows of (x, y), or `(keypoints, names)`. A third column of 0, 1 and 2 is COCO's visibility, and
+            points with 0 are not drawn.
         title: shown above.
         mask_threshold: a mask covers the pixels above this. For a stack of masks the default is 0.5.
         color_map: Matplotlib's colour map for a one-channel image, or a pair with the one for a heat map.

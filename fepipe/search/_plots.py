@@ -14,13 +14,14 @@ from fepipe._core.keys import Names, to_list
 from fepipe.display._output import present
 from fepipe.errors import ConfigError, DataError
 from fepipe.search._record import as_json, read, settings_of
-from fepipe.search._search import Search
+from fepipe.search._search import Search, has_diverged
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_TICKS = 12
+_TAG: Any = {"va": "center", "size": 8, "bbox": {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}}
 
 
 def _label(value: object) -> str:
@@ -59,6 +60,7 @@ class _Table:
         state = vars(search) if isinstance(search, Search) else read(Path(search).expanduser())
         trials = as_json([trial for trial in state["search_summary"] if not trial.get("pruned")], strict=False)
         params, results = ([settings_of(trial) for trial in trials], [trial["result"] for trial in trials])
+        results = [{} if has_diverged(result) else result for result in results]
         self.params, self.results = (
             {key: _Scale([row.get(key, math.nan) for row in rows]) for key in {k: 0 for row in rows for k in row}}
             for rows in (params, results)
@@ -75,9 +77,13 @@ class _Table:
         self.field = (
             state.get("optimize_field") if state.get("optimize_field") in self.results else next(iter(self.results))
         )
-        self.colours = "viridis_r" if state.get("best_mode") == "min" else "viridis"
+        self._best_mode = state.get("best_mode")
         left_out = len(state["search_summary"]) - len(trials)
         self.title = (title or state.get("name", "")) + (f" ({left_out} pruned trials not shown)" if left_out else "")
+
+    def colours_of(self, key: str | None) -> str:
+        """The best trials are bright."""
+        return "viridis_r" if key == self.field and self._best_mode == "min" else "viridis"
 
     def panels(self, figure: "Figure", count: int, width: float = 5.0) -> list["Axes"]:
         columns, rows = min(count, 3), math.ceil(count / 3)
@@ -85,10 +91,11 @@ class _Table:
         figure.suptitle(self.title, parse_math=False)
         return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
-    def is_grid(self) -> bool:
+    def is_grid(self, least_filled: float = 0) -> bool:
         """Tell whether there are two parameters, and at most one trial for each pair of their values."""
-        ranks = [scale.ranks for scale in self.params.values()]
-        return len(ranks) == 2 and len(set(zip(*ranks, strict=True))) == len(ranks[0])
+        pairs = list(zip(*(scale.ranks for scale in self.params.values()), strict=True))
+        cells = math.prod(len(scale.levels) for scale in self.params.values())
+        return len(self.params) == 2 and len(set(pairs)) == len(pairs) >= least_filled * cells
 
 
 def visualize_cartesian(
@@ -141,17 +148,13 @@ def visualize_heatmap(
         for axes, (key, result) in zip(table.panels(figure, len(table.results)), table.results.items(), strict=True):
             cells = np.full((len(down.levels), len(across.levels)), np.nan)
             cells[down.ranks.astype(int), across.ranks.astype(int)] = result.places
-            colours = table.colours if key == table.field else "viridis"
-            figure.colorbar(axes.imshow(cells, colours, aspect="auto", origin="lower"), label=key)
+            figure.colorbar(axes.imshow(cells, table.colours_of(key), aspect="auto", origin="lower"), label=key)
             for axis, scale in ((axes.xaxis, across), (axes.yaxis, down)):
                 every = math.ceil(len(scale.levels) / _MOST_TICKS)
                 axis.set_ticks(range(len(scale.levels))[::every], list(map(_label, scale.levels))[::every])
             axes.set(xlabel=x_name, ylabel=y_name)
             for (row, column), value in np.ndenumerate(cells) if max(cells.shape) <= 6 else ():
-                box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0}
-                axes.text(
-                    column, row, "" if np.isnan(value) else _label(value), ha="center", va="center", size=8, bbox=box
-                )
+                axes.text(column, row, "" if np.isnan(value) else _label(value), ha="center", **_TAG)
 
     present(draw, save_path, verbose)
 
@@ -173,7 +176,7 @@ def visualize_parallel_coordinates(
         from matplotlib import colormaps
 
         [axes] = table.panels(figure, 1, 1.9 * len(scales) + 1)
-        colours = colormaps[table.colours if key == table.field else "viridis"].with_extremes(bad="red")
+        colours = colormaps[table.colours_of(key)].with_extremes(bad="red")
         shades = dict(scales)[key].shares(dict(scales)[key].places)
         for line, shade in zip(np.transpose([each.shares(each.places) for _, each in scales]), shades, strict=True):
             axes.plot(line, color=colours(shade), alpha=0.8)
@@ -183,8 +186,7 @@ def visualize_parallel_coordinates(
             last = -1.0
             for height, label in zip(scale.shares(marks), labels, strict=True):
                 if height - last > 0.05:
-                    box = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
-                    axes.text(place + 0.03, last := height, label, va="center", size=8, bbox=box)
+                    axes.text(place + 0.03, last := height, label, **_TAG)
         axes.set_xticks(range(len(scales)), [f"{name} (colour)" if name == key else name for name, _ in scales])
         axes.set(yticks=[], frame_on=False, xlim=(-0.2, len(scales) - 0.6))
 
@@ -208,9 +210,7 @@ def visualize_search(
     options = {checks.one_of("An option", name, ("groups", "color_by")): value for name, value in kwargs.items()}
     if len(table.params) == 1:
         visualize_cartesian(search, title, ignore_keys, options.get("groups"), save_path, verbose)
-    elif table.is_grid() and math.prod(len(each.levels) for each in table.params.values()) <= 2 * len(
-        table.results[table.field].ranks
-    ):
+    elif table.is_grid(least_filled=0.5):
         visualize_heatmap(search, title, ignore_keys, save_path, verbose)
     else:
         visualize_parallel_coordinates(search, options.get("color_by"), title, ignore_keys, save_path, verbose)

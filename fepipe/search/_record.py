@@ -48,6 +48,8 @@ def settings_of(trial: Trial) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        raise CheckpointError(f"{path} is a folder. Name a search's .json file in it.")
     try:
         state: dict[str, Any] = json.loads(path.read_bytes())
         is_whole = all(

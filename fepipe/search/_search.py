@@ -24,7 +24,14 @@ def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def has_diverged(result: Mapping[str, Any]) -> bool:
+    """A lone NaN or infinity stands for all the figures that other trials return."""
+    return list(result) == ["value"] and isinstance(result["value"], float) and not math.isfinite(result["value"])
+
+
 def score(result: Mapping[str, Any], field: str | None) -> float:
+    if has_diverged(result):
+        return math.nan
     if field is None and len(result) != 1:
         raise ConfigError(f"eval_fn returns {quoted(result)}. Say which to go by, with optimize_field=.")
     field = next(iter(result)) if field is None else field
@@ -119,6 +126,8 @@ class Search:
         if self._folder is not None:
             self._write(self._file_in(self._folder))
         print(f"Trial {number}: {settings} -> {'pruned' if notes.get('pruned') else result}", flush=True)
+        if self.optimize_field is not None and not notes.get("pruned"):
+            score(result, self.optimize_field)  # A misspelt field is refused now, and not after the last trial.
         return trial
 
     def fit(self, save_dir: PathLike | None = None) -> None:

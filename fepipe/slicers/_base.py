@@ -94,7 +94,7 @@ class AxisSlicer(Slicer):
 
 
 class MeanUnslicer(Slicer):
-    """Average an output over the slices, such as a classifier's scores."""
+    """Average an output over the slices, such as a classifier's scores. In a mode with no slices it does nothing."""
 
     def __init__(self, unslice: Names, mode: Names = None, ds_id: Names = None) -> None:
         super().__init__(None, unslice, mode, ds_id)

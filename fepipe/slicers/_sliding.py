@@ -93,7 +93,10 @@ class SlidingSlicer(Slicer):
 
     def _require_rank(self, what: str, shape: Sequence[int]) -> None:
         if not self._cut[-1] < len(shape) <= len(self.window_size):
-            raise ShapeError(f"{what} has shape {shape}, which the window_size {self.window_size} does not fit.")
+            raise ShapeError(
+                f"{what} has shape {shape}, which the window_size {self.window_size} does not fit. It needs an entry "
+                "for each axis, the batch's too, with -1 for those that stay whole."
+            )
 
     def slice_batches(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
         shapes = [tuple(np.shape(batch)) for batch in batches]

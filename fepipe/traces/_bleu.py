@@ -63,7 +63,9 @@ class BleuScore(Metric):
         if len(truth) != len(pred) or _is_text(truth) != _is_text(pred):
             raise DataError(f"{self.true_key!r} and {self.pred_key!r} must both be text or both tokens, a row each.")
         if _is_text(pred):
-            scorer, pairs = self.tokenize, [(str(x), np.ravel(y).tolist()) for x, y in zip(pred, truth, strict=True)]
+            if any(row.size != 1 for row in pred):
+                raise DataError(f"{self.pred_key!r} must hold one text for each sample. Join its words with spaces.")
+            scorer, pairs = self.tokenize, [(_texts(x)[0], _texts(y)) for x, y in zip(pred, truth, strict=True)]
         else:
             scorer, pairs = "none", list(map(self._as_text, pred, truth))
         scores = [self._scorers[scorer].sentence_score(*pair) for pair in pairs]
@@ -99,10 +101,13 @@ class BleuScore(Metric):
 
 
 def _rows(batch: Any) -> list[np.ndarray]:
-    return (
-        [np.asarray(row) for row in batch] if isinstance(batch, list | tuple) else list(np.atleast_1d(to_number(batch)))
-    )
+    return [np.asarray(row) for row in (batch if isinstance(batch, list | tuple) else np.atleast_1d(to_number(batch)))]
 
 
 def _is_text(rows: list[np.ndarray]) -> bool:
-    return np.asarray(rows[0]).dtype.kind in "OUT"
+    return np.asarray(rows[0]).dtype.kind in "OSUT"
+
+
+def _texts(row: np.ndarray) -> list[str]:
+    """TensorFlow keeps text as bytes."""
+    return [text.decode() if isinstance(text, bytes) else text for text in np.ravel(row).tolist()]

@@ -13,7 +13,7 @@ from fepipe._core.labels import require_labels
 from fepipe._core.values import Keys
 from fepipe._estimator._data import Data
 from fepipe.errors import ConfigError
-from fepipe.traces._metric import Metric, Tally, joined
+from fepipe.traces._metric import Metric, Tally
 from fepipe.traces._own_files import OwnFiles
 
 _BINS, _RESAMPLES = 15, 200
@@ -31,9 +31,6 @@ class _KeepsScores(Metric):
         calibration.probabilities(scores[scored], bool(self._logits))
         return {"truth": [labels[scored]], "scores": [scores[scored]]}
 
-    def _merge(self, first: Tally, second: Tally) -> Tally:
-        return {name: joined(first[name], second[name]) for name in first}
-
     def _shares_and_hits(self, tally: Tally) -> tuple[np.ndarray, np.ndarray] | None:
         """Return a row for each class. Samples are sorted, so that their order among ranks changes nothing."""
         truth = np.concatenate(tally["truth"])
@@ -48,7 +45,7 @@ class _KeepsScores(Metric):
 class CalibrationError(_KeepsScores):
     """The root mean square gap between predicted probabilities and observed frequencies, less the part due to chance.
 
-    It uses 15 bins of equal counts, or one for each value where the predictions are already binned.
+    It uses 15 bins of equal counts, fewer for under 30 samples, or one for each value of binned predictions.
 
     Args:
         method: "marginal" averages over all classes, and "top-label" scores each sample's most likely class.
@@ -79,18 +76,17 @@ class CalibrationError(_KeepsScores):
             checks.number("confidence_interval, a percentage,", confidence_interval, 1, 99.9)
 
     def _results(self, tally: Tally) -> Keys:
-        if (found := self._shares_and_hits(tally)) is None:
+        if (found := self._shares_and_hits(tally)) is None or (count := found[0].shape[1]) < 2:
             return {self.output_name: math.nan}
         shares, hits = found
-        count = shares.shape[1]
         is_binned = all(len(np.unique(row)) < count / 4 for row in shares)
         if self.method == "top-label":
             if len(shares) == 1:
                 shares, hits = np.vstack([1 - shares, shares]), np.vstack([~hits, hits])
             shares, hits = (np.take_along_axis(rows, shares.argmax(0)[None], 0) for rows in (shares, hits))
-        bins: Any = [
-            np.searchsorted(np.unique(x) if is_binned else calibration.equal_edges(x, _BINS), x) for x in shares
-        ]
+        most = min(_BINS, count // 2)  # A bin of one sample would count as no error.
+        edges = [np.unique(row) if is_binned else calibration.equal_edges(row, most) for row in shares]
+        bins: list[Any] = list(map(np.searchsorted, edges, shares))
 
         def square(weights: np.ndarray) -> float:
             return float(np.mean([_squared_error(*rows, weights) for rows in zip(bins, shares, hits, strict=True)]))

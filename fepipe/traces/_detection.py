@@ -16,7 +16,7 @@ from fepipe._core.values import Keys, facts_of
 from fepipe._estimator._system import System
 from fepipe.backends import to_number
 from fepipe.errors import ConfigError, DataError, LabelError, ShapeError
-from fepipe.traces._metric import Tally, Tallying, joined
+from fepipe.traces._metric import Tally, Tallying
 
 _LAYOUTS = {
     "true": ((5, 7), "(x, y, width, height, label), or with (crowd, area) after that"),
@@ -130,9 +130,6 @@ class MeanAveragePrecision(Tallying):
         positions = [sample.position for sample in run.samples]
         positions = positions if len(positions) == count else [run.batch_idx or 0] * count
         return np.column_stack([np.full(count, names.index(run.ds_id) if run.ds_id in names else 0), positions])
-
-    def _merge(self, first: Tally, second: Tally) -> Tally:
-        return {name: joined(first[name], second[name]) for name in first}
 
     def _results(self, tally: Tally) -> Keys:
         whole = {name: np.concatenate(pieces) for name, pieces in tally.items()}

@@ -8,8 +8,9 @@ import numpy as np
 
 from fepipe._core import checks
 from fepipe._core.keys import Names
-from fepipe._core.values import Keys, facts_of
+from fepipe._core.values import Keys
 from fepipe._estimator._data import Data
+from fepipe._estimator._system import System
 from fepipe._estimator._trace import Trace
 from fepipe.backends import to_number
 from fepipe.backends._protocol import Model
@@ -49,21 +50,32 @@ class _Explainer(Trace):
         """Return further columns of labels, and the heat maps of any size, both by title."""
         raise NotImplementedError
 
-    def _channel_axis(self) -> int:
-        backend = self.system.network.backend
-        return -1 if backend is None else backend.tensors.channel_axis
+    def _settle(self, system: System) -> None:
+        backend = system.network.backend
+        self._channel_axis = -1 if backend is None else backend.tensors.channel_axis
 
     def _features(self, key: str, value: object) -> np.ndarray:
         if (array := to_number(value)).ndim != 4:
+            found = f"has the shape {array.shape}" if array.dtype.kind != "O" else "is not one tensor"
             raise ShapeError(
-                f"{key!r} must have a batch axis, channels, a height and a width, but is {facts_of(value)}."
+                f"{key!r} must have a batch axis, channels, a height and a width, but {found}. Choose a layer that "
+                "gives a feature map, such as the last convolution."
             )
-        return np.moveaxis(array.astype(np.float64), self._channel_axis(), -1)
+        return np.moveaxis(array.astype(np.float64), self._channel_axis, -1)
 
     def _text(self, label: object) -> object:
         values = to_number(label)
         value = int(values.argmax()) if values.size > 1 else values.item()
         return self._names.get(value, value)
+
+    def on_warm_up(self, system: System, values: Mapping[str, Any]) -> None:
+        self._settle(system)
+        if values.keys() >= set(self.inputs):
+            self._try({key: values[key][:1] for key in self.inputs})
+
+    def _try(self, batch: Keys) -> None:
+        """Raise if this batch cannot be explained."""
+        self._explain(batch)
 
     def on_epoch_begin(self, data: Data) -> None:
         self._rows[self.system.mode] = []
@@ -76,9 +88,10 @@ class _Explainer(Trace):
     def _add(self, batch: Keys) -> None:
         import cv2
 
+        self._settle(self.system)
         key = self.inputs[0]
         floats(key, batch[key])
-        images = channels_last(to_number(batch[key]), self._channel_axis())
+        images = channels_last(to_number(batch[key]), self._channel_axis)
         labels, maps = self._explain(batch)
         labels = {name: batch[name] for name in self._label_keys} | labels
         for row, image in enumerate(images):
@@ -153,6 +166,9 @@ class Saliency(_Explainer):
         elif not self._rows.setdefault(self.system.mode, []):
             source = self.samples if isinstance(self.samples, Mapping) else data
             self._add({key: source[key] for key in self.inputs})
+
+    def _try(self, batch: Keys) -> None:
+        self.salnet.get_masks(batch)
 
     def _explain(self, batch: Keys) -> tuple[Keys, Keys]:
         net, (steps, copies) = self.salnet, self.integrating

@@ -28,7 +28,9 @@ Tally = dict[str, Any]
 
 
 def _sum(first: Any, second: Any) -> Any:
-    """Add counts. Those by class may differ in length, where a batch lacks the last classes."""
+    """Add counts, and join lists of kept arrays. Counts by class are shorter where a batch lacks the last classes."""
+    if isinstance(first, list):
+        return joined(first, second)
     if np.ndim(first) == 1 and len(first) != len(second):
         length = max(len(first), len(second))
         first, second = (np.pad(counts, (0, length - len(counts))) for counts in (first, second))

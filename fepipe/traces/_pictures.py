@@ -41,6 +41,11 @@ def _moment(system: System) -> str:
     return f"{system.mode}_epoch_{system.epoch_idx}{step}"
 
 
+def _modes_of_curves(value: object) -> set[str]:
+    summaries = [item for item in to_list(value) if isinstance(item, Summary)]
+    return {mode for summary in summaries for mode, curves in summary.history.items() if curves}
+
+
 class _PictureReader(Trace):
     rank_zero_only = True
 
@@ -81,7 +86,7 @@ class _PictureReader(Trace):
 class ImageSaver(_PictureReader):
     """At the end of each epoch and of the run, save pictures as "<key>_<mode>_epoch_<n>.png".
 
-    In a run by steps, "_step_<n>" follows the epoch of an evaluation.
+    In a run by steps, "_step_<n>" follows the epoch of an evaluation. Curves of evaluations alone are named "eval".
 
     Args:
         inputs: keys under which other Traces write a display, an image, a batch of images or a Summary.
@@ -100,7 +105,10 @@ class ImageSaver(_PictureReader):
 
     def _take(self, key: str, value: object) -> None:
         system = self.system
-        path = self.save_dir / file_name(f"{key}_{_moment(system)}.png")
+        moment = _moment(system)
+        if system.mode == "train" and _modes_of_curves(value) == {"eval"}:  # A run ends in train mode.
+            moment = moment.replace("train", "eval")
+        path = self.save_dir / file_name(f"{key}_{moment}.png")
         with self._files.writing(path):
             _present(value, path, system.log_steps is not None)
 

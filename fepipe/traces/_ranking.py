@@ -15,7 +15,7 @@ from fepipe._core.keys import Names, runs_in, title
 from fepipe._core.labels import require_labels
 from fepipe._core.values import Keys
 from fepipe.errors import ConfigError, DataError
-from fepipe.traces._metric import Metric, Tally, joined
+from fepipe.traces._metric import Metric, Tally
 
 
 class AUCScore(Metric):
@@ -80,9 +80,6 @@ class AUCScore(Metric):
         if columns == 2:  # The difference ranks logits and probabilities alike.
             scores = np.diff(scores.astype(np.float64))
         return {"truth": [labels[scored]], "scores": [scores if columns > 2 else scores.flatten()]}
-
-    def _merge(self, first: Tally, second: Tally) -> Tally:
-        return {name: joined(first[name], second[name]) for name in first}
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         scores = scores.astype(np.float64)

@@ -256,3 +256,9 @@ def test_a_detectors_boxes_show_class_and_score_in_the_colour_of_their_class(tmp
     assert labels([(2, 2, 5, 5, 1, 0, 25), (9, 9, 5, 5, 0, 1, 25)], min_score=0.5) == ["1", "0 crowd"]
     picture = pixels(ImageDisplay(BLACK, bboxes=found))
     assert len(where(picture, SECOND)) and not len(where(picture, FIRST))
+
+
+def test_the_visibility_of_keypoints_is_no_label_and_hides_those_that_are_not_labelled(tmp_path):
+    ImageDisplay(BLACK, keypoints=np.array([[4, 4, 2], [7, 2, 1], [0, 0, 0]], "f")).show(tmp_path / "coco.png")
+    ImageDisplay(BLACK, keypoints=[(4, 4), (7, 2)]).show(tmp_path / "plain.png")
+    assert (tmp_path / "coco.png").read_bytes() == (tmp_path / "plain.png").read_bytes()

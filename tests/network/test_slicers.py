@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kit import mlp
+from kit import blobs, mlp
 from network_kit import Batches, Keep, assert_close, everything, fit, sgd, train_by_hand, values_of
 
 import fepipe as fe
@@ -207,7 +207,7 @@ def window(*size, **options):
         (lambda: AxisSlicer(1, ["x", "zz"]), by_place, MissingKeyError, "'zz'.*Did you mean 'z'"),
         (lambda: [AxisSlicer(1, "x"), AxisSlicer(1, "z")], by_place, ShapeError, "equally many"),
         (lambda: [AxisSlicer(1, "x", "out"), MeanUnslicer("out")], by_place, ConfigError, "both join"),
-        (lambda: MeanUnslicer("out"), by_place, MissingKeyError, "nothing to slice"),
+        (lambda: MeanUnslicer("out"), by_place, ConfigError, "nothing to join"),
         (lambda: FlipSlicer(-1, "x", "out"), lambda x: x[:, 0, 0], ShapeError, "MeanUnslicer"),
         (lambda: FlipSlicer(0, "x"), None, ConfigError, "other than the batch's"),
         (lambda: Slicer("x"), None, ConfigError, "needs the method _slice_batch"),
@@ -236,3 +236,23 @@ def test_a_resumed_run_notices_other_slicers(tmp_path):
     run(AxisSlicer(1, ["x", "y"]))
     with pytest.raises(CheckpointError, match="slicers went from AxisSlicer"):
         run(SlidingSlicer((-1, 1, -1), slice=["x", "y"], squeeze_window=True))
+
+
+def test_a_classifier_with_test_time_flips_trains_as_one_without(backend):
+    def trained(*slicers):
+        model = fe.build(lambda: mlp(backend), sgd(backend))
+        ops = [ModelOp(model, "x", "p"), CrossEntropy(("p", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
+        pipeline = fe.Pipeline(blobs(8), blobs(4), batch_size=4, num_process=0, seed=0)
+        return fe.Estimator(pipeline, fe.Network(ops, slicers=slicers), 1, log_steps=1).fit("run").history
+
+    plain, flipped = trained(), trained(FlipSlicer(1, "x"), MeanUnslicer("p"))
+    assert flipped["train"]["ce"] == plain["train"]["ce"]
+    assert flipped["eval"]["ce"] != plain["eval"]["ce"]
+
+
+def test_slicers_that_could_never_join_their_key_are_refused():
+    ops = [LambdaOp(by_place, "x", "out")]
+    with pytest.raises(ConfigError, match="joins 'outs', which no op writes. Did you mean 'out'"):
+        fe.Network(ops, slicers=AxisSlicer(1, "x", "outs"))
+    with pytest.raises(ConfigError, match="nothing to join"):
+        fe.Network(ops, slicers=MeanUnslicer("out"))

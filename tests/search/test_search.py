@@ -287,3 +287,28 @@ def test_the_plots_show_the_trials(axes_of, tmp_path):
         visualize_heatmap(cube)
     with pytest.raises(ConfigError, match="Did you mean 'kind'"):
         visualize_search(cube, ignore_keys="knid")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda run: GridSearch(run, {"x": [9, 3, 1]}, "min", "loss"),
+        lambda run: GoldenSection(run, 0, 12, 6, "min", "loss"),
+        lambda run: OptunaSearch(run, {"x": [9, 3]}, 6, "min", "loss"),
+    ],
+)
+def test_a_lone_nan_stands_for_all_figures_of_a_run_that_diverged(make, tmp_path):
+    search = make(lambda x: math.nan if x > 4 else {"loss": bowl(x), "seconds": 1})
+    search.fit(tmp_path)
+    assert max(tried(search)) > 4 and search.get_best_results()["param"]["x"] == 3
+    with pytest.raises(ConfigError, match="must be one of 'loss', 'seconds', but"):
+        visualize_cartesian(search, groups=[["value"]])
+    with pytest.raises(CheckpointError, match="is a folder"):
+        visualize_search(tmp_path)
+
+
+def test_a_misspelt_field_ends_a_grid_at_its_first_trial():
+    search = GridSearch(lambda x: {"loss": x}, {"x": [1, 2]}, "min", "los")
+    with pytest.raises(ConfigError, match="Did you mean 'loss'"):
+        search.fit()
+    assert tried(search) == [1]

@@ -75,3 +75,11 @@ def test_datasets_ranks_and_sentences():
 def test_what_is_no_sentence_is_refused(pred):
     with pytest.raises(DataError, match="'p' must"):
         bleu(TRUTH, pred)
+
+
+def test_text_counts_alike_in_a_column_and_as_bytes_and_single_words_are_refused():
+    truth, pred = np.array(words(TRUTH)), np.array(words(PRED))
+    assert bleu(truth[:, None], pred[:, None]) == oracle(PRED)
+    assert bleu(truth.astype(bytes), pred.astype(bytes)) == oracle(PRED)
+    with pytest.raises(DataError, match="Join its words"):
+        bleu([["a", "b"]], [["a", "b"]])

@@ -138,3 +138,11 @@ def test_the_best_epochs_calibrator_is_saved_applied_and_exported(backend, tmp_p
         path.unlink()
         (batch,) = fe.load(tmp_path / "model.fepipe").predict(blobs(60), batch_size=60)
         assert_allclose(batch["p_calibrated"], by_epoch[1], 1e-5)
+
+
+@pytest.mark.parametrize("count", [2, 7, 15])
+def test_a_few_samples_that_are_sure_and_wrong_are_not_called_calibrated(count):
+    sure = np.linspace(0.99, 0.999, count)
+    data = {"y": np.zeros(count, int), "p": np.column_stack([1 - sure, sure])}
+    assert error(data) == pytest.approx(0.995, abs=0.005)
+    assert np.isnan(error({key: values[:1] for key, values in data.items()}))

@@ -194,3 +194,19 @@ def test_samples_are_followed_through_evaluations_within_an_epoch_and_a_resume(t
 def test_a_tracker_refuses_what_is_not_one_value_a_sample():
     with pytest.raises(ShapeError, match="ce:samples"):
         scoring([LabelTracker("y", "v", mode="test")], {"y": np.arange(4), "v": np.zeros((4, 2))})
+
+
+def test_a_layer_with_no_feature_map_is_refused_before_training():
+    model = fe.build(lambda: small_cnn("torch"), "adam")
+    data = NumpyDataset({"x": laid_out("torch", IMAGES), "y": np.arange(6) % 3})
+    ops = [ModelOp(model, "x", "p"), CrossEntropy(("p", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
+    traces = [GradCAM("x", model=model, layer="5"), At(1, lambda system: pytest.fail("It trained."))]
+    with pytest.raises(ShapeError, match="such as the last convolution"):
+        fe.Estimator(fe.Pipeline(data, data, batch_size=3, num_process=0), fe.Network(ops), 1, traces=traces).fit()
+
+
+def test_curves_of_evaluations_are_saved_under_that_mode(tmp_path):
+    traces = [LabelTracker("y", "ce:samples"), ImageSaver("ce_by_y", tmp_path)]
+    pipeline = fe.Pipeline(blobs(4), blobs(4), batch_size=4, num_process=0)
+    fe.Estimator(pipeline, classifier(small_model("torch")), 1, traces=traces, log_steps=None).fit()
+    assert [path.name for path in tmp_path.glob("*.png")] == ["ce_by_y_eval_epoch_1.png"]

@@ -32,6 +32,7 @@ class ReflectionPadding2D(layers.Layer):
         return ops.pad(x, [[0, 0], [rows, rows], [columns, columns], [0, 0]], "reflect")
 
     def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for saving."""
         return {**super().get_config(), "padding": self.padding}
 
 
@@ -63,5 +64,6 @@ class HadamardCode(layers.Layer):
         return ops.softmax(-self.power * ops.log(distances))
 
     def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for saving."""
         own = {name: getattr(self, name) for name in ("n_classes", "code_length", "max_prob", "power")}
         return {**super().get_config(), **own}

@@ -41,11 +41,10 @@ class CocoFile:
                 self._content = json.load(file)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{self.path} is not JSON in UTF-8 or UTF-16: {error}. Export it again.") from error
-        if not isinstance(self._content, dict) or not self._content.get("images"):
-            found = f"the keys {quoted(self._content):.200}" if isinstance(self._content, dict) else "no keys"
-            raise DataError(
-                f"A COCO file lists 'images' and 'annotations', but {self.path} has no images, and {found}."
-            )
+        if not isinstance(self._content, dict):
+            raise DataError(f"{self.path} has no images, as a file of results has none. Pass the file of annotations.")
+        if not self._content.get("images"):
+            raise DataError(f"{self.path} has no images under 'images'. Its keys are {quoted(self._content):.200}.")
         self.pictures: dict[int | str, Picture] = {}
         self.names: dict[int, str] = {}
         self.read("images", self._add_picture)
@@ -96,7 +95,7 @@ class CocoFile:
 
 def _outline(given: Any, size: tuple[int, int]) -> Any:
     if not given:
-        raise ValueError("it has no segmentation to draw a mask from")
+        raise ValueError("it has no segmentation to draw a mask from, so only boxes can be read")
     if isinstance(given, dict):
         runs = given["counts"] if isinstance(given["counts"], str) else list(map(int, given["counts"]))
         is_whole = isinstance(runs, str) or (sum(runs) == math.prod(size) and min(runs) >= 0)
