@@ -414,6 +414,10 @@ class Checks(Protocol):
         """If the tensor holds the graph that made it, return a function that gives None once that has been freed."""
         return None
 
+    def repeated(self, step: Callable[..., T], state: PythonState) -> Callable[..., T]:
+        """Return a quicker way, with the same results, to take an eager step many times."""
+        return step
+
     def is_differentiating(self) -> bool:
         return False
 

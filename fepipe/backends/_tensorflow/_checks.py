@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from fepipe._core.files import is_library_file
 from fepipe.backends._protocol import Checks, LossTerms, LossWrapper, Model, Optimizer, Tensor
+from fepipe.backends._python_state import PythonState
 from fepipe.backends._tensorflow import _internals as internals
 from fepipe.backends._tensorflow._models import MODELS
 from fepipe.backends._tensorflow._optimizers import unwrapped
+from fepipe.backends._tensorflow._repeating import Repeated
 from fepipe.errors import ConfigError
 
 
@@ -103,6 +105,9 @@ class TensorflowChecks(Checks):
                     raise ConfigError(f"{type(model).__name__} has not made its weights yet. Call it once first.")
                 stack.enter_context(internals.computing_in("float64", MODELS.layers(model).values(), model.variables))
             yield
+
+    def repeated(self, step: Callable[..., Any], state: PythonState) -> Callable[..., Any]:
+        return Repeated(step, state)
 
     def custom_gradient_call(self) -> tuple[str, Callable[..., Tensor], list[Tensor]] | None:
         function, arguments = internals.running_custom_gradient() or (None, [])

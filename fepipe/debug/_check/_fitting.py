@@ -194,6 +194,8 @@ def fit(
     result = Fit(key, before, before)
     first = [weight.values() for weight in weights]
     with _short_training(probe, key, updates, adam_rate, clipped) as step:
+        if steps >= STEPS:
+            step.expect_many()
         last = first
         for number, given in zip(range(1, steps + 1), itertools.cycle([batch, *others])):
             for trace in schedulers:

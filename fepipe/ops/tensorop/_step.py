@@ -132,9 +132,16 @@ class Step:
         }
         self._inner_keys = InnerKeys(plan, options.inner_keys) if options.inner_keys else None
         self._graph: Callable[..., _RawResult] | None = None
+        self._repeated: Callable[..., _RawResult] | None = None
         if plan.backend is not None and plan.nodes and not options.eager:
             state = PythonState(plan.every_op, lambda: own_generators(plan.every_op))
             self._graph = plan.backend.graphs.compile(self._run, plan.models, options.optimise, state)
+
+    def expect_many(self) -> None:
+        """Say that this eager step will be taken many times, with no subscriber."""
+        if self.plan.backend is not None:
+            state = PythonState(self.plan.every_op, lambda: own_generators(self.plan.every_op))
+            self._repeated = self.plan.backend.checks.repeated(self._run, state)
 
     def _penalised_in(self, segment: Sequence[Node], trained: Sequence[tuple[str, Model]]) -> list[tuple[str, Model]]:
         """Keep the wanted losses that these ops are the last to write, and the models that have run by then."""
@@ -196,6 +203,8 @@ class Step:
     def _run_either_way(
         self, inputs: Keys, counters: Tensor, subscriber: Subscriber | None, batch: Mapping[str, Any], epoch: int
     ) -> _RawResult:
+        if self._repeated is not None:
+            return self._repeated(inputs, counters)
         if self._graph is None:
             return self._run(inputs, counters, subscriber)
         with observed(subscriber, GRAPH):
