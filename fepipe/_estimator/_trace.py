@@ -51,7 +51,8 @@ class Trace(Declaration):
         guards_updates: while it is active, a step that is not finite applies no update, and says so in its result.
         explains_errors: its errors need no note of where they came from.
         rank_zero_only: in a job of several ranks, it runs on rank 0 alone.
-        needs_whole_models: it runs or hooks a model on its own, so `--fsdp` refuses it.
+        needs_whole_models: it runs or hooks a model on its own, so `--fsdp` refuses it. A str names the setting
+            that makes it so.
         sees_empty_batches: it is also told of a batch of which this rank has no sample, so that it can `gather`.
         may_stop_training: it may stop the run at a batch event. That is assumed of every class of the user's.
     """
@@ -61,7 +62,7 @@ class Trace(Declaration):
     guards_updates = False
     explains_errors = False
     rank_zero_only = False
-    needs_whole_models = False
+    needs_whole_models: bool | str = False
     sees_empty_batches = False
     may_stop_training = False
 

@@ -97,6 +97,8 @@ class MonitorResult(Trace):
         self.inputs = list(dict.fromkeys([*self.inputs, *parse_keys(losses)]))
         if not self._shown:
             raise ConfigError("MonitorResult needs inputs: the keys to print, or '*' for all.")
+        of_weights = (key for key in self._inner if subject_and_kind(key)[1] in (WEIGHTS, WEIGHT_GRADIENTS))
+        self.needs_whole_models = next(map(repr, of_weights), False)
         self.when = None if when is None else _condition(when)
         self.may_stop_training = when is not None
         self.max_hits = checks.whole_number("max_hits", max_hits)

@@ -106,6 +106,7 @@ class TensorBoard(Trace):
         self.write_images = parse_keys(write_images)
         self._updates = parse_frequency("update_freq", update_freq)
         self._histograms = parse_frequency("weight_histogram_freq", weight_histogram_freq)
+        self.needs_whole_models = bool(weight_histogram_freq) and "weight_histogram_freq"
         self.run_dir: Path | None = None
         # When training is written by the epoch: the latest value of each key.
         self._latest: dict[str, object] = {}

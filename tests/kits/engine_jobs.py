@@ -16,7 +16,7 @@ from fepipe import backends
 from fepipe._core.cluster import this_rank
 from fepipe.datasets import NumpyDataset
 from fepipe.errors import FepipeError
-from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
+from fepipe.ops.tensorop import CrossEntropy, L2Regularization, LambdaOp, ModelOp, UpdateOp
 from fepipe.traces import (
     Accuracy,
     BestModelSaver,
@@ -24,9 +24,12 @@ from fepipe.traces import (
     EMATrace,
     FreezeTrace,
     ModelSaver,
+    MonitorResult,
     NaNTrace,
+    ReportTrace,
     RestoreWizard,
     SpikeTrace,
+    TensorBoard,
     Trace,
 )
 
@@ -79,9 +82,9 @@ def with_batch_norm():
     return nn.Sequential(*layers)
 
 
-def classifier(model_fn=perceptron, traces=lambda model: [], data=None, update=None, **settings):
+def classifier(model_fn=perceptron, traces=lambda model: [], data=None, update=None, optimizer=None, **settings):
     """The last batch has one sample, so that a rank has none."""
-    model = fe.build(model_fn, lambda p: torch.optim.SGD(p, 0.1, 0.9), model_name="net", **settings)
+    model = fe.build(model_fn, optimizer or (lambda p: torch.optim.SGD(p, 0.1, 0.9)), model_name="net", **settings)
     data = NumpyDataset(data or columns(29, 0))
     pipeline = fe.Pipeline(data, NumpyDataset(columns(11, 1)), batch_size=7, seed=1, num_process=0)
     loss = CrossEntropy(("scores", "y"), "ce", from_logits=True)
@@ -136,6 +139,78 @@ def with_a_bad_sample(model_fn, value):
     return classifier(model_fn, lambda _: [NaNTrace("skip")], data)
 
 
+class InPlace(nn.Module):
+    """It writes to a block's output that is a view, and to a block's input. Its `view` refuses channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.Linear(2, 2), nn.ReLU(True))
+        self.head = nn.Sequential(nn.Linear(8, 5), nn.Sequential(nn.ReLU(True), nn.Linear(5, 3)))
+        self.mixer = nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        return self.head(self.mixer(self.features(x)).view(len(x), -1))
+
+
+def in_place():
+    estimator = classifier(InPlace, sync_batch_norm=True)
+    estimator.network.ops.insert(0, LambdaOp(lambda x: x.view(-1, 1, 2, 2), "x", "x"))
+    return estimator
+
+
+class Experts(nn.Module):
+    """Its blocks are of one size, so the engine would not notice ranks that gather different ones."""
+
+    def __init__(self, skips_in_training=False):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+        self.head = nn.Linear(4, 3)
+        self.skips_in_training = skips_in_training
+
+    def forward(self, x):
+        choices = (x[:, :1] * 100).long() % 6
+        needed = range(6) if self.training and not self.skips_in_training else choices.unique().tolist()
+        return self.head(sum(self.experts[number](x) * (choices == number) for number in needed))
+
+    def generate(self, x):
+        lengths = (x[:, :1].abs() * 4).ceil()
+        return sum(self(x * 0.9**step) * (step < lengths) for step in range(int(lengths.max())))
+
+
+def generating():
+    estimator = classifier(Experts)
+    (model,) = estimator.network.models
+    estimator.network.ops.insert(1, ModelOp(model, "x", "scores", "eval", method="generate"))
+    return estimator
+
+
+def loaded():
+    estimator = classifier()
+    torch.manual_seed(7)
+    estimator.network.models[0].load_state_dict(perceptron().state_dict())
+    return estimator
+
+
+def with_op(make):
+    estimator = classifier()
+    estimator.network.ops.insert(2, make(estimator.network.models[0]))
+    return estimator
+
+
+def penalty(model):
+    return LambdaOp(lambda loss: loss + sum(weight.square().sum() for weight in model.parameters()), "ce", "ce")
+
+
+class Borrowing(nn.Sequential):
+    def forward(self, x):
+        return x @ self[0].weight.T
+
+
+class Drawing(nn.Linear):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1)
+
+
 class Peek(Trace):
     rank_zero_only = True
 
@@ -156,6 +231,21 @@ JOBS = {
     "kept_best": lambda _: classifier(traces=lambda _: [EarlyStopping("ce", 0.5, 9, restore_best=True)]),
     "nan": lambda _: with_a_bad_sample(perceptron, np.nan),
     "nan_gradient": lambda _: with_a_bad_sample(Root, 0),
+    "in_place": lambda _: in_place(),
+    "generating": lambda _: generating(),
+    "loaded": lambda _: loaded(),
+    "reported": lambda folder: classifier(traces=lambda _: [ReportTrace(f"{folder}/report.html")]),
+    "skipping": lambda _: classifier(lambda: Experts(skips_in_training=True)),
+    "borrowing": lambda _: classifier(lambda: Borrowing(nn.Linear(4, 3))),
+    "opaque": lambda _: classifier(lambda: Drawing(4, 3)),
+    "two_dtypes": lambda _: classifier(lambda: nn.ParameterList([torch.ones(2), torch.ones(2).bfloat16()])),
+    "built_twice": lambda _: classifier(lambda: nn.Sequential(fe.build(perceptron, None))),
+    "adafactor": lambda _: classifier(optimizer=torch.optim.Adafactor),
+    "l2": lambda _: with_op(lambda model: L2Regularization("ce", "ce", model)),
+    "penalty": lambda _: with_op(penalty),
+    "inner_layer": lambda _: with_op(lambda model: ModelOp(model, "x", ["again", "inner"], intermediate_layers="0")),
+    "histograms": lambda folder: classifier(traces=lambda _: [TensorBoard(folder, weight_histogram_freq=1)]),
+    "monitored": lambda _: classifier(traces=lambda _: [MonitorResult("0:weights")]),
     "pruned": lambda _: classifier(pruned),
     "spikes": lambda _: classifier(traces=lambda _: [SpikeTrace()]),
     "scalar": lambda _: classifier(lambda: nn.ParameterList([nn.Parameter(torch.ones(()))])),
@@ -189,8 +279,8 @@ def fepipe_run(names, tag, **arguments):
     for name in names.split("+"):
         try:
             result = outcome(name, tag, **arguments)
-        except FepipeError as error:
+        except (FepipeError, RuntimeError) as error:
             if name == "peek":
                 raise
-            result = {"error": str(error)}
+            result = {"error": "\n".join([str(error), *getattr(error, "__notes__", ())])}
         Path(f"{tag}-{name}.{this_rank().number}.result").write_bytes(pickle.dumps(result))

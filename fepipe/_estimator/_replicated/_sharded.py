@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from fepipe.backends._shared import replacing_methods
 from fepipe.backends._strategy import BackwardPass, Gradients, StepStrategy, Trainable
 from fepipe.errors import ConfigError
 from fepipe.ops._runner import ops_in
-from fepipe.ops.tensorop import GradientOp, UpdateOp
+from fepipe.ops.tensorop import GradientOp, L2Regularizaton, ModelOp, UpdateOp
 from fepipe.ops.tensorop._plan import models_of
 from fepipe.schedule import _items_at_epoch, _items_ever
 
@@ -33,17 +34,33 @@ def _alone(function: Callable[..., T], /, *args: Any) -> T:
         return function(*args)
 
 
+def _prepare_alone(prepare: Callable[[ExitStack], None], cleanup: ExitStack) -> None:
+    own = ExitStack()
+    cleanup.push(partial(_alone, own.__exit__))
+    _alone(prepare, own)
+
+
 def _require_shardable(system: System) -> None:
     way_out = "Run it with --nproc alone."
     network = system.network
     for trace in _items_ever(system.traces):
-        if trace.needs_whole_models:
-            raise ConfigError(f"{title(trace)} needs whole models, and --fsdp shards them. Leave it out. {way_out}")
+        if reason := trace.needs_whole_models:
+            part = reason if isinstance(reason, str) else "it"
+            raise ConfigError(
+                f"{title(trace)} needs whole models, and --fsdp shards them. Leave {part} out, or use --nproc alone."
+            )
     for op in _items_ever(network.ops):
         if len(list(ops_in([op]))) > 1 and models_of([op]):
             raise ConfigError(f"With --fsdp all ranks must run a model alike, so not within {title(op)}. {way_out}")
         if isinstance(op, GradientOp) or (isinstance(op, UpdateOp) and op.gradients is not None):
             raise ConfigError(f"With --fsdp only an UpdateOp can take gradients, from a loss: {title(op)}. {way_out}")
+        if isinstance(op, L2Regularizaton):
+            raise ConfigError(f"{title(op)} needs whole models, and --fsdp shards them. Use weight_decay instead.")
+        if isinstance(op, ModelOp) and op.intermediate_layers and op.gradients:
+            raise ConfigError(
+                f"With --fsdp gradients can enter a model only by its outputs, and {title(op)} has "
+                f"intermediate_layers. Have the model return those values. {way_out}"
+            )
     for epoch in system.foreseen_epochs:
         updates = [op for op in _items_at_epoch(network.ops, epoch) if isinstance(op, UpdateOp) and not op.ds_id]
         if len(updates) > 1:
@@ -66,7 +83,8 @@ class Sharded(Replicated):
             for trace in _items_ever([*self.system.traces, *self.system.automatic_traces]):
                 events = [name for name in dir(type(trace)) if name.startswith("on_")]
                 for event in events if trace.rank_zero_only else ["on_failure"]:
-                    stack.enter_context(replacing_methods(event, [(trace, _alone)]))
+                    wrapper = _prepare_alone if event == "on_prepare" else _alone
+                    stack.enter_context(replacing_methods(event, [(trace, wrapper)]))
             try:
                 yield
             except RuntimeError as error:  # The engine's own calls are spread over the step.

@@ -143,7 +143,6 @@ class TorchFiles(Files):
             name for name, value in live.items() if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
         }
         require_fitting(live, state, sized)
-        state.update({name: shards.sharded_like(value, live[name]) for name, value in state.items()})
         model.load_state_dict(state)
         return any(rearranged)
 

@@ -12,11 +12,13 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from fepipe._core.blame import counted
+from fepipe._core.no_context import NO_CONTEXT
 from fepipe.backends._optimizer_names import torch_settings
 from fepipe.backends._protocol import Model, Optimizer, Optimizers, Setting, Tensor, WeightGroup
 from fepipe.backends._registry import get_backend
 from fepipe.backends._shared import plain_settings, replacing_methods
 from fepipe.backends._stored import uncompiled
+from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._schedulers import TorchSchedule
 from fepipe.backends._torch._shortcuts import step_plain_sgd
 from fepipe.backends._torch._tensors import TENSORS
@@ -31,6 +33,7 @@ _OPTIMIZERS = {
     "rmsprop": torch.optim.RMSprop,
     "sgd": torch.optim.SGD,
 }
+_NEEDS_WHOLE = "This optimizer cannot work on the shards of --fsdp. Choose one such as AdamW, or use --nproc alone."
 # They say how a step is computed, which depends on the machine and not on the run.
 KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
@@ -202,7 +205,8 @@ class TorchOptimizers(Optimizers):
                 gradient = torch.empty_like(weight).copy_(gradient.detach())
             weight.grad = gradient
         try:
-            optimizer.step()
+            with shards.explaining(_NEEDS_WHOLE) if shards.are_in_use() else NO_CONTEXT:
+                optimizer.step()
         finally:
             for weight in weights:
                 weight.grad = None

@@ -1,12 +1,16 @@
 """Tensors of which each rank holds some rows. Whatever needs the other rows, every rank must call."""
 
 import sys
-from collections.abc import Sequence
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import distributed
 
+from fepipe._core.blame import add_context
 from fepipe._core.cluster import Rank, this_rank
 from fepipe.backends._collectives import TORCH_DEVICES
 from fepipe.backends._protocol import Tensor
@@ -14,6 +18,9 @@ from fepipe.backends._registry import get_backend
 from fepipe.errors import ConfigError
 
 _MESHES: list[Any] = []
+# A group of their own keeps these messages from being paired with those of a rank that is doing something else.
+_SIDE_GROUPS: list[Any] = []
+_PATIENCE_SECONDS = 30
 
 
 def is_sharded(value: object) -> bool:
@@ -24,7 +31,7 @@ def are_in_use() -> bool:
     return bool(_MESHES)
 
 
-def require_all_ranks(*_: object) -> None:
+def require_all_ranks() -> None:
     if this_rank().count == 1:
         raise ConfigError(
             "With --fsdp each rank holds only a part of a model, so code that runs on one rank alone can neither call "
@@ -32,11 +39,46 @@ def require_all_ranks(*_: object) -> None:
         )
 
 
+def told(*own: int) -> list[list[int]]:
+    """Return every rank's value for each of these numbers."""
+    table = torch.zeros(len(own), distributed.get_world_size(), dtype=torch.int32, device="cpu")
+    table[:, distributed.get_rank()] = torch.tensor(own, device="cpu")
+    distributed.all_reduce(table, group=_SIDE_GROUPS[0])
+    return table.tolist()
+
+
+def meet() -> None:
+    """Wait for the others to need the weights too. They may only be slow, so a long wait is no error."""
+    require_all_ranks()
+    words = (
+        f"fepipe: rank {distributed.get_rank()} has waited {_PATIENCE_SECONDS} seconds for the other ranks' weights. "
+        "With --fsdp, every rank must call the model, read its weights or call save_model: not one rank alone."
+    )
+    timer = threading.Timer(_PATIENCE_SECONDS, print, [words], {"file": sys.stderr, "flush": True})
+    timer.start()
+    try:
+        told(0)
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def explaining(advice: str) -> Iterator[None]:
+    """Add advice to the error of a computation that was given a shard for a whole tensor."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "/distributed/tensor/" in traceback.extract_tb(error.__traceback__)[-1].filename or "DTensor" in str(error):
+            add_context(error, advice)
+        raise
+
+
 def mesh() -> Any:
     if not _MESHES:
         from torch.distributed.device_mesh import init_device_mesh
 
         _MESHES.append(init_device_mesh(TORCH_DEVICES[0].type, (distributed.get_world_size(),)))  # type: ignore[attr-defined]
+        _SIDE_GROUPS.append(distributed.new_group(backend="gloo"))
     return _MESHES[0]
 
 
@@ -49,7 +91,7 @@ def whole(tensor: Tensor) -> Tensor:
     """Return what NumPy may see. FSDP2 frees the memory of a gathered weight, which it cannot once NumPy shares it."""
     if not is_sharded(tensor):
         return tensor.detach().clone() if are_in_use() else tensor
-    require_all_ranks()
+    meet()
     return tensor.detach().full_tensor()
 
 

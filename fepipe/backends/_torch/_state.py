@@ -172,7 +172,6 @@ class TorchSnapshots(Snapshots):
         weights = (name for name, value in live.items() if type(value) is nn.Parameter or shards.is_sharded(value))
         sized = {name for name in weights if stored.get(name) is not None}
         require_fitting(live, stored, sized)
-        stored = {name: shards.sharded_like(value, live[name]) for name, value in stored.items()}
         live.update(
             {name: value for name, value in stored.items() if value is not None or not torch.is_tensor(live[name])}
         )

@@ -50,7 +50,7 @@ def graphs(run: FinishedRun) -> Iterator[Block]:
     # Each mode is drawn for its first dataset.
     for mode, datasets in groupby(run.datasets, key=itemgetter(0)):
         _, ds_id = next(datasets)
-        if run.may_run_again:
+        if run.may_use_models:
             yield from run.attempt(f"The graph of {mode} with its shapes", _flow, run.system, mode, ds_id, found)
         if mode not in found:
             yield from run.attempt(f"The graph of {mode}", _flow, _without_data(run.system), mode, ds_id, found)

@@ -39,6 +39,6 @@ def provenance(run: FinishedRun) -> Iterator[Block]:
         for title, facts in trace.facts.items():
             table = TextTable("" if len(facts) > 12 else title, (), [*facts.items()])
             yield table if table.title else Folded(f"{title} ({len(facts)})", [table])
-        if run.may_run_again:
+        if run.may_use_models:
             marks = [(model.model_name, mark_of(model)) for model in run.system.network.models]
             yield TextTable("Fingerprints of the weights at the end", (), marks)

@@ -98,6 +98,11 @@ class FinishedRun:
         return self.error is None or isinstance(self.error, NonFiniteError | SpikeError)
 
     @property
+    def may_use_models(self) -> bool:
+        """One rank writes the report, and cannot use a sharded model alone."""
+        return self.may_run_again and not self.system.strategy.is_sharded
+
+    @property
     def datasets(self) -> list[tuple[str, str]]:
         """The mode and ds_id of each dataset of the last epoch. Test data is read only once it has been used."""
         modes = ["train", "eval", "test"] if self.system.mode == "test" else ["train", "eval"]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fepipe._core.cluster import this_rank
 from fepipe._core.files import is_library_file
 from fepipe._core.values import leaves
 from fepipe.backends._built import built
@@ -118,7 +119,9 @@ class InputFormats:
     def _layout(self, values: Sequence[Tensor]) -> Layout:
         settings = built(self._model)
         has_images = any(settings.backend.tensors.is_tensor(value) and len(value.shape) == 4 for value in values)
-        wanted = self._channels_last and has_images
+        # A rank that tried a layout, and began again, would be out of step with the others.
+        is_joint = settings.is_sharded or (settings.sync_batch_norm and this_rank().count > 1)
+        wanted = self._channels_last and has_images and not is_joint
         return settings.backend.models.faster_layout(self._model, settings.precision) if wanted else None
 
     def _dtype_choices(self, values: Sequence[Tensor]) -> list[Dtypes]:

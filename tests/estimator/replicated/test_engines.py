@@ -15,8 +15,25 @@ pytestmark = pytest.mark.slow
 
 JOBS = engine_jobs.__file__
 SAME = ["gpt2", "clipped", "routed", "large", "batch_norm", "thawed", "best", "kept_best", "nan", "nan_gradient"]
+SAME += ["in_place", "generating", "loaded"]
 ROUNDED = {"float16": 5e-3, "bfloat16": 3e-2}
-OTHERS = {"ddp": ["pruned"], "fsdp": ["spikes", "scalar", "pruned"]}
+REFUSED = {
+    "spikes": "needs whole models",
+    "scalar": "Give it the shape (1,)",
+    "pruned": "has a gradient hook",
+    "skipping": "must train the same blocks in the same order, but rank 0",
+    "borrowing": "only while it is being called",
+    "opaque": "returns a Normal",
+    "two_dtypes": "torch.bfloat16 and torch.float32",
+    "built_twice": "also in another model",
+    "adafactor": "This optimizer cannot work on the shards",
+    "l2": "Use weight_decay instead",
+    "penalty": "uses a model's weights outside a call",
+    "inner_layer": "has intermediate_layers",
+    "histograms": "Leave weight_histogram_freq out",
+    "monitored": "Leave '0:weights' out",
+}
+OTHERS = {"ddp": ["pruned"], "fsdp": ["reported", *REFUSED]}
 # The second batch of an update has been accumulated by then.
 KILL_AT = 9
 
@@ -133,10 +150,14 @@ def test_a_sharded_checkpoint_goes_on_in_one_process(jobs, damage, step, capsys)
     assert f"resuming after step {step}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [("spikes", "needs whole models"), ("scalar", "Give it the shape (1,)"), ("pruned", "has a gradient hook")],
-)
+def test_rank_0_writes_the_report_of_a_sharded_run_alone(jobs):
+    job = jobs("fsdp")
+    page = (job.folder / "fsdp-reported" / "report.html").read_text()
+    assert "Model net: 49 parameters" in page
+    assert "one rank alone" not in page
+
+
+@pytest.mark.parametrize(("name", "words"), REFUSED.items())
 def test_what_cannot_be_sharded_is_refused(jobs, name, words):
     assert all(words in result["error"] for result in jobs("fsdp")[name])
 
