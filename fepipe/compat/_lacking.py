@@ -35,7 +35,6 @@ LACKING = {
     "network": {"BaseNetwork TFNetwork TorchNetwork": "There is one class, Network, for both frameworks."},
     "op.numpyop.multivariate": {"multivariate": _OWN_TRANSFORM},
     "op.numpyop.univariate": {
-        "FDA HistogramMatching PixelDistributionAdaptation": "The nearest are ColorJitter and Equalize.",
         "univariate": _OWN_TRANSFORM,
     },
     "schedule": {

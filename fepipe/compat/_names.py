@@ -78,6 +78,7 @@ _ROWS = (
         TranslateX TranslateY WordtoId@word_to_id ZoomBlur""",
     ),
     ("op.numpyop.univariate", "ops.numpyop", "RandomFog RandomRain RandomShadow RandomSnow RandomSunFlare"),
+    ("op.numpyop.univariate", "ops.numpyop", "FDA HistogramMatching PixelDistributionAdaptation"),
     ("op.numpyop.univariate", "compat._wrappers", "PadSequence"),
     ("op.tensorop", "ops.tensorop", "@tensorop Delete LambdaOp TensorOp"),
     ("op.tensorop", "ops.tensorop", "Argmax Average Gather Normalize Permute Reshape Resize3D@resize3d"),

@@ -21,7 +21,16 @@ if TYPE_CHECKING:
         ToGray,
         ToSepia,
     )
-    from fepipe.ops.numpyop._conditions import RandomFog, RandomRain, RandomShadow, RandomSnow, RandomSunFlare
+    from fepipe.ops.numpyop._conditions import (
+        FDA,
+        HistogramMatching,
+        PixelDistributionAdaptation,
+        RandomFog,
+        RandomRain,
+        RandomShadow,
+        RandomSnow,
+        RandomSunFlare,
+    )
     from fepipe.ops.numpyop._crops import CenterCrop, Crop, CropAndPad, PadIfNeeded, RandomCrop, RandomCropFromBorders
     from fepipe.ops.numpyop._distortions import ElasticTransform, GridDistortion, OpticalDistortion, RandomGridShuffle
     from fepipe.ops.numpyop._dropout import ChannelDropout, CoarseDropout, RandomShapes
@@ -66,6 +75,7 @@ else:
 
 __all__ = [
     "CLAHE",
+    "FDA",
     "RUA",
     "Affine",
     "AutoContrast",
@@ -102,6 +112,7 @@ __all__ = [
     "GaussianNoise",
     "GridDistortion",
     "Hadamard",
+    "HistogramMatching",
     "HorizontalFlip",
     "HueSaturationValue",
     "ISONoise",
@@ -123,6 +134,7 @@ __all__ = [
     "Pack",
     "PadIfNeeded",
     "PadSequence",
+    "PixelDistributionAdaptation",
     "Posterize",
     "RGBShift",
     "RandomBrightnessContrast",

@@ -1,5 +1,6 @@
-"""Ops that show a scene in other weather."""
+"""Ops that show a scene under other conditions: in other weather, or with the look of reference images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Annotated, Any
@@ -10,8 +11,9 @@ import numpy as np
 from fepipe._core import checks
 from fepipe._core.draws import Draws
 from fepipe._images.levels import full_scale, to_unit
-from fepipe.errors import ConfigError
+from fepipe.errors import ConfigError, DataError
 from fepipe.ops.numpyop._imaging import Drawn, PerImageOp
+from fepipe.ops.numpyop._ranges import bounds
 
 
 def _numbers(count: int, most: int, name: str, value: Any) -> tuple[float, ...]:
@@ -22,6 +24,7 @@ def _numbers(count: int, most: int, name: str, value: Any) -> tuple[float, ...]:
 
 # Each kind of argument carries its check.
 Share = Annotated[float, partial(checks.number, minimum=0, maximum=1)]
+Shares = Annotated[Any, partial(bounds, low=0, minimum=0, maximum=1)]
 Count = Annotated[int, partial(checks.whole_number, minimum=0)]
 Size = Annotated[int, checks.whole_number]
 Slant = Annotated[int, partial(checks.whole_number, minimum=-20, maximum=20)]
@@ -32,14 +35,11 @@ _RAINS = {None: (600, None), "drizzle": (770, 10), "heavy": (300, 30), "torrenti
 
 
 @dataclass(eq=False, repr=False)
-class _Weather(PerImageOp):
+class _Repainting(PerImageOp):
     """Its fields are its arguments. `_paint` changes a float32 copy of the image, in 0..1."""
 
     inputs: Any
     outputs: Any
-    mode: Any = None
-    ds_id: Any = None
-    _channels = (3,)
     _is_drawn = True
 
     def __post_init__(self) -> None:
@@ -58,6 +58,13 @@ class _Weather(PerImageOp):
 
     def _paint(self, image: np.ndarray, random: np.random.Generator) -> Any:
         raise NotImplementedError
+
+
+@dataclass(eq=False, repr=False)
+class _Weather(_Repainting):
+    mode: Any = None
+    ds_id: Any = None
+    _channels = (3,)
 
 
 @dataclass(eq=False, repr=False)
@@ -148,3 +155,83 @@ class RandomSunFlare(_Weather):
         for _ in range(random.integers(self.num_flare_circles_lower, self.num_flare_circles_upper + 1)):
             shown[np.abs(offsets - random.uniform(-0.5, 0.5) * line) < random.uniform(0.01, 0.06) * abs(line)] *= 0.85
         return image + (1 - shown[..., None]) * (np.divide(self.src_color, 255) - image)
+
+
+def _as_it_is(image: Any) -> Any:
+    return image
+
+
+@dataclass(eq=False, repr=False)
+class _Adaptation(_Repainting):
+    reference_images: Any
+    mode: Any = None
+    ds_id: Any = None
+    _pure = False  # It calls `read_fn`.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.reference_images, list | tuple) or not self.reference_images:
+            raise ConfigError("reference_images must be a list of one or more images, or of what read_fn reads.")
+
+    def _reference(self, read: Callable[..., Any], image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        found = np.atleast_3d(read(self.reference_images[number := random.integers(len(self.reference_images))]))
+        if found.dtype.name not in self._dtypes or found.shape[2:] != image.shape[2:]:
+            raise DataError(
+                f"{type(self).__name__} needs references of uint8, uint16 or float with {image.shape[2]} channels, but "
+                f"number {number} is {found.dtype} of shape {found.shape}. For paths, pass a read_fn."
+            )
+        self._require_unit_range(f"reference image {number}", found := to_unit(found))
+        return found
+
+
+@dataclass(eq=False, repr=False)
+class HistogramMatching(_Adaptation):
+    """Move each channel towards the histogram of one of the `reference_images`, which `read_fn` turns into an array."""
+
+    blend_ratio: Shares = (0.5, 1.0)
+    read_fn: Annotated[Any, checks.function] = _as_it_is
+
+    def _paint(self, image: np.ndarray, random: np.random.Generator) -> Any:
+        reference, blend = self._reference(self.read_fn, image, random), random.uniform(*self.blend_ratio)
+        for plane, target in zip(np.moveaxis(image, 2, 0), np.moveaxis(reference, 2, 0), strict=True):
+            ranks = np.searchsorted(np.sort(plane, None), plane, "right") / plane.size * target.size - 1
+            plane += blend * (np.interp(ranks, np.arange(target.size), np.sort(target, None)) - plane)
+        return image
+
+
+@dataclass(eq=False, repr=False)
+class FDA(_Adaptation):
+    """Take a reference image's Fourier amplitudes, up to beta times the shorter side (Yang and Soatto, 2020)."""
+
+    beta_limit: Shares = 0.1
+    read_fn: Annotated[Any, checks.function] = _as_it_is
+
+    def _paint(self, image: np.ndarray, random: np.random.Generator) -> Any:
+        reference = cv2.resize(self._reference(self.read_fn, image, random), image.shape[1::-1]).reshape(image.shape)
+        reach = random.uniform(*self.beta_limit) * min(image.shape[:2])
+        low = np.ix_(*(np.abs(np.fft.fftfreq(size, 1 / size)).round() <= reach for size in image.shape[:2]))
+        own, other = (np.fft.fft2(each.astype(float), axes=(0, 1)) for each in (image, reference))
+        own[low] = np.abs(other[low]) * np.exp(1j * np.angle(own[low]))
+        return np.fft.ifft2(own, axes=(0, 1)).real
+
+
+@dataclass(eq=False, repr=False)
+class PixelDistributionAdaptation(_Adaptation):
+    """Move the colours towards a reference image's mean and covariance ("pca"), deviations ("standard") or "minmax"."""
+
+    blend_ratio: Shares = (0.25, 1.0)
+    read_fn: Annotated[Any, checks.function] = _as_it_is
+    transform_type: Annotated[str, partial(checks.one_of, choices=("pca", "standard", "minmax"))] = "pca"
+
+    def _frame(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pixels = image.reshape(-1, image.shape[2]).astype(float)
+        if self.transform_type == "minmax":
+            return pixels.min(0), np.diag(np.ptp(pixels, 0))
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(pixels.T, bias=True)))
+        root = axes * np.sqrt(np.where(variances > 1e-12, variances, 0)) @ axes.T
+        return pixels.mean(0), root if self.transform_type == "pca" else np.diag(pixels.std(0))
+
+    def _paint(self, image: np.ndarray, random: np.random.Generator) -> Any:
+        (origin, scale), (goal, spread) = map(self._frame, (image, self._reference(self.read_fn, image, random)))
+        moved = (image - origin) @ np.linalg.pinv(scale, 1e-9) @ spread + goal
+        return image + random.uniform(*self.blend_ratio) * (moved - image)

@@ -1,30 +1,34 @@
-"""Ops that add weather."""
+"""Weather, and the ops that give an image the look of another."""
 
 import colorsys
 
 import numpy as np
 import pytest
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
-from fepipe.errors import ConfigError
+from fepipe.errors import ConfigError, DataError
 from fepipe.ops import numpyop as ops
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.uniform(0.3, 0.6, (24, 30, 3)).astype(np.float32)
+OTHER = (RANDOM.uniform(0.3, 0.5, (24, 30, 3)) @ [[0.9, 0.2, 0], [0, 0.6, 0.3], [0.1, 0, 1]]).astype(np.float32)
 GREY = np.full((60, 80, 3), 100, np.uint8)
 WEATHER = ["RandomFog", "RandomRain", "RandomShadow", "RandomSnow", "RandomSunFlare"]
+ADAPTATIONS = ["FDA", "HistogramMatching", "PixelDistributionAdaptation"]
 
 
-def run(name, image, seed=0, **arguments):
-    return getattr(ops, name)("x", "x", **arguments).transform({"x": image}, seed=seed)["x"]
+def run(name, image, *given, seed=0, **arguments):
+    return getattr(ops, name)("x", "x", *given, **arguments).transform({"x": image}, seed=seed)["x"]
 
 
-@pytest.mark.parametrize("name", WEATHER)
+@pytest.mark.parametrize("name", WEATHER + ADAPTATIONS)
 def test_the_picture_follows_the_seed_and_not_the_dtype(name):
+    given = [[OTHER]] * (name in ADAPTATIONS)
     levels = (IMAGE * 255).astype(np.uint8)
-    first = run(name, levels)
-    assert np.abs(run(name, levels / np.float32(255)) * 255 - first).mean() < 0.5
-    assert any((run(name, levels, seed=seed) != first).any() for seed in (1, 2, 3))
-    assert run(name, levels[:1, :1]).shape == (1, 1, 3)
+    first = run(name, levels, *given)
+    assert np.abs(run(name, levels / np.float32(255), *given) * 255 - first).mean() < 0.5
+    assert any((run(name, levels, *given, seed=seed) != first).any() for seed in (1, 2, 3))
+    assert run(name, levels[:1, :1], *given).shape == (1, 1, 3)
 
 
 def test_fog_whitens_unevenly_up_to_its_bound():
@@ -65,6 +69,35 @@ def test_a_flare_glows_at_its_place_and_has_its_discs_on_a_line():
     assert np.abs(rows - 30).max() < 9 < np.abs(columns - 20).max()
 
 
+def test_matched_channels_have_the_references_values_in_their_own_order():
+    result = run("HistogramMatching", IMAGE, ["other"], blend_ratio=(1, 1), read_fn={"other": OTHER}.get)
+    order = IMAGE.reshape(-1, 3).argsort(0)
+    in_order = np.take_along_axis(result.reshape(-1, 3), order, 0)
+    np.testing.assert_allclose(in_order, np.sort(OTHER.reshape(-1, 3), 0), atol=1e-6)
+    half = run("HistogramMatching", IMAGE, [OTHER], blend_ratio=(0.5, 0.5))
+    np.testing.assert_allclose(half, (IMAGE + result) / 2, atol=1e-6)
+
+
+def test_fda_swaps_the_low_amplitudes_and_no_phase():
+    result = run("FDA", IMAGE, [OTHER], beta_limit=(0.1, 0.1))
+    made, own, other = (np.fft.fftshift(np.fft.fft2(x[..., 1].astype(float))) for x in (result, IMAGE, OTHER))
+    amplitudes = np.abs(own)
+    amplitudes[10:15, 13:18] = np.abs(other[10:15, 13:18])
+    np.testing.assert_allclose(made, own / np.abs(own) * amplitudes, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "scaler"), [("standard", StandardScaler), ("minmax", MinMaxScaler), ("pca", None)])
+def test_pixels_take_the_references_distribution(kind, scaler):
+    result = run("PixelDistributionAdaptation", IMAGE, [OTHER], blend_ratio=(1, 1), transform_type=kind)
+    made, own, other = (x.reshape(-1, 3) for x in (result, IMAGE, OTHER))
+    if scaler:
+        np.testing.assert_allclose(made, scaler().fit(other).inverse_transform(scaler().fit_transform(own)), atol=1e-5)
+    else:
+        np.testing.assert_allclose(np.cov(made.T), np.cov(other.T), atol=1e-6)
+    flat = run("PixelDistributionAdaptation", GREY, [OTHER], blend_ratio=(1, 1), transform_type=kind)
+    assert len(np.unique(flat.reshape(-1, 3), axis=0)) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "message"),
     [
@@ -73,6 +106,9 @@ def test_a_flare_glows_at_its_place_and_has_its_discs_on_a_line():
         ("RandomRain", {"drop_color": 200}, ConfigError, r"drop_color must be \(r, g, b\)"),
         ("RandomShadow", {"shadow_roi": (0, 30, 60, 80)}, ConfigError, "shadow_roi must be a number from 0 to 1"),
         ("RandomSunFlare", {"flare_roi": (1, 0, 0, 1)}, ConfigError, "flare_roi must be"),
+        ("FDA", {"reference_images": IMAGE}, ConfigError, "must be a list"),
+        ("FDA", {"reference_images": ["a.png"]}, DataError, "pass a read_fn"),
+        ("FDA", {"reference_images": [IMAGE * 255]}, DataError, "in 0..1, but 'reference image 0'"),
     ],
 )
 def test_bad_arguments(name, arguments, error, message):

@@ -20,7 +20,8 @@ BOXES = {"bbox_in": "boxes", "bbox_params": "pascal_voc"}
 # These mark a place in a Pipeline, and compute nothing from a sample alone.
 MARKERS = {"Batch", "Cache", "Pack"}
 # `check_op` starts a worker for these.
-CALL_USERS_CODE = {"Calibrate", "LambdaOp", "RemoveIf"}
+ADAPTATIONS = ("FDA", "HistogramMatching", "PixelDistributionAdaptation")
+CALL_USERS_CODE = {"Calibrate", "LambdaOp", "RemoveIf", *ADAPTATIONS}
 # As they are built here.
 MOVE_THE_IMAGE_ALONE = {"Fuse", "LambdaOp", "RUA", "ShearX", "ShearY", "TranslateX", "TranslateY"}
 
@@ -35,6 +36,7 @@ def is_empty(image):
 
 # The arguments of an op beyond its keys. A tuple stands for positional arguments, and then no keys are added.
 ARGUMENTS = {
+    **{name: {"reference_images": list(np.random.default_rng(0).random((2, 9, 8, 3)))} for name in ADAPTATIONS},
     "Affine": {"rotate": 30, "scale": (0.8, 1.2), "shear": 10, "translate": 0.1},
     "BBoxSafeRandomCrop": BOXES,
     "Binarize": {"threshold": 0.5},
@@ -95,7 +97,7 @@ _NOT_COLOUR, _FIVE = {"grey", "one channel"}, {"five channels"}
 REFUSED = {
     **dict.fromkeys(("CLAHE", "Color", "ColorJitter", "HueSaturationValue"), _FIVE),
     **dict.fromkeys(("ImageCompression", "ISONoise", "ToGray"), _FIVE),
-    **dict.fromkeys(("RGBShift", "ToSepia"), _NOT_COLOUR | _FIVE),
+    **dict.fromkeys(("RGBShift", "ToSepia", *ADAPTATIONS), _NOT_COLOUR | _FIVE),
     **dict.fromkeys(("RandomFog", "RandomRain", "RandomShadow", "RandomSnow", "RandomSunFlare"), _NOT_COLOUR | _FIVE),
     **dict.fromkeys(("ChannelDropout", "ChannelShuffle"), _NOT_COLOUR),
     "ChannelTranspose": {"grey"},
