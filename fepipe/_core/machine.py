@@ -1,14 +1,17 @@
 """The cores and memory that this process may really use, which in a container are less than the machine's."""
 
+import ctypes
 import functools
 import math
 import os
+import platform
 import sys
 from pathlib import Path
 
 import numpy as np
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MMAP_THRESHOLD = -3
 
 
 def _numbers(*paths: Path) -> list[int]:
@@ -61,3 +64,9 @@ def keep_freed_memory() -> None:
     The block here is never touched, so it costs nothing, and other allocators ignore it.
     """
     np.empty(31 * 2**20, np.uint8)
+
+
+def give_back_freed_memory() -> None:
+    """The opposite, for good: blocks of a layer's size would otherwise leave holes several times the model's."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**20)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fepipe._core.cluster import shards_models
+from fepipe._core.machine import give_back_freed_memory
 from fepipe._core.no_context import NO_CONTEXT
 from fepipe._core.stateful import preserved
 from fepipe.backends._collectives import note_torch_model
@@ -68,6 +69,8 @@ class TorchModels(Models):
     def shard(self, model: Model, device: torch.device) -> None:
         note_torch_model(device)
         modes.note_arrival(model)
+        if device.type == "cpu":
+            give_back_freed_memory()
         fsdp.shard(model)
 
     def entry_point(self, model: Model) -> Any:
