@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from fepipe.backends._protocol import Autodiff, Model, Tensor
 from fepipe.backends._tensorflow import _internals as internals
+from fepipe.backends._tensorflow._devices import DEVICES
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -50,5 +52,7 @@ class TensorflowAutodiff(Autodiff):
         return tf.sqrt(2 * tf.stack([tf.nn.l2_loss(tf.cast(_values(tensor), tf.float32)) for tensor in tensors]))
 
     def all_finite(self, tensors: Sequence[Tensor]) -> Tensor:
+        if tf.executing_eagerly() and not DEVICES.has_several:  # Each eager op costs more than NumPy takes for all.
+            return tf.constant(all(np.isfinite(_values(tensor).numpy()).all() for tensor in tensors))
         flags = [tf.reduce_all(tf.math.is_finite(_values(tensor))) for tensor in tensors]
         return tf.reduce_all(flags) if flags else tf.constant(True)
