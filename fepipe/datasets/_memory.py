@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -35,7 +36,7 @@ def _column(key: object, values: Any) -> Column:
         values = values.detach().cpu()
     if is_from("pandas", values):
         values = values.to_numpy()
-    if isinstance(values, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(values, np.ma.MaskedArray):
         raise ConfigError(
             f"The key {key!r} is a masked array, whose mask a batch would lose. Pass array.filled(value)."
         )

@@ -64,15 +64,15 @@ class Repeated:
         self._may_trace = False
         if sys.gettrace() is not None or tf.config.functions_run_eagerly():  # A debugger or a tool is looking.
             return self._step(inputs, counters)
-        ran: dict[CodeType, str | None] = {}
+        ran: dict[int, tuple[CodeType, str | None]] = {}
         with self._state.changes() as changes:
-            sys.settrace(lambda frame, *_: ran.__setitem__(frame.f_code, frame.f_globals.get("__file__")))
+            sys.settrace(lambda at, *_: ran.__setitem__(id(at.f_code), (at.f_code, at.f_globals.get("__file__"))))
             try:
                 result = self._step(inputs, counters)
             finally:
                 sys.settrace(None)
         # Generated code, such as a dataclass's, has no file of its own and counts as its module's.
-        users = (code for code, file in ran.items() if not is_library_file(file or code.co_filename))
+        users = (code for code, file in ran.values() if not is_library_file(file or code.co_filename))
         self._may_trace = not changes and not any(map(_may_have_effects, users))
         return result
 
