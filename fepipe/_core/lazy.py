@@ -4,9 +4,10 @@ import dis
 import importlib
 import sys
 from collections.abc import Callable
+from typing import Any
 
 
-def on_first_use() -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+def on_first_use() -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """Return `__getattr__` and `__dir__` for the calling package.
 
     Its imports stand under `if TYPE_CHECKING:`, so type checkers and editors read the same list as this does. Any other

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     # The modules that `add_modules` makes.
     cifair10 = cifair100 = cifar100 = cub200 = em_3d = horse2zebra = imdb_review = mitmovie_ner = ModuleType("")
     montgomery = nih_chestxray = omniglot = penn_treebank = svhn = svhn_cropped = tednmt = wikitext_103 = ModuleType("")
-else:
-    __getattr__, __dir__ = on_first_use()
+
+__getattr__, __dir__ = on_first_use()
 
 __all__ = [
     "BatchDataset",
