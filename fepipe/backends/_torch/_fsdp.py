@@ -140,7 +140,7 @@ def shard(model: Model) -> None:
         layer.register_forward_pre_hook(partial(_follow_gradients, {id(getattr(*place)): place for place in places}))
         # Otherwise ranks whose samples reach other weights would send gradients of other sizes.
         getattr(layer, "set_reduce_scatter_unused_params", bool)(True)
-    vars(model)[_CALLS] = BlockCalls(model, named)
+    setattr(model, _CALLS, BlockCalls(model, named))
     model.register_load_state_dict_pre_hook(_take_own_rows)
     if callable(getattr(model, "generate", None)):
         _offer(model, "generate")

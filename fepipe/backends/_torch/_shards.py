@@ -44,7 +44,7 @@ def told(*own: int) -> list[list[int]]:
     table = torch.zeros(len(own), distributed.get_world_size(), dtype=torch.int32, device="cpu")
     table[:, distributed.get_rank()] = torch.tensor(own, device="cpu")
     distributed.all_reduce(table, group=_SIDE_GROUPS[0])
-    return table.tolist()
+    return [row.tolist() for row in table]
 
 
 def meet() -> None:
