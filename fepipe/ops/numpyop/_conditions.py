@@ -158,6 +158,7 @@ class RandomSunFlare(_Weather):
 
 
 def _as_it_is(image: Any) -> Any:
+    """The default `read_fn`, for reference images that are arrays already."""
     return image
 
 
