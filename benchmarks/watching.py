@@ -109,11 +109,10 @@ def main(workload: str) -> None:
     context = multiprocessing.get_context("spawn")
     pipes, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
     processes = [context.Process(target=run, args=(workload, bool(n), pipe)) for n, pipe in enumerate(theirs)]
-    for process, pipe in zip(processes, theirs, strict=True):
+    for process, pipe, their_end in zip(processes, pipes, theirs, strict=True):
         process.start()
-        pipe.close()
-    for pipe in pipes:
-        pipe.recv()
+        their_end.close()
+        pipe.recv()  # Side by side, their threads would crowd each other out.
     plain, watched = np.array([[turn(pipe) for pipe in pipes] for _ in range(WORKLOADS[workload][2] // TURN)]).T
     for process, pipe in zip(processes, pipes, strict=True):
         pipe.send(None)

@@ -1,6 +1,6 @@
 """The part of a backend that follows anyone's training loop, without being told of its models."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +14,8 @@ class Pass:
     """A call of a layer with weights that no other layer made.
 
     Attributes:
-        inputs: the tensors among its arguments, and `outputs` those of its result, whose Values are `values`.
+        inputs: the tensors among its arguments, and `outputs` those of its result.
+        value_of: tells how a tensor was made. That costs time.
         records: the framework was recording gradients.
     """
 
@@ -22,7 +23,7 @@ class Pass:
     source: str | None
     inputs: list[Tensor]
     outputs: list[Tensor]
-    values: list[Value]
+    value_of: Callable[[Tensor], Value]
     training: bool
     records: bool
 
@@ -32,10 +33,14 @@ class Backward:
     """A backward pass that is about to begin. `loss` has no loss scale, and `value` tells how it was made."""
 
     loss: Tensor
-    value: Value
+    value_of: Callable[[Tensor], Value]
     source: str | None
     is_scaled: bool
     _total: float | None = None
+
+    @property
+    def value(self) -> Value:
+        return self.value_of(self.loss)
 
     @property
     def total(self) -> float:

@@ -251,7 +251,9 @@ class Tapes:
         value.name = "loss" if value.call else None
         passes = list(self._passes)
         unread = [] if self._has_read_penalties else [each for each in passes if internals.has_penalties(each.model)]
-        backward = Backward(loss, value, lost.source, is_scaled, float(loss.numpy().sum()) if has_value else None)
+        backward = Backward(
+            loss, lambda _: value, lost.source, is_scaled, float(loss.numpy().sum()) if has_value else None
+        )
         self._gradients.append(Gradient(backward, sources, gradients, passes, list(self._before.values()), unread))
         if has_value:
             self.listener.on_gradient(self._gradients[-1])

@@ -26,7 +26,7 @@ from fepipe.backends._protocol import Optimizer, Tensor
 from fepipe.backends._shared import wrapping_attribute
 from fepipe.backends._torch._internals import of_torch
 from fepipe.backends._torch._layer_hooks import COMPILE_WARNING
-from fepipe.backends._torch._recorder import Recorder, unwrapped
+from fepipe.backends._torch._recorder import Postponed, Recorder, tensors_in, unwrapped
 
 _LoaderIterator = of_torch("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _BY_NORM = "_clip_grads_with_norm_"
@@ -44,7 +44,9 @@ class TorchFollowing:
         # The outermost layer that is running, how often it has been entered, and what was noted as it began.
         self._layer: nn.Module | None = None
         self._entries = 0
-        self._begun: tuple[Call, list[Tensor], bool] | None = None
+        self._begun: tuple[Call, list[Tensor]] | None = None
+        self._postponed: Postponed | None = None
+        self._was_listening = False
         self._scaled: tuple[Callable[[], object], Tensor] | None = None
         self._stepping: list[Optimizer] = []
         # For each loader's iterator: the loader, and the indices that it has asked for and not yet given.
@@ -62,6 +64,7 @@ class TorchFollowing:
         self._recorder.name()
 
     def latest(self) -> tuple[Value, Tensor] | None:
+        self._recorder.catch_up()
         return self._recorder.latest
 
     @property
@@ -152,8 +155,10 @@ class TorchFollowing:
             self._safely(self._begin_layer, layer, args, kwargs)
 
     def _begin_layer(self, layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        was_listening = self._recorder.stop_listening()
-        self._begun = *self._recorder.begin(unwrapped(layer), args, kwargs), was_listening
+        recorder, inner = self._recorder, unwrapped(layer)
+        self._was_listening = recorder.stop_listening()
+        self._postponed = recorder.postponed(inner, args, kwargs)
+        self._begun = None if self._postponed else recorder.begin(inner, args, kwargs)
         self._layer, self._entries = layer, 1
 
     def _after_layer(self, layer: nn.Module, args: Sequence[object], result: object) -> None:
@@ -163,19 +168,25 @@ class TorchFollowing:
                 self._safely(self._end_layer, result)
 
     def _end_layer(self, result: object) -> None:
-        begun, self._begun, self._layer = self._begun, None, None
-        if begun is None:
+        recorder, begun, postponed = self._recorder, self._begun, self._postponed
+        self._begun = self._postponed = self._layer = None
+        if postponed is not None:
+            recorder.keep(postponed, result)
+            layer, args, kwargs, (source, *_) = postponed
+            inputs = [each for each in (*args, *kwargs.values()) if type(each) is torch.Tensor]
+            outputs = [result] if type(result) is torch.Tensor else tensors_in(result)
+        elif begun is not None:
+            call, inputs = begun
+            layer, source, outputs = call.function, call.source, recorder.end(call, result)
+        else:
             return
-        call, inputs, was_listening = begun
-        outputs = self._recorder.end(call, result)
         records = torch.is_grad_enabled()
-        if call.kind == "model" and outputs:
-            model = call.function
-            self._listener.on_pass(Pass(model, call.source, inputs, outputs, call.outputs, model.training, records))
-        if was_listening or any(output.requires_grad for output in outputs):
-            self._recorder.listen()
-        elif not records:  # Nothing would say when to stop listening in a loop that only evaluates.
-            self._recorder.forget(call, outputs)
+        if outputs and recorder.kind_of(layer) == "model":
+            self._listener.on_pass(Pass(layer, source, inputs, outputs, recorder.value_of, layer.training, records))
+        if self._was_listening or any(output.requires_grad for output in outputs):
+            recorder.listen()
+        elif not records and begun:  # Nothing would say when to stop listening in a loop that only evaluates.
+            recorder.forget(begun[0], outputs)
 
     # Gradients
 
@@ -200,7 +211,7 @@ class TorchFollowing:
         if isinstance(loss, torch.Tensor):
             is_scaled = scaled is not None and scaled[0]() is loss
             loss = scaled[1] if scaled is not None and is_scaled else loss
-            event = Backward(loss, recorder.value_of(loss), users_line(), is_scaled)
+            event = Backward(loss, recorder.value_of, users_line(), is_scaled)
             if recorder.naming:
                 recorder.name()
             self._listener.before_backward(event)

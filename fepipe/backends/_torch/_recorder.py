@@ -1,7 +1,8 @@
 """Record how each tensor is made from the results of a script's models.
 
 The record hangs on the tensors, and goes when they go. Layers count as single calls, so that nothing is in the way
-while they run.
+while they run. After the first steps, a record is needed only for a step that goes wrong. So plain calls on small
+tensors are just put on a list, from which their records are made on demand.
 """
 
 import inspect
@@ -33,6 +34,9 @@ _is_tensor = partial(type.__instancecheck__, torch.Tensor)
 _AGES_KEPT = 8
 # A loop may record gradients and never use them.
 _MOST_CALLS_OF_AN_AGE = 1024
+# A call that waits for its record keeps its tensors alive.
+_MOST_WAITING, _LARGEST_WAITING = 64, 2**18
+_UNCHANGING = frozenset({torch.Tensor, int, float, bool, str, type(None)})
 _DRAWS = re.compile(r"rand|dropout|normal|uniform|bernoulli|gumbel|multinomial|poisson$|exponential|rrelu|standard_gam")
 _LOSSES = re.compile(r"_loss$|cross_entropy|kl_div")
 _IN_PLACE = re.compile(r"[^_]_$|^__i(add|sub|mul|truediv|div|pow|and|or)__$|^__setitem__$")
@@ -77,6 +81,17 @@ def _refitted(call: Call, tensor: Tensor) -> list[int]:
 
 def _autocasts() -> list[tuple[str, Any]]:
     return [(each, torch.get_autocast_dtype(each)) for each in filter(torch.is_autocast_enabled, _DEVICES)]
+
+
+# The script's line, whether gradients are recorded, the autocasts, and the random state.
+_Moment = tuple[str | None, bool, Sequence[tuple[str, Any]], object]
+# A function or layer, its positional and keyword arguments, and the moment before its call.
+Postponed = tuple[Any, Sequence[object], Mapping[str, object], _Moment]
+
+
+def _now(draws: bool) -> _Moment:
+    autocasts = _autocasts() if _is_any_autocast_on() or _HAS_MPS else ()
+    return users_line(), torch.is_grad_enabled(), autocasts, STATE.random_state() if draws else None
 
 
 def _run(records: bool, autocasts: Sequence[tuple[str, Any]], call: Call, function: Any, given: Any) -> list[Tensor]:
@@ -132,6 +147,9 @@ class Recorder:
         self._calls: dict[Call, int] = {}
         self._calls_of_this_age = 0
         self._with_weights: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._waiting: list[tuple[Postponed, object]] = []
+        # A graph has been used after a backward pass or a fetch, which the list does not outlast.
+        self._looks_back = False
 
     def listen(self) -> None:
         """Hear of functions from now on, unless the script has a mode of its own, which would take this one off."""
@@ -153,6 +171,7 @@ class Recorder:
 
     def grow_older(self) -> None:
         """Let go of the calls that no living graph needs, and of old ones, as behind a running total of losses."""
+        self._waiting = []
         if not self._calls_of_this_age:
             return
         self._age += 1
@@ -176,6 +195,7 @@ class Recorder:
         self.stop_listening()
         self._known.clear()
         self._calls.clear()
+        self._waiting = []
         self.latest = None
 
     def note(self, tensor: Tensor, value: Value) -> None:
@@ -183,9 +203,36 @@ class Recorder:
         changes = 0 if tensor.is_inference() else writes_to(tensor)
         known[key] = value, self._age, changes, weakref.ref(tensor, lambda _: known.pop(key, None))
 
+    def postponed(self, function: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Postponed | None:
+        """Return what it takes to record a call later, if that can wait. Hand it to `keep`, with the result."""
+        if self.naming or self._looks_back or not torch.is_grad_enabled():
+            return None
+        if not (_UNCHANGING.issuperset(map(type, args)) and _UNCHANGING.issuperset(map(type, kwargs.values()))):
+            return None
+        is_layer = isinstance(function, nn.Module)
+        if is_layer and any(earlier[0] is function for earlier, _ in self._waiting):
+            self.catch_up()  # The script may have dropped that pass, whose graph the list would keep.
+        return function, args, kwargs, _now(draws=is_layer)
+
+    def keep(self, postponed: Postponed, result: Any) -> None:
+        self._waiting.append((postponed, result))
+        is_small = type(result) is torch.Tensor and result.numel() <= _LARGEST_WAITING
+        if not is_small or len(self._waiting) > _MOST_WAITING:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for (function, args, kwargs, moment), result in waiting:
+            call, tensors = self.begin(function, args, kwargs, moment)
+            if call.is_layer or _is_new(result, tensors):
+                self.end(call, result)
+
     def value_of(self, tensor: Tensor, is_written: bool = False) -> Value:
+        if self._waiting:
+            self.catch_up()
         value, age, changes, _ = self._known.get(id(tensor), (None, 0, 0, None))
         has_graph = tensor.grad_fn is not None
+        self._looks_back |= has_graph and value is not None and age != self._age
         if value is not None and (tensor.is_inference() or changes == writes_to(tensor)):
             if value.call is None and not is_written:
                 return value
@@ -203,34 +250,40 @@ class Recorder:
         self.note(tensor, value)
         return value
 
-    def begin(self, function: Any, args: object, kwargs: Mapping[str, object]) -> tuple[Call, list[Tensor]]:
+    def begin(
+        self, function: Any, args: object, kwargs: Mapping[str, object], moment: _Moment | None = None
+    ) -> tuple[Call, list[Tensor]]:
         """Return the record of a call that is about to be made, and the tensors among its arguments."""
+        if self._waiting:
+            self.catch_up()
         tensors: list[Tensor] = []
         arguments = taken_apart((args, kwargs), _is_tensor, tensors)
         is_layer = isinstance(function, nn.Module)
         if is_layer:
             name = type(function).__name__
-            is_loss = type(function).__module__ == nn.MSELoss.__module__
-            kind = "loss" if is_loss else "model" if self._has_weights(function) else "other"
-            draws, writes = not is_loss, False
+            kind = self.kind_of(function)
+            draws, writes = kind != "loss", False
         else:
             name = getattr(function, "__name__", "")
             kind, draws, writes = _traits(name)
         inputs = [self.value_of(tensor, writes and not place) for place, tensor in enumerate(tensors)]
         self._count += 1
-        run = partial(_run, torch.is_grad_enabled(), _autocasts() if _is_any_autocast_on() or _HAS_MPS else ())
-        state = STATE.random_state() if draws else None
-        call = Call(self._count, function, name, arguments, inputs, users_line(), kind, is_layer, run, state)
+        line, records, autocasts, state = moment or _now(draws)
+        run = partial(_run, records, autocasts)
+        call = Call(self._count, function, name, arguments, inputs, line, kind, is_layer, run, state)
         if self.naming and kind != "other":
             self.name(tensors, call)
         return call, tensors
 
-    def _has_weights(self, layer: nn.Module) -> bool:
+    def kind_of(self, layer: nn.Module) -> str:
         if layer in self._with_weights:
-            return True
-        if has_weights := next(layer.parameters(), None) is not None:
-            self._with_weights.add(layer)
-        return has_weights
+            return "model"
+        if type(layer).__module__ == nn.MSELoss.__module__:
+            return "loss"
+        if next(layer.parameters(), None) is None:
+            return "other"
+        self._with_weights.add(layer)
+        return "model"
 
     def end(self, call: Call, result: object) -> list[Tensor]:
         """Return the tensors of the result."""
@@ -292,12 +345,16 @@ class Recorder:
             self._attempt(self._record, call, function, args, kwargs, made)
         return result
 
-    def _record(self, begun: Any, function: Any, args: object, kwargs: Mapping[str, object], result: object) -> None:
-        call, tensors = begun or self.begin(function, args, kwargs)
-        # As `to` and `float` do where there is nothing to change.
-        is_same = begun is None and tensors and result is tensors[0]
-        if tensors and not is_same:
-            self.end(call, result)
+    def _record(self, begun: Any, function: Any, args: Any, kwargs: Mapping[str, object], result: object) -> None:
+        if begun is not None:
+            if begun[1]:
+                self.end(begun[0], result)
+        elif postponed := self.postponed(function, args, kwargs):
+            self.keep(postponed, result)
+        else:
+            call, tensors = self.begin(function, args, kwargs)
+            if _is_new(result, tensors):
+                self.end(call, result)
 
     def _attempt(self, part: Callable[..., object], *arguments: object) -> object:
         try:
@@ -305,6 +362,11 @@ class Recorder:
         except Exception as error:
             self._on_fault(error)
             return None
+
+
+def _is_new(result: object, inputs: Sequence[Tensor]) -> bool:
+    """`to` and `float` return their input where there is nothing to change."""
+    return bool(inputs) and result is not inputs[0]
 
 
 def _parameter_names(call: Call) -> list[str]:

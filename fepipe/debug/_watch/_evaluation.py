@@ -78,8 +78,8 @@ class Evaluation(Tool):
         may_train = event.records and (event.training or not own.mode_layers)
         is_new = kind[:2] not in own.evaluated and len(own.evaluated) < _MOST_SOURCES
         is_wanted = not own.trained.is_closed if may_train else is_new
-        call = event.values[0].call
-        if is_wanted and not last.inputs.is_closed and call is not None and call.inputs and call.inputs[0].call is None:
+        call = event.value_of(event.outputs[0]).call if is_wanted and not last.inputs.is_closed else None
+        if call is not None and call.inputs and call.inputs[0].call is None:
             last.inputs.add(np.asarray(self.backend.tensors.to_numpy(event.inputs[0])))
 
     def _depends_on_mode(self, layer: Model) -> bool:

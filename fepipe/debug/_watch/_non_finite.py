@@ -87,7 +87,7 @@ class NonFinite(Tool):
         if event.records or self._is_found or "float" not in self.backend.tensors.dtype(first):
             return
         if math.isnan(float(first.sum())) and np.isnan(self._as_array(first)).any():
-            self._report(event.values[0], "The model's result", event.source, is_trained=False)
+            self._report(event.value_of(first), "The model's result", event.source, is_trained=False)
 
     def _as_array(self, tensor: Tensor) -> np.ndarray:
         return self.backend.tensors.to_numpy(tensor)

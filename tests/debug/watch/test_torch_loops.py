@@ -191,6 +191,52 @@ def test_faults_that_begin_late_in_a_run_are_found_with_their_sample():
     assert "Samples: index 777 of the dataset" in " ".join(each.evidence for each in result.findings)
 
 
+@pytest.mark.parametrize("way", ["plain", "in place", "drawn", "dict", "large", "rival", "in the gradient"])
+def test_a_late_nan_is_searched_however_the_step_is_written(way):
+    """Late in a run, a step's record is made only once it is needed."""
+    torch.manual_seed(0)
+    x, y = torch.randn(640, 4), torch.rand(640, 1) + 1
+    model, rival = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([*model.parameters(), *rival.parameters()], 1e-4)
+    with watch(seconds=0) as result:
+        for epoch in range(2):
+            y[77] = 1 - epoch
+            for batch, truth in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8, shuffle=True):
+                optimizer.zero_grad()
+                scores = model(batch).float()
+                if way == "in place":
+                    scores = scores.clone().mul_(2)
+                elif way == "drawn":
+                    scores = scores + torch.randn_like(scores)
+                elif way == "dict":
+                    scores = nn.Identity()({"scores": scores})["scores"]
+                elif way == "large":
+                    scores = scores.expand(-1, 2**16).mean(1, True)
+                elif way == "rival":
+                    rival(scores.detach()).mean().backward()
+                    scores = rival(scores)
+                errors = scores.exp() * truth
+                losses = errors.sqrt() if way == "in the gradient" else errors.log()  # born here
+                losses.mean().backward()
+                optimizer.step()
+    [finding] = [each for each in result.findings if each.code == "non-finite"]
+    assert "Samples: index 77 of the dataset" in finding.evidence
+    assert "# born here" in line_of(finding)
+    assert not result.dropped
+
+
+def test_a_late_pass_that_the_script_drops_is_not_kept():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(seconds=0):
+        for _ in range(40):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+        passes = [weakref.ref(model(torch.randn(8, 4))) for _ in range(10)]
+        assert not any(each() is not None for each in passes[:-1])
+
+
 def test_no_old_batch_is_kept_even_behind_a_running_total():
     storages, total = [], torch.zeros(())
 
