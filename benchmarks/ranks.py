@@ -1,9 +1,10 @@
 """Time two ranks of fepipe beside a hand-written DistributedDataParallel loop, and measure what an exchange costs.
 
-    python benchmarks/ranks.py [--runs 5] [--backend torch]
+    python benchmarks/ranks.py [--rounds 11] [--backend torch]
 
 Each rank has one thread and 32 samples of every batch. The hand-written loop has its batches ready in memory, while
-fepipe also shuffles and augments. Within one job the two take turns, and each figure is from its fastest epoch.
+fepipe also shuffles and, for LeNet, augments. Within one job the two take turns of an epoch. The median of the rounds
+is printed, with its quartiles.
 """
 
 import argparse
@@ -14,46 +15,54 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import training
 
 RANKS, BATCH = 2, 2 * training.BATCH
+SAMPLES = {"lenet": 3200, "loop": 12_800}
 
 
-def fastest(ticks: list[float]) -> float:
-    return min(later - earlier for earlier, later in itertools.pairwise(ticks))
-
-
-def with_fepipe(size: str, backend: str) -> tuple[float, Any]:
-    from fepipe.traces import Trace
-
-    ticks: list[float] = []
-
-    class Clock(Trace):
-        def on_epoch_end(self, data: Any) -> None:
-            ticks.append(time.perf_counter())
-
-    estimator = training.make_estimator(size, backend, [Clock()], batch=BATCH)
-    estimator.system.log_steps = None
-    estimator.fit()
-    return fastest(ticks), estimator.system
-
-
-def by_hand(size: str, rank: int) -> float:
+def by_hand(size: str, rank: int) -> Callable[[], None]:
     from torch.nn.parallel import DistributedDataParallel
 
     step, convert = training.torch_step(size, DistributedDataParallel)
-    x, y = training.columns(size)
+    x, y = training.columns(size, SAMPLES[size])
     x, y = (x if size == "loop" else x / np.float32(255))[rank::RANKS], y[rank::RANKS]
     starts = range(0, len(y), training.BATCH)
-    batches, ticks = [(convert(x[n : n + training.BATCH]), convert(y[n : n + training.BATCH])) for n in starts], []
-    for _ in range(training.EPOCHS):
+    batches = [(convert(x[n : n + training.BATCH]), convert(y[n : n + training.BATCH])) for n in starts]
+
+    def epoch() -> None:
         for batch in batches:
             step(*batch)
-        ticks.append(time.perf_counter())
-    return fastest(ticks)
+
+    return epoch
+
+
+def in_turns(size: str, backend: str, rounds: int) -> tuple[np.ndarray, Any]:
+    """Return the seconds of each round's two epochs, fepipe's first. One round before them is for warming up."""
+    from fepipe.traces import Trace
+
+    times: list[tuple[float, float]] = []
+
+    class Turns(Trace):
+        def on_begin(self, data: Any) -> None:
+            has_rival = backend == "torch" and self.system.world_size > 1
+            self.rival = by_hand(size, self.system.rank) if has_rival else lambda: None
+            self.start = time.perf_counter()
+
+        def on_epoch_end(self, data: Any) -> None:
+            middle = time.perf_counter()
+            self.rival()
+            times.append((middle - self.start, time.perf_counter() - middle))
+            self.start = time.perf_counter()
+
+    estimator = training.make_estimator(size, backend, [Turns()], rounds + 1, BATCH, SAMPLES[size])
+    estimator.system.log_steps = None
+    estimator.fit()
+    return np.array(times[1:]).T, estimator.system
 
 
 def exchange_seconds(system: Any, megabytes: float) -> float:
@@ -67,14 +76,13 @@ def exchange_seconds(system: Any, megabytes: float) -> float:
     return statistics.median(times)
 
 
-def fepipe_run(backend: str, runs: int) -> None:
+def fepipe_run(backend: str, rounds: int) -> None:
     figures: dict[str, list[float]] = {}
-    for _, size in itertools.product(range(runs), ("lenet", "loop")):
-        seconds, system = with_fepipe(size, backend)
-        steps = len(training.columns(size)[1]) / BATCH
-        figures.setdefault(f"{size}: fepipe, ms a step", []).append(1000 * seconds / steps)
+    for size, samples in SAMPLES.items():
+        (own, rival), system = in_turns(size, backend, rounds)
+        figures[f"{size}: fepipe, ms a step"] = list(1000 * own * BATCH / samples)
         if backend == "torch" and system.world_size > 1:
-            figures.setdefault(f"{size}: speed against DDP", []).append(by_hand(size, system.rank) / seconds)
+            figures[f"{size}: speed against DDP"] = list(rival / own)
     for megabytes in (0, 1, 40) if system.world_size > 1 else ():
         figures[f"exchange of {megabytes} MB, ms"] = [1000 * exchange_seconds(system, megabytes)]
     if system.rank == 0:
@@ -83,16 +91,16 @@ def fepipe_run(backend: str, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--backend", nargs="+", default=["torch", "tensorflow"])
     args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
     for backend, ranks in itertools.product(args.backend, (RANKS, 1)):
-        command = ["run", __file__, "--nproc", str(ranks), "--backend", backend, "--runs", str(args.runs)]
+        command = ["run", __file__, "--nproc", str(ranks), "--backend", backend, "--rounds", str(args.rounds)]
         output = subprocess.run([sys.executable, "-m", "fepipe", *command], stdout=subprocess.PIPE, check=True).stdout
         for name, values in json.loads(output.splitlines()[-1]).items():
-            every = " ".join(f"{value:.2f}" for value in values)
-            print(f"{backend:11}{ranks} rank(s)  {name:28}{statistics.median(values):8.2f}   ({every})", flush=True)
+            low, middle, high = np.quantile(values, (0.25, 0.5, 0.75))
+            print(f"{backend:11}{ranks} rank(s)  {name:28}{middle:8.2f} ({low:.2f} to {high:.2f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`watch` on scripts that were not written for fepipe. The same script without it is the oracle."""
 
+import contextlib
 import gc
 import runpy
 import sys
@@ -223,6 +224,34 @@ def test_a_late_nan_is_searched_however_the_step_is_written(way):
     assert "Samples: index 77 of the dataset" in finding.evidence
     assert "# born here" in line_of(finding)
     assert not result.dropped
+
+
+class Nested(nn.Linear):
+    def forward(self, x, depth=2, error=None):
+        if error and not depth:
+            raise error
+        return super().forward(self(x, depth - 1, error) if depth else x)
+
+
+@pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+def test_a_late_pass_leaves_no_hook_on_a_model_that_calls_itself_or_raises(error):
+    torch.manual_seed(0)
+    x = torch.randn(400, 4)
+    model = Nested(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(seconds=0) as result:
+        for epoch in range(3):
+            x[77] = float("nan") if epoch == 2 else 0
+            for batch in torch.utils.data.DataLoader(x, 8):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+            with contextlib.suppress(ValueError, KeyboardInterrupt):
+                model(x[:8], error=error)
+    assert "Samples: index 77 of the dataset" in " ".join(each.evidence for each in result.findings)
+    assert not result.dropped
+    assert not any(hooks for name, hooks in vars(model).items() if "hooks" in name)
+    assert not any(hooks for name, hooks in vars(nn.modules.module).items() if name.startswith("_global_forward"))
 
 
 def test_a_late_pass_that_the_script_drops_is_not_kept():
