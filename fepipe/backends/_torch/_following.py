@@ -178,7 +178,7 @@ class TorchFollowing:
             recorder.keep(postponed, result)
             layer, args, kwargs, (source, *_) = postponed
             inputs = [each for each in (*args, *kwargs.values()) if type(each) is torch.Tensor]
-            outputs = [result] if type(result) is torch.Tensor else tensors_in(result)
+            outputs: list[Tensor] = [result] if type(result) is torch.Tensor else tensors_in(result)
         elif begun is not None:
             call, inputs = begun
             layer, source, outputs = call.function, call.source, recorder.end(call, result)
