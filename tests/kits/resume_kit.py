@@ -96,5 +96,8 @@ def _arm(settings):
 
 if __name__ == "__main__":
     options = json.loads(sys.argv[3])
-    outcome = result(make(sys.argv[1], sys.argv[2], _arm(options), num_process=options.get("workers", 0)))
+    try:
+        outcome = result(make(sys.argv[1], sys.argv[2], _arm(options), num_process=options.get("workers", 0)))
+    except KeyboardInterrupt:  # Python 3.11 forgets this status when torch imports tabulate at exit.
+        sys.exit(128 + signal.SIGINT)
     print("RESULT", json.dumps(outcome))
