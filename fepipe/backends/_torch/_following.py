@@ -26,7 +26,6 @@ from fepipe.backends._protocol import Optimizer, Tensor
 from fepipe.backends._shared import wrapping_attribute
 from fepipe.backends._torch._internals import of_torch
 from fepipe.backends._torch._layer_hooks import COMPILE_WARNING
-from fepipe.backends._torch._outer_hooks import OuterHooks
 from fepipe.backends._torch._recorder import Postponed, Recorder, tensors_in, unwrapped
 
 _LoaderIterator = of_torch("torch.utils.data.dataloader", "_BaseDataLoaderIter")
@@ -45,7 +44,6 @@ class TorchFollowing:
         # The outermost layer that is running, how often it has been entered, and what was noted as it began.
         self._layer: nn.Module | None = None
         self._entries = 0
-        self._layer_hooks = OuterHooks(self._before_layer, self._after_layer)
         self._begun: tuple[Call, list[Tensor]] | None = None
         self._postponed: Postponed | None = None
         self._was_listening = False
@@ -111,6 +109,7 @@ class TorchFollowing:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        modules = nn.modules.module
         optimizers = importlib.import_module("torch.optim.optimizer")
         clipping = nn.utils.clip_grad
         wrappers: list[tuple[object, str, Callable[..., object]]] = [
@@ -133,7 +132,8 @@ class TorchFollowing:
         warnings.filterwarnings("ignore", COMPILE_WARNING)
         with ExitStack() as stack:
             stack.callback(self._recorder.close)
-            stack.enter_context(self._layer_hooks)
+            stack.enter_context(modules.register_module_forward_pre_hook(self._before_layer))
+            stack.enter_context(modules.register_module_forward_hook(self._after_layer, always_call=True))
             stack.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
             for owner, name, wrapper in wrappers:
@@ -160,15 +160,11 @@ class TorchFollowing:
         self._postponed = recorder.postponed(inner, args, kwargs)
         self._begun = None if self._postponed else recorder.begin(inner, args, kwargs)
         self._layer, self._entries = layer, 1
-        # In eval mode, torch's transformer layers choose their kernels by whether they have hooks.
-        if not recorder.naming and layer.training and inner is layer:
-            self._layer_hooks.narrow_to(layer)
 
     def _after_layer(self, layer: nn.Module, args: Sequence[object], result: object) -> None:
         if not is_compiling() and layer is self._layer:
             self._entries -= 1
             if not self._entries:
-                self._layer_hooks.widen_from_hook()
                 self._safely(self._end_layer, result)
 
     def _end_layer(self, result: object) -> None:
@@ -211,7 +207,6 @@ class TorchFollowing:
         recorder = self._recorder
         recorder.stop_listening()
         scaled, self._scaled, self._layer = self._scaled, None, None
-        self._layer_hooks.widen()
         event = None
         if isinstance(loss, torch.Tensor):
             is_scaled = scaled is not None and scaled[0]() is loss
@@ -323,7 +318,6 @@ class TorchFollowing:
 
     def _fetched(self, loader: object, batch: object, indices: object, seconds: float) -> None:
         self._layer = self._recorder.latest = None  # Ctrl-C ends a layer without its hook.
-        self._layer_hooks.widen()
         self._recorder.grow_older()
         are_known = getattr(loader, "in_order", True) and isinstance(indices, list) and len(indices) > 0
         numbers: Any = indices if are_known and isinstance(indices[0], (int, Integral)) else None  # type: ignore[index]
