@@ -200,9 +200,11 @@ class Trials(Tool):
         elif (self._held_back or self._doubted) and steps >= _STEPS_TO_LEARN:
             self._release()
         if steps > 1 and self._is_done:
+            if not (self._held_back or self._doubted):
+                self.loop.audience.excuse(self)
+            elif self.loop.following.naming:
+                self.loop.audience.excuse(self, "on_fetch", "before_backward", "before_step")
             self.loop.following.naming = False
-            is_waiting = self._held_back or self._doubted
-            self.loop.audience.excuse(self, *(("on_fetch", "before_backward", "before_step") if is_waiting else ()))
 
     def finish(self) -> None:
         if not self._is_done and (self._trials or self._passes or self.loop.steps):
