@@ -47,6 +47,17 @@ def garbage_is_collected():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tensorflow_is_unseeded():
+    """Leave TensorFlow as a new process has it. Its global seed changes even the shuffles that have their own."""
+    yield
+    if tf := sys.modules.get("tensorflow"):
+        from tensorflow.python.framework.config import disable_op_determinism
+
+        disable_op_determinism()
+        tf.random.set_seed(None)
+
+
 @pytest.fixture(scope="module")
 def reused_memory():
     """Have malloc keep what is freed. A large model would spend a quarter of its time on getting fresh pages."""
