@@ -9,46 +9,22 @@ exclude_docs: |
 
 nav:
   - Getting started: index.md
-  - Concepts: concepts.md
-  - Writing an op or a Trace: writing.md
-  - Debugging:
-      - By symptom: debugging.md
-      - Watching a script: watch.md
-      - Checks: checks.md
-      - Loss spikes: spikes.md
-      - Where two runs part: diff.md
-      - Wrong labels and past batches: labels.md
-      - Explaining predictions: explaining.md
-      - Tensor diagnostics: diagnostics.md
-      - In any training loop: debug-tools.md
-      - Summaries and the report: report.md
-  - Data:
-      - Datasets and files: data.md
-      - Stock datasets: stock.md
-      - Sharded files: shards.md
-      - Streams: streams.md
-      - The Pipeline: pipeline.md
-      - NumpyOps: ops.md
-  - Training:
-      - Fine-tuning: finetuning.md
+  - Guides:
+      - A folder of images: images.md
+      - A table: tables.md
+      - A pretrained model: finetuning.md
+      - Data in shards: shards.md
+      - A script you already have: watch.md
+      - Debugging by symptom: debugging.md
+      - Your own op and Trace: writing.md
+      - Resuming, logging and tuning: training.md
       - Object detection: detection.md
-      - The Network: network.md
-      - Traces: traces.md
-      - BLEU, calibration and label codes: calibration.md
-      - Exact resume: resume.md
-      - Hyperparameter search: search.md
-      - Large inputs: large.md
+      - One GPU or several: gpu.md
       - Export: export.md
+      - Coming from FastEstimator: migrating.md
+  - Concepts: concepts.md
   - Performance: performance.md
-  - GPUs: gpu.md
-  - Scaling: scaling.md
-  - Migrating: migrating.md
-  - Inside fepipe:
-      - Stored formats: formats.md
-      - Architecture: architecture.md
-      - Internals: internals.md
-      - Developing: developing.md
-  - API reference:
+  - Reference:
       - fepipe: api/fepipe.md
       - datasets: api/datasets.md
       - ops.numpyop: api/numpyop.md
@@ -58,6 +34,12 @@ nav:
       - backends: api/backends.md
       - Other modules: api/other.md
       - Returned classes: api/results.md
+      - The command: api/command.md
+      - Check codes: api/checks.md
+      - Stored formats: api/formats.md
+  - Inside fepipe:
+      - Architecture: architecture.md
+      - Developing: developing.md
 
 validation:
   omitted_files: warn

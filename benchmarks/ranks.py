@@ -3,8 +3,8 @@
     python benchmarks/ranks.py [--rounds 11] [--backend torch]
 
 Each rank has one thread and 32 samples of every batch. The hand-written loop has its batches ready in memory, while
-fepipe also shuffles and, for LeNet, augments. Within one job the two take turns of an epoch. The median of the rounds
-is printed, with its quartiles.
+fepipe also shuffles and makes its batches. Neither augments. Within one job the two take turns of an epoch.
+The median of the rounds is printed, with its quartiles.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def in_turns(size: str, backend: str, rounds: int) -> tuple[np.ndarray, Any]:
             times.append((middle - self.start, time.perf_counter() - middle))
             self.start = time.perf_counter()
 
-    estimator = training.make_estimator(size, backend, [Turns()], rounds + 1, BATCH, SAMPLES[size])
+    estimator = training.make_estimator(size, backend, [Turns()], rounds + 1, BATCH, SAMPLES[size], augment=False)
     estimator.system.log_steps = None
     estimator.fit()
     return np.array(times[1:]).T, estimator.system

@@ -40,17 +40,26 @@ def make_model(size: str, backend: str) -> Any:
 
 
 def make_estimator(
-    size: str, backend: str, traces: list[Any], epochs: int = EPOCHS, batch: int = BATCH, count: int | None = None
+    size: str,
+    backend: str,
+    traces: list[Any],
+    epochs: int = EPOCHS,
+    batch: int = BATCH,
+    count: int | None = None,
+    augment: bool = True,
 ) -> Any:
     import fepipe as fe
     from fepipe.datasets import NumpyDataset
     from fepipe.ops import numpyop as op
     from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
 
-    ops = [
+    augmentation = [
         op.PadIfNeeded(40, 40, image_in="x"),
         op.RandomCrop(32, 32, image_in="x"),
         op.Sometimes(op.HorizontalFlip(image_in="x")),
+    ]
+    ops = [
+        *(augmentation if augment else []),
         op.ToFloat("x", "x"),
         op.ChannelTranspose("x", "x") if backend == "torch" else None,
     ]

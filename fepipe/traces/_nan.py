@@ -30,7 +30,7 @@ _RECENT_STEPS = 50
 
 
 class NaNTrace(Guard):
-    """Hold back any step whose losses, gradients or buffers are not finite, and find where the value was born.
+    """Hold back any step whose losses, gradients or buffers are not finite, and find where the value first appeared.
 
     The check on each step is cheap. Only when it fails are the same samples run again, with the same draws.
 

@@ -52,7 +52,7 @@ def test_all_tools_see_vgg16_and_change_no_bit(backend, monkeypatch, capsys):
 @pytest.mark.slow
 def test_nan_trace_finds_a_pixel_through_vgg16(backend):
     run, model, _ = vgg_run(backend, [2], [trace := NaNTrace("skip")], steps=2)
-    with pytest.warns(FepipeWarning, match="NaN born in the dataset"):
+    with pytest.warns(FepipeWarning, match="NaN first appears in the dataset"):
         run.fit(warmup=False, eager=True)
     assert [sample.index for report in trace.reports for sample in report.samples] == [2]
     assert all(np.isfinite(value).all() for value in state_of(model))

@@ -1,6 +1,6 @@
-"""The samples of the README, and of every page under docs/, run.
+"""The samples of the README, of every page under docs/, and of the docstrings, run.
 
-A page gets a process and a folder of its own, and its blocks run from the top:
+A page, or a source file, gets a process and a folder of its own, and its blocks run from the top:
 
 - `python` blocks share one namespace, which starts empty. A FepipeWarning fails the page.
 - A `python` block whose first line is `# NAME.py` is saved under that name instead. Those of docs/index.md are there
@@ -22,7 +22,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), *sorted((ROOT / "fepipe").rglob("*.py"))]
 WITH_SAMPLES = [page for page in PAGES if re.search("```(python|console)", page.read_text())]
 PATIENCE_SECONDS = 600
 
@@ -47,7 +47,7 @@ def outcome_of(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_samples_run(page, outcome_of):
     status, told = outcome_of(page)
     if status != 0:

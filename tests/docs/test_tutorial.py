@@ -37,5 +37,5 @@ def test_it_trains_with_its_own_ops_in_workers(tmp_path, monkeypatch):
     assert "The same bits: True" in printed
     assert float(re.findall(r"accuracy: ([\d.]+);", printed)[-1]) > 0.7
     assert re.search(r"doubts: \d+;", printed)
-    assert re.search(r"NaN born in .*LambdaOp.*index 412", printed, re.DOTALL)
+    assert re.search(r"NaN first appears in .*LambdaOp.*index 412", printed, re.DOTALL)
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 2

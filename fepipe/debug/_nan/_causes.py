@@ -1,4 +1,4 @@
-"""From where a non-finite value was born, and from how the run was going, to a likely cause and a remedy."""
+"""From where a non-finite value first appeared, and from how the run was going, to a likely cause and a remedy."""
 
 from collections.abc import Sequence
 

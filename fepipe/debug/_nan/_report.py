@@ -26,7 +26,7 @@ def _joined(separator: str, *parts: str | None) -> str:
 
 @dataclass
 class NaNReport:
-    """Where a non-finite value was born. Print it for the short story.
+    """Where a non-finite value first appeared. Print it for the short story.
 
     Attributes:
         stage: "dataset", "pipeline", "forward", "backward" or "update".
@@ -74,7 +74,7 @@ class NaNReport:
 
     @property
     def headline(self) -> str:
-        """What was born where, and when."""
+        """What first appeared where, and when."""
         when = _joined(
             ", ",
             f"step {self.step}" if self.step else None,
@@ -92,7 +92,7 @@ class NaNReport:
         maker = f"the gradient of {self.primitive}" if self.primitive and self.stage == "backward" else self.primitive
         key = f"key {self.key!r}" if self.stage == "dataset" else None
         where = _joined(" in ", maker, self.layer and f"layer {self.layer!r}", self.op, key)
-        return f"{value} born {_PLACES[self.stage]}: {where} ({when})."
+        return f"{value} first appears {_PLACES[self.stage]}: {where} ({when})."
 
     def _indices(self, samples: list[SampleRef]) -> str:
         dataset = f" of {samples[0].ds_id!r}" if samples[0].ds_id else ""

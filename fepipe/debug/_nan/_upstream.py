@@ -136,7 +136,7 @@ def numbering(pipeline: Pipeline, incident: Incident) -> str:
 def find_upstream(
     pipeline: Pipeline, incident: Incident, found: Origin, rows: list[int]
 ) -> tuple[str, Origin, list[int], list[int], bool]:
-    """Return the stage, the origin, its rows, the rows that were born elsewhere, and whether the fault came again."""
+    """Return the stage, the origin, its rows, the rows that began elsewhere, and whether the fault came again."""
     key = found.key or ""
     if not _can_replay(pipeline, incident.request):
         bypassed = is_loader(pipeline.opener.source(incident.request))

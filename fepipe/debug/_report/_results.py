@@ -112,7 +112,7 @@ def _incident(run: FinishedRun, report: NaNReport) -> list[Block]:
 
 
 def incidents(run: FinishedRun) -> Iterator[Block]:
-    traces = run.collected("NaNTrace", "reports", "where a NaN or an infinity is born")
+    traces = run.collected("NaNTrace", "reports", "where a NaN or an infinity first appears")
     reports = [report for trace in traces for report in trace.reports]
     if not reports:
         yield Paragraph("NaNTrace met no NaN or infinity.", "good")

@@ -81,7 +81,7 @@ def test_skipping_equals_a_run_without_that_batch(backend):
         history = run.fit("run").history["eval"]
         return everything(model), [list(history[key].values()) for key in ("ce", "accuracy")]
 
-    with pytest.warns(FepipeWarning, match="Skipped a step. NaN born in the dataset"):
+    with pytest.warns(FepipeWarning, match="Skipped a step. NaN first appears in the dataset"):
         skipped = train([*batches[:3], bad, *batches[3:]], trace := NaNTrace("skip"))
     np.testing.assert_equal(skipped, train(batches, Trace()))
     assert [report.mode for report in trace.reports] == ["train", "eval"]
@@ -175,7 +175,7 @@ def test_the_command_repeats_the_failure_opens_the_debugger_and_confirms_a_fix(b
         [*command, "--pdb"], input="p 'smallest', float(min(k)[0])\nc\n", capture_output=True, text=True
     )
     assert again.returncode == 1, again.stderr
-    assert "Infinity born in the forward pass: div in LambdaOp" in again.stdout
+    assert "Infinity first appears in the forward pass: div in LambdaOp" in again.stdout
     assert "1 of 8 in the batch: index 17" in again.stdout
     assert "('smallest', 0.0)" in again.stdout
     fixed = subprocess.run([*command, "--epsilon", "0.1"], capture_output=True, text=True)

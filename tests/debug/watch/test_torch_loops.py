@@ -217,12 +217,12 @@ def test_a_late_nan_is_searched_however_the_step_is_written(way):
                     rival(scores.detach()).mean().backward()
                     scores = rival(scores)
                 errors = scores.exp() * truth
-                losses = errors.sqrt() if way == "in the gradient" else errors.log()  # born here
+                losses = errors.sqrt() if way == "in the gradient" else errors.log()  # starts here
                 losses.mean().backward()
                 optimizer.step()
     [finding] = [each for each in result.findings if each.code == "non-finite"]
     assert "Samples: index 77 of the dataset" in finding.evidence
-    assert "# born here" in line_of(finding)
+    assert "# starts here" in line_of(finding)
     assert not result.dropped
 
 
