@@ -91,9 +91,12 @@ class Batch(NumpyOp):
             take their images and targets. Numbers and lists of numbers in it become arrays.
         bucket_by: a key whose length varies. Samples of like length then share a batch, which saves padding. They are
             sorted within pools, and training shuffles each pool's batches. `predict` keeps the samples' order.
+            With several processes, each runs the ops on every sample.
         max_tokens: with `bucket_by`, take as many samples as fit: their number times the longest length is at most
-            this. A batch_size is then only an upper limit.
+            this, and a longer sample is an error. A batch_size is then only an upper limit. The number of batches is
+            not known beforehand, so a schedule that needs it needs `max_steps`.
         pool_size: how many samples are sorted at a time. The default is 64 batches, and at most about 4,096 samples.
+            In training it is at most about half of the data, so that the batches change from epoch to epoch.
     """
 
     _nests = False

@@ -38,6 +38,11 @@ class Pack(NumpyOp):
     - "segment_ids": 1 for the row's first sequence, 2 for the second, and 0 for padding, to make a mask from.
     - "sample_index": the dataset's index of the sample that each token came from, and -1 for padding.
 
+    Called in that way, Llama and GPT-2 give each token the loss that it has unpacked. Another model may need the mask,
+    or its sequences attend to each other. A row's `SampleRef` names its first sample, and `packed_with` the others.
+    The number of batches is not known beforehand, so a schedule that needs it needs `max_steps`. With several
+    processes, each runs the ops on every sample.
+
     Args:
         inputs: the key of the tokens, and after it any others that have a value for each token.
         length: the tokens in a row.
