@@ -1,4 +1,4 @@
-"""Train on PyTorch or TensorFlow from one definition, and learn which sample, op and line went wrong."""
+"""Train on PyTorch or TensorFlow, and learn which sample, op and line went wrong."""
 
 import importlib
 import os as _os

@@ -90,7 +90,7 @@ def _run_on_ray(words: list[str], args: argparse.Namespace) -> None:
     if (args.nproc or 1) < 2:
         raise ConfigError("--ray needs the number of ranks, which is 2 or more, as in --nproc 4.")
     on_cpu = os.environ.get("FEPIPE_DEVICE") == "cpu"
-    # Each framework has its own kind of Trainer, and only the definition tells which it uses.
+    # Each framework has its own kind of Trainer, and only the script tells which it uses.
     with with_environment(FEPIPE_DEVICE="cpu"):
         backend = Script(args).estimator().network.backend
     launch_on_ray(words, args.nproc, args.ray, "torch" if backend is None else backend.name, on_cpu)

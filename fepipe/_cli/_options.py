@@ -35,8 +35,12 @@ def add_run(parser: argparse.ArgumentParser, warmup: bool = True) -> None:
         parser.add_argument("--warmup", help="first try one batch of each configuration (default: True)", **switch)
     parser.add_argument("--eager", help="run TensorFlow op by op, for print and debuggers (default: False)", **switch)
     parser.add_argument("--summary", metavar="NAME", help="a name for the run")
-    parser.add_argument("--nproc", type=_count, metavar="N", help="run as N ranks, which share each batch (default: 1)")
-    parser.add_argument("--fsdp", help="shard torch models over the ranks (default: False)", **switch)
+    parser.add_argument(
+        "--nproc", type=_count, metavar="N", help="train in N processes (ranks), which share each batch (default: 1)"
+    )
+    parser.add_argument(
+        "--fsdp", help="with --nproc, split a large torch model over the processes (default: False)", **switch
+    )
     parser.add_argument(
         "--ray", metavar="ADDRESS", help="run the ranks on a Ray cluster: its address, auto, or local for a new one"
     )

@@ -86,14 +86,14 @@ class SavedBase:
         for model in self._others:
             raise CheckpointError(
                 f"The script loads another frozen base into {model.model_name!r} than the run had: "
-                f"{_first_of(self._differing[model])}. Put that back, or {way_on} to go on with the run's own base."
+                f"{_first_of(self._differing[model])}. Put that back, or {way_on} to resume with the run's own base."
             )
 
     def warn_of_differences(self) -> None:
         for model, names in self._differing.items():
             message = (
                 f"The frozen weights that the script gave {model.model_name!r} are not the run's: {_first_of(names)}. "
-                "The run's own have been put back. If they are drawn at random, enable_deterministic makes them alike."
+                "The run's own have been put back. If they are set at random, enable_deterministic makes them alike."
             )
             self._strategy.on_rank_zero(partial(warn, message))
 

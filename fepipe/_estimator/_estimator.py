@@ -29,7 +29,24 @@ from fepipe.schedule import Scheduler, _items_ever
 
 
 class Estimator:
-    """Runs a Network on a Pipeline's batches, while Traces watch.
+    """The training loop: it runs a Network on a Pipeline's batches, and tells the Traces.
+
+    Losses and `monitor_names` are logged: the batch's value in training, and otherwise the mean over all samples, also
+    as `key|name` for each named dataset. A terminal gets a progress bar, and a file gets plain lines. A key that is
+    written and never read gives a warning.
+
+    A run fails as soon as its loss shows that the weights are no longer finite: at that step on a CPU, and at the next
+    logging step on a GPU or with several ranks, so that no other step waits. The weights themselves are checked after
+    each epoch, and at logging steps that are 100 or more apart. A NaN eval loss fails the run at once.
+
+    With `max_steps` or `eval_every`, a step is an optimizer update, however many batches are accumulated into it.
+    Otherwise a step is a batch. In a run by updates:
+
+    - `global_step`, `log_steps`, schedules, savers and the history all count updates, and `patience` counts
+      evaluations. A step's logged loss is the mean over its batches.
+    - An evaluation comes between two training batches, and leaves training's data, random numbers and metrics as they
+      were. A Trace of your own that reports on whole epochs in both modes would mix them, so make one for each mode.
+    - A RestoreWizard saves after each evaluation. With a larger `max_steps`, a finished run continues.
 
     Args:
         epochs: how many epochs `fit` runs.
@@ -40,8 +57,7 @@ class Estimator:
         eval_log_steps: the eval steps that print their progress. By default: the first, each third, and the last.
         monitor_names: keys to log beside the losses: the batch's value in training, and otherwise the mean.
         max_steps: end after this many optimizer updates, or after `epochs` if that comes first. The last is evaluated.
-        eval_every: evaluate after every n-th update instead of after each epoch. With this or `max_steps`, a step is
-            an update wherever steps are counted, and otherwise it is a batch.
+        eval_every: evaluate after every n-th update instead of after each epoch.
     """
 
     monitor_names = Forwarded[set[str]]("system")
@@ -103,11 +119,14 @@ class Estimator:
         self.system.traces = declared_traces(traces)
 
     def fit(self, summary: str | None = None, warmup: bool = True, eager: bool = False) -> Summary | None:
-        """Train, and evaluate after each epoch. A second call restarts the counters, from the present weights.
+        """Train, and evaluate after each epoch.
+
+        A second call restarts the counters and shuffles anew, and continues from the present weights and optimizer.
 
         Args:
             summary: a name for the run. With one, the run's Summary is returned.
-            warmup: first try one batch of every configuration, to find wrong keys and shapes. It changes nothing.
+            warmup: first try one batch of every mode, dataset and scheduled change, to find wrong keys and shapes.
+                It changes nothing, and fires no Trace.
             eager: on TensorFlow, run op by op instead of as a graph, so that `print` and a debugger work.
         """
         with own_steps(self):
@@ -169,7 +188,8 @@ class Estimator:
     ) -> Iterator[Keys]:
         """Run the Pipeline's and the Network's ops in "infer" mode, and yield NumPy batches in the data's order.
 
-        Batches are made as they are asked for, with no gradients, and no Trace runs.
+        Batches are made as they are asked for, with no gradients, and no Trace runs. Give ops that need labels
+        `mode="!infer"`.
 
         Args:
             data: anything that a Pipeline takes as a dataset, or a dict of columns.

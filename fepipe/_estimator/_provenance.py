@@ -130,7 +130,7 @@ def describe(system: System) -> StateDict:
 
 def adopt_seed(pipeline: Pipeline, seed: int) -> None:
     if pipeline.seed != seed and pipeline.opener.fixed_seed is not None:
-        raise CheckpointError(f"The seed has changed: it was {seed} and is {pipeline.seed}. To go on, put it back.")
+        raise CheckpointError(f"The seed has changed: it was {seed} and is {pipeline.seed}. To resume, put it back.")
     pipeline.opener.fixed_seed = seed
 
 
@@ -165,7 +165,7 @@ def changed_samples(before: StateDict, now: StateDict) -> list[str]:
         elif old["length"] != data["length"]:
             changes.append(f"{name} had {old['length']} samples and has {data['length']}")
         elif old.get("weights") != data.get("weights"):
-            changes.append(f"{name} is drawn by other weights than it was")
+            changes.append(f"{name} is sampled with other weights than it was")
         elif old["content"] != data["content"] or _has_other_rows(old, data):
             changes.append(
                 f"{name} holds other samples than it did, as happens after a split with another seed or none"
@@ -181,7 +181,7 @@ def changed_data(before: StateDict, now: StateDict) -> list[str]:
 def refuse_changed_data(changes: Sequence[str]) -> None:
     if changes:
         raise CheckpointError(
-            f"The data has changed: {'; '.join(changes)}. To go on anyway, give RestoreWizard allow_changed_data=True."
+            f"The data has changed: {'; '.join(changes)}. To resume anyway, give RestoreWizard allow_changed_data=True."
         )
 
 
@@ -192,7 +192,7 @@ def unreplayable(pipeline: Pipeline) -> Iterator[str]:
         if sources.is_sequential(source):
             yield f"{name} is a generator, which starts again from its beginning"
         elif sources.is_loader(source) and (isinstance(source, Iterator) or not hasattr(source, "sampler")):
-            yield f"{name} is a {type(source).__name__}, whose order and draws are its own"
+            yield f"{name} is a {type(source).__name__}, which has its own order and random numbers"
         elif getattr(source, "persistent_workers", False):
             yield f"{name} has persistent_workers, whose random state is their own"
     for op in ops_in(pipeline.ops) if pipeline.num_process else ():

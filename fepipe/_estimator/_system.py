@@ -32,18 +32,20 @@ _MOST_EPOCHS_CHECKED = 1000
 class System:
     """A view of the run, which each Trace has as `self.system`. The built-in Traces use nothing else.
 
+    The members of `phase` and `strategy` may change in any release.
+
     Attributes:
         mode: "train", "eval" or "test".
         ds_id: the present dataset's name, or "".
         epoch_idx: from 1; 0 before the first epoch.
         batch_idx: from 1 within the epoch and mode, counting on across datasets.
-        progress: the counts of epochs, batches, updates and samples, and the position to go on from.
+        progress: the counts of epochs, batches, updates and samples, and the position to resume from.
         phase: the present mode of the present epoch, with its batch and the result of its step.
         stop_training: set it to stop once all Traces have had the present event. After that only `on_end` runs.
         stopped_by: the Trace that has set it, or None.
         signal: set it to a signal's number to stop where the run can be saved, and exit as that signal would.
         failure: the error that is ending the run, or None.
-        resumed: this run goes on from a checkpoint.
+        resumed: this run has resumed from a checkpoint.
         step_dropped: NaNTrace or SpikeTrace has skipped the present step, so its values should not count.
         instrumentation: sends the events of ops, layers and gradients to whoever subscribes.
         strategy: does whatever depends on the number of ranks.

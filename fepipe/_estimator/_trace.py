@@ -36,6 +36,11 @@ class TraceOrder(IntEnum):
 class Trace(Declaration):
     """Watches a run. Subclass it and override the events that you need; `self.system` is there from `on_begin`.
 
+    What an event writes to `data` is logged, and later Traces can read it. For a Trace to resume, give it
+    `state_dict()` and `load_state_dict(state)`. To add up a figure over several ranks, give it `merge_states`, or call
+    `system.gather`. To hear of ops, layers and gradients, subscribe a `fepipe.debug.Subscriber` in `on_prepare`:
+    `cleanup.enter_context(self.system.instrumentation.subscribe(subscriber))`.
+
     Args:
         inputs: the keys that it reads. A key that nothing declares is dropped, and "*" keeps all. A Trace runs after
             those that write its inputs, and with "*" after all the others.
@@ -97,7 +102,7 @@ class Trace(Declaration):
         """After every Trace's `on_batch_begin`, when the batch is final."""
 
     def on_stop(self, data: Data) -> None:
-        """The run is stopping early, after a batch or an epoch, from where it could go on."""
+        """The run is stopping early, after a batch or an epoch, from where it could resume."""
 
     def saved_weight_files(self) -> Sequence[tuple[Model, Path]]:
         """Return each model and file of weights that an earlier run of this Trace has left."""

@@ -74,10 +74,9 @@ def test_a_wrong_sample_is_noticed(text, complaint, outcome_of, tmp_path):
     assert complaint in told
 
 
-def test_the_readme_shows_the_report_that_the_manual_has_checked():
-    findings, report = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+def test_the_readme_shows_the_findings_that_the_manual_has_checked():
+    (findings,) = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     assert all(line in (ROOT / "docs" / "watch.md").read_text() for line in findings.splitlines())
-    assert report in (ROOT / "docs" / "debugging.md").read_text()
 
 
 @pytest.mark.slow

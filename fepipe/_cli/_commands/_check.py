@@ -1,4 +1,4 @@
-"""Try a file's Estimator for a few seconds, and find the bugs that raise no error.
+"""Try a script's Estimator for a few seconds, and find bugs that raise no error.
 
 The exit status is 1 if a finding is an error, and 0 if there are only warnings.
 """
@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and all else on stderr")
     parser.set_defaults(switches=("--json",))
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="CODE", help="leave a code out; repeat it, or use commas"
+        "--ignore", action="append", default=[], metavar="CODE", help="hide findings with this code; may be repeated"
     )
     parser.add_argument("--epoch", type=int, default=1, help="the epoch whose data and ops to use (default: 1)")
     parser.add_argument("--report", metavar="FILE.html", help="also write the HTML report")

@@ -1,7 +1,7 @@
-"""Find the first value in which two files' runs differ, or record one run for later.
+"""Find the first value that differs between two runs, or record one run for later.
 
-Each is a Python file with a get_estimator, or a recording. Name one file twice to find what makes it differ from run to
-run. The exit status is 0 if they are the same but for rounding, and 1 if not.
+Each run is a Python file with a get_estimator, or a recording. Name one file twice to find what makes it differ from
+run to run. The exit status is 0 if they are the same but for rounding, and 1 if not.
 """
 
 import subprocess

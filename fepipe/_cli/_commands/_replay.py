@@ -1,4 +1,4 @@
-"""Run the step in a capsule again, eagerly, with a file's present code.
+"""Run a failed step again from its capsule file, with the script's present code.
 
 The exit status is 1 if the step still fails, and 0 if it is now clean.
 """
@@ -13,7 +13,7 @@ from fepipe.debug import replay
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("capsule", metavar="CAPSULE", help="a file that NaNTrace or SpikeTrace left in its save_dir")
     add_script(parser)
-    parser.add_argument("--pdb", action="store_true", help="open the debugger in the guilty op")
+    parser.add_argument("--pdb", action="store_true", help="open the debugger in the op or layer that fails")
     parser.set_defaults(switches=("--pdb",))
 
 

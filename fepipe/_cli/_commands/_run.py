@@ -1,4 +1,4 @@
-"""Train and then test a file's Estimator, as far as it has data for each.
+"""Train and then test a script's Estimator, if it has data for each.
 
 If the file defines fepipe_run or fastestimator_run, that is called instead.
 """

@@ -1,4 +1,4 @@
-"""Go through a file's data once, and report what is wrong with it.
+"""Read a script's data once, and report what is wrong with it.
 
 The Pipeline comes from the file's get_pipeline, or else its get_estimator. The exit status is 1 if there is a problem.
 """

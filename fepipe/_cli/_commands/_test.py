@@ -1,4 +1,4 @@
-"""Test the Estimator that a file's get_estimator returns."""
+"""Test the Estimator that a script's get_estimator returns."""
 
 import sys
 from argparse import ArgumentParser, Namespace

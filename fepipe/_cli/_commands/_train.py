@@ -1,4 +1,4 @@
-"""Train the Estimator that a file's get_estimator returns."""
+"""Train the Estimator that a script's get_estimator returns."""
 
 from argparse import Namespace
 
