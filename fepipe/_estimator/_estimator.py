@@ -158,9 +158,16 @@ class Estimator:
     def test(self, summary: str | None = None, eager: bool = False, *, restore: bool | None = None) -> Summary | None:
         """Go once through the test data, as the epoch that `fit` ended on. The results join `fit`'s Summary.
 
+        Before any `fit`, it loads the weights and the state of ops from a RestoreWizard's folder: those that the run
+        ended with, or else the latest checkpoint's. It writes nothing there, so the run may still be going.
+
+        - A model that is as `build` made it, or has the weights that the run began with, gets the saved weights.
+        - A model that has been through `fit`, or has other weights from `load_model` or `weights_path`, keeps them.
+        - For a model that was changed in any other way, an error asks for `restore`.
+        - With no checkpoint, an untrained model raises an error if its saver has left a file. Load that file.
+
         Args:
-            restore: whether to take the weights from a RestoreWizard's folder. By default a model gets them unless
-                `fit` has run it, or `load_model` or `weights_path` gave it others than those that the run began with.
+            restore: True or False overrides these rules. Pass False if `model_fn` itself loads the weights to test.
         """
         system = self.system
         self._prepare()

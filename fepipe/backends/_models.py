@@ -25,6 +25,9 @@ def set_lr(model: Model, lr: float, weight_decay: float | None = None) -> None:
 
     Of several parameter groups on PyTorch, the first whose value is not 0 gets the new one, and the others keep their
     ratio to it. `get_lr` reads that group.
+
+    It takes effect at the next step, with no retracing on TensorFlow. To set the weight decay of a Keras optimizer,
+    make that optimizer with a `weight_decay`, if only 0.0.
     """
     backend = built(model, "set_lr").backend
     optimizer = current_optimizer(model, "set_lr")
@@ -82,6 +85,9 @@ def save_model(
 
     With `--fsdp` every rank must call it, and rank 0 writes.
 
+    A file appears whole or not at all, and replaces one of that name. Without fepipe, read it with
+    `model.load_state_dict(torch.load(path, weights_only=True))` or Keras's `model.load_weights(path)`.
+
     Args:
         save_optimizer: also write `name_opt.pt` or `name_opt.safetensors`.
         save_architecture: on Keras, write the whole model as `name.keras` instead.
@@ -117,6 +123,10 @@ def _existing(path: Path, what: str, advice: str = "") -> Path:
 
 def load_model(model: Model, weights_path: PathLike, load_optimizer: bool = False) -> None:
     """Load weights that `save_model` or the framework wrote. No code in the file runs, and a failure changes nothing.
+
+    A damaged or mismatched file raises CheckpointError, and so does an optimizer's file beside other weights than it
+    was saved with. A `.weights.h5` that Keras itself wrote has no checksum. A subclassed Keras model must have its
+    weights already, so call it once in `model_fn`.
 
     Args:
         load_optimizer: also load the file that `save_optimizer` wrote beside them.
