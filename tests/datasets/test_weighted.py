@@ -142,7 +142,7 @@ def test_a_run_resumes_in_mid_epoch_and_its_refs_name_the_real_index(backend, le
 @pytest.mark.parametrize("make", [blobs, lambda count: blobs(count)[:]], ids=["columns", "a list"])
 def test_changed_weights_are_noticed_on_resume(make, tmp_path):
     run("torch", np.ones(16), [RestoreWizard(tmp_path)], make, epochs=1)
-    with pytest.raises(CheckpointError, match="train_data is drawn by other weights"):
+    with pytest.raises(CheckpointError, match="train_data is sampled with other weights"):
         run("torch", [*[1] * 15, 2], [RestoreWizard(tmp_path)], make)
 
 

@@ -163,7 +163,7 @@ def pause_after_an_epoch():
     return On("on_epoch_end", lambda system: setattr(system, "stop_training", not system.resumed))
 
 
-@pytest.mark.filterwarnings("ignore:.*order and draws are its own")
+@pytest.mark.filterwarnings("ignore:.*has its own order and random numbers")
 @pytest.mark.slow
 def test_a_paused_run_goes_on_from_the_weights_and_not_from_their_averages(tmp_path):
     optimizer = sgd(use_ema=True, ema_momentum=0.8)
@@ -285,7 +285,7 @@ def test_a_loss_scaler_leaves_an_embeddings_gradient_sparse():
     assert_twins(ours, under_keras(tagger, optimizer, None, TOKENS, y))
 
 
-@pytest.mark.filterwarnings("ignore:.*order and draws are its own")
+@pytest.mark.filterwarnings("ignore:.*has its own order and random numbers")
 @pytest.mark.slow
 def test_a_stateful_rnn_carries_its_state_past_the_warm_up_and_a_pause(tmp_path):
     def make():
