@@ -66,17 +66,33 @@ def build(
 ) -> Model:
     """Make a model, put it on its device and give it an optimizer. The framework follows from the model's type.
 
+    An optimizer's name has these settings on both frameworks. For other settings, give `optimizer_fn` a function.
+
+    | Name | Learning rate | Also |
+    |---|---|---|
+    | `"sgd"` | 0.01 | |
+    | `"adam"` | 0.001 | the framework's own epsilon: 1e-8 on torch, and 1e-7 on Keras |
+    | `"adamw"` | 0.001 | the same, and a weight decay of 0.01 |
+    | `"adamax"` | 0.002 | |
+    | `"rmsprop"` | 0.001 | the mean square decays by 0.9 |
+    | `"adagrad"` | 0.01 | the accumulator starts at 0 |
+    | `"adadelta"` | 1.0 | the means decay by 0.9, and epsilon is 1e-6 |
+
     Args:
         model_fn: returns a torch Module, a Keras model, or a list of them. For a list, the next three arguments are
             lists too, and so is the result.
-        optimizer_fn: None, a name such as "adam" or "sgd", a function, or a Scheduler of these. On torch the
-            function takes the parameters, and on TensorFlow nothing.
+        optimizer_fn: a name, a function, None, or a Scheduler of these, such as `EpochScheduler({1: "adam", 5: "sgd"})`.
+            On torch the function takes the parameters, and on TensorFlow nothing. An optimizer that needs a closure,
+            such as LBFGS, is not supported.
         weights_path: a file of weights to load, as with `fepipe.backends.load_model`.
         model_name: by default "model", "model1" and so on.
         mixed_precision: "bfloat16", or "float16" with loss scaling. True is float16 on a GPU, and otherwise bfloat16.
-        device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one.
-        parameter_groups: other rates or weight decays for some weights. For a list of models, a list for each.
-        sync_batch_norm: on several ranks, torch's batch norms see the samples of all, as on one process.
+            The loss scale starts at 2^15. A step that overflows is skipped and halves it, and 2,000 good steps double
+            it. A scale below 1 fails the run.
+        device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one. MPS has
+            no float64, so batches become float32 there, and `check_gradients` moves the model to the CPU while it works.
+        parameter_groups: other learning rates or weight decays for some weights. For a list of models, a list for each.
+        sync_batch_norm: in several processes, torch's batch norms see the samples of all, as in one process.
 
     Returns:
         The model itself, with `model_name`, `optimizer` and `current_optimizer` set on it.

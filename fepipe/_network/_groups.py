@@ -13,13 +13,19 @@ from fepipe.errors import ConfigError
 
 
 class ParameterGroup:
-    """Settings for some weights, for `build(parameter_groups=)`.
+    """Give some weights their own learning rate or weight decay, through `build(parameter_groups=)`.
 
-    A weight may take its rate from one group and its decay from another. Two values for one setting are refused.
+    `ParameterGroup("encoder", lr_scale=0.1)` trains the encoder more slowly. `get_lr`, `set_lr`, schedulers and the log
+    speak of the optimizer's own learning rate. A weight may take its learning rate from one group and its decay from
+    another, but two values for one setting raise an error. So does an entry of `layers` that matches no weight.
+
+    On Keras each group gets its own optimizer from `optimizer_fn`, within a `MultiOptimizer`. In place of
+    `global_clipnorm`, a `LearningRateSchedule` or a `LossScaleOptimizer`, use `UpdateOp(clip_norm=)`, an `LRScheduler`
+    or `mixed_precision`.
 
     Args:
-        layers: a name, a pattern such as "encoder.*" or "*.bias", a layer class, or a list of these. A layer stands
-            for all the weights in it.
+        layers: a dotted name, a pattern such as `"encoder.*"` or `"*.bias"`, a layer class, or a list of these. A layer
+            stands for all its weights. One weight is named as in `"head.weight"`, or on Keras `"head.kernel"`.
         lr_scale: their learning rate is this many times the optimizer's, whatever a scheduler makes of that.
         weight_decay: in place of the optimizer's.
         exclude: what to leave out of `layers`, given in the same way.

@@ -99,13 +99,17 @@ class NetworkPlan:
 
 
 class Network:
-    """The TensorOps that make one step: models, losses and updates. The backend is that of the models.
+    """The TensorOps that make one step: models, losses and updates. Its framework is that of its models.
+
+    On TensorFlow the step runs as a graph, which `TensorOp` explains. On torch it runs op by op.
 
     Args:
         ops: TensorOps and Schedulers of them.
-        pops: NumpyOps that run on each batch after the step.
+        pops: postprocessing: NumpyOps that run on each batch after the step.
         slicers: Slicers and Schedulers of them, which cut each batch before the ops and join their outputs.
         compile: use `torch.compile` on the models, or XLA on a TensorFlow step. Values may change in the last bits.
+            XLA drops checks, so a label out of range gives a NaN loss, and a bad index for `Gather` goes unnoticed. It
+            may fail to compile the gradient of a model inside `Sometimes`, `OneOf` or `Repeat`.
     """
 
     def __init__(self, ops: object, pops: object = None, slicers: object = None, *, compile: bool = False) -> None:

@@ -22,7 +22,7 @@ def ones_like(tensor: Tensor, dtype: str | None = None) -> Tensor:
 
 
 def random_normal_like(tensor: Tensor, mean: float = 0.0, std: float = 1.0, dtype: str | None = "float32") -> Tensor:
-    """Draw anew on every step, in a graph too. `dtype=None` is the tensor's."""
+    """Return normal random numbers, new on every step, in a graph too. `dtype=None` is the tensor's."""
     tensors = tensors_of(tensor)
     return cast(tensors.random("normal", tensors.shape(tensor), tensor) * std + mean, dtype or tensor)
 
@@ -30,7 +30,7 @@ def random_normal_like(tensor: Tensor, mean: float = 0.0, std: float = 1.0, dtyp
 def random_uniform_like(
     tensor: Tensor, minval: float = 0.0, maxval: float = 1.0, dtype: str | None = "float32"
 ) -> Tensor:
-    """Draw from `minval` up to `maxval`, which an integer dtype leaves out. `dtype=None` is the tensor's."""
+    """Return random numbers from `minval` up to `maxval`, which integers leave out. `dtype=None` is the tensor's."""
     tensors = tensors_of(tensor)
     draws = tensors.random("uniform", tensors.shape(tensor), tensor) * (maxval - minval)
     if "int" in (dtype or tensors.dtype(tensor)):

@@ -156,7 +156,7 @@ def binary_crossentropy(
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
 ) -> Tensor:
-    """Compare element by element. Without `average_loss`, give one value for each sample.
+    """Return the cross-entropy of each element's yes or no. Without `average_loss`, give one value for each sample.
 
     `class_axis` is the axis along which a token's or pixel's `sample_weight` is shared, where 1 and -1 both fit.
     """
@@ -200,7 +200,7 @@ def categorical_crossentropy(
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
 ) -> Tensor:
-    """Compare with one-hot or soft labels. By default the classes are on the framework's channel axis."""
+    """Return the cross-entropy with one-hot or soft labels. By default the classes are on the channel axis."""
     tensors = tensors_of(y_pred, y_true)
     if len(y_pred.shape) < 2 or not fits(y_pred.shape, y_true.shape):
         raise ShapeError(
@@ -235,7 +235,7 @@ def sparse_categorical_crossentropy(
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
 ) -> Tensor:
-    """Compare with class numbers: one for each sample, pixel or token. `class_axis` is 1 or -1, where both fit."""
+    """Return the cross-entropy with a class number for each sample, pixel or token. The arguments are CrossEntropy's."""
     tensors = tensors_of(y_pred, y_true)
     y_true = as_labels(y_true, y_pred)
     shape, other = y_pred.shape, y_true.shape

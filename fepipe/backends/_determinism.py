@@ -12,9 +12,10 @@ def _seed(framework: str, seed: int) -> None:
 
 
 def enable_deterministic(seed: int) -> None:
-    """Seed Python, NumPy, the frameworks and every later Pipeline, and choose deterministic kernels.
+    """Seed Python, NumPy, the frameworks and every later Pipeline, and choose deterministic kernels, attention's too.
 
-    It imports no framework: one that is not loaded yet is seeded when it is first imported.
+    It imports no framework: one that is not loaded yet is seeded when it is first imported. Exact resume on a GPU
+    needs it. Where torch has no deterministic kernel for an op, it warns, and runs may differ in their last bits.
     """
     seeds.set_deterministic_seed(checks.whole_number("seed", seed, 0, 2**32 - 1))
     for framework in ("torch", "tensorflow"):

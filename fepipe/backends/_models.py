@@ -24,7 +24,8 @@ def set_lr(model: Model, lr: float, weight_decay: float | None = None) -> None:
     """Set the learning rate of the model's present optimizer and, if one is given, its weight decay.
 
     Of several parameter groups on PyTorch, the first whose value is not 0 gets the new one, and the others keep their
-    ratio to it. `get_lr` reads that group.
+    ratio to it. `get_lr` reads that group. A Keras `MultiOptimizer` keeps its ratios too, and a Keras optimizer that
+    has a schedule raises an error.
 
     It takes effect at the next step, with no retracing on TensorFlow. To set the weight decay of a Keras optimizer,
     make that optimizer with a `weight_decay`, if only 0.0.

@@ -1,4 +1,7 @@
-"""Models for TensorFlow, which take images as (height, width, channel)."""
+"""Models for TensorFlow, which take images as (height, width, channel).
+
+They have the same layers, parameter counts and least sizes as those of `fepipe.architectures.torch`.
+"""
 
 from fepipe.backends._registry import import_framework as _import_framework
 

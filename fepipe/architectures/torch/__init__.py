@@ -1,4 +1,8 @@
-"""Models for PyTorch, which take images as (channel, height, width)."""
+"""Models for PyTorch, which take images as (channel, height, width).
+
+All end in an activation, so they pair with `from_logits=False`. An image's sides must be at least 18 for LeNet, 16 for
+ResNet9 and 32 for VGG16, and multiples of 16 for UNet.
+"""
 
 from fepipe.backends._registry import import_framework as _import_framework
 

@@ -1,4 +1,8 @@
-"""Work with a device that runs behind Python, and make the host wait for it as seldom as can be."""
+"""Work with a device that runs behind Python, and make the host wait for it as seldom as can be.
+
+A step waits at most once, just before the update, when the backward pass is already queued. It then learns whether the
+labels were in range, and reads the token count that accumulation needs. The tests count waits on the `meta` device.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Ops for a Network. They work on batches of the framework's tensors."""
+"""Ops for a Network: models, losses and updates. They work on batches of the framework's tensors.
+
+Images, masks and volumes have their channels on axis 1 on torch, and last on TensorFlow and NumPy. Axis 0 is the batch.
+"""
 
 from fepipe.ops.tensorop._base import TensorOp
 from fepipe.ops.tensorop._basic import Argmax, Average, Delete, Gather, LambdaOp, Normalize, Permute, Reshape, Resize3D

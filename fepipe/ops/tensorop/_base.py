@@ -65,8 +65,21 @@ class StepState(dict[str, Any]):
 class TensorOp(Op):
     """An op of a Network. Subclass it and write `forward`, which gets the framework's tensors with a batch axis.
 
-    On TensorFlow the step runs as a graph, so Python code such as `print` runs only while it is traced, unless
-    `fit` is called with `eager=True`.
+    On TensorFlow the step runs as a graph. It is traced once, whatever the batch size, step or learning rate, so
+    `state["epoch"]`, `state["step"]` and `state["batch_size"]` are tensors. Python code such as `print` runs only while
+    the step is traced. `fit(eager=True)` runs op by op, so that `print` and a debugger work.
+
+    | In a graph, when | Then |
+    |---|---|
+    | an axis changes its length | one more trace leaves that axis open |
+    | an op or a layer reads `x.shape[0]` | one trace for each batch size; `tf.shape(x)[0]` needs none |
+    | an op needs other sizes fixed | one trace for each shape; the fifth warns, and after 24 new shapes run eagerly |
+    | a Trace changes a number or a string on an op | one more trace; if that happens often, steps run eagerly |
+    | the step uses `np.random` or `random` | it runs eagerly, and says so; `keras.random` keeps the graph |
+    | an op changes a number or a string on itself | the same; a `keras.Variable` keeps the graph |
+    | an op branches on a tensor | the step is traced with AutoGraph |
+    | a model's `call` branches on a tensor | it fails; use `keras.ops.cond` or `eager=True` |
+    | the graph fails | the step is tried eagerly, so that the error keeps its type and names the op |
 
     Attributes:
         mixes_samples: a sample's result is meant to depend on the others in its batch. `check_op` then allows that.

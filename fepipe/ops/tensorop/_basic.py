@@ -56,7 +56,7 @@ class Argmax(_EachOp):
     """Find the place of the largest value.
 
     Args:
-        axis: it counts the batch's. By default it is that of the classes: the last of two, or an image's channels.
+        axis: by default that of the classes: the last of two, or an image's channels. Axis 0 is the batch.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class Normalize(NormalizeBase, _EachOp):
     The channels are last or on axis 1, whichever has their number. If both have, they are where the framework has them.
 
     Args:
-        max_pixel_value: the value of white. By default it is 255, and floats that seem scaled already are refused.
+        max_pixel_value: the value of white. By default it is 255, and floats that seem scaled raise an error.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class Resize3D(_EachOp):
     """Resize batches of volumes, with channels first on torch and last on TensorFlow.
 
     Args:
-        resize_mode: "nearest", which suits masks, "bilinear" or "area".
+        resize_mode: "nearest", which takes the voxel under each centre and suits masks, "bilinear" or "area".
     """
 
     def __init__(

@@ -35,9 +35,10 @@ class Watch(_NeedsGradients):
 
 
 class GradientOp(_NeedsGradients, OpOfModel):
-    """Differentiate the sum of each of `finals`. The result can be differentiated in turn, as a gradient penalty is.
+    """Compute gradients by watched keys or by a model's weights. They can be differentiated again, as for a penalty.
 
     Args:
+        finals: the keys to differentiate. Each is summed first.
         inputs: a watched key for each of `finals`.
         model: in place of `inputs`. Each output is then a list with a gradient for each trainable weight, or None
             for a weight that has no part, as `UpdateOp(gradients=...)` takes it.

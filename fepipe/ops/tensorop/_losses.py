@@ -31,7 +31,19 @@ from fepipe.ops.tensorop._loss_forms import (
 
 
 class LossOp(TensorOp):
-    """The base of losses. `inputs` is (prediction, truth). What a Keras mask marks as padding does not count.
+    """The base of losses. `inputs` is (prediction, target). These rules hold for the built-in ones:
+
+    - Shapes that would broadcast, such as (B, 1) against (B,), raise `ShapeError`. Binary `CrossEntropy` takes them.
+    - A label out of range raises `LabelError` at whichever step it appears, in a graph too.
+    - A prediction that should hold probabilities and does not raises an error in warm-up.
+    - Where a probability is too small to carry a gradient, the logits of the softmax or sigmoid that has just made it
+      are used, so a confidently wrong model recovers. Other probabilities are clipped as the framework clips them.
+    - A NaN in a sample's prediction gives NaN in that sample's loss. With class numbers and probabilities, only the
+      true class's probability is read.
+    - Places that a Keras mask marks as padding, as from `Embedding(mask_zero=True)`, count in no loss or metric.
+    - `ignore_label` leaves out the places whose target has that value. A batch with nothing to score gives 0 and zero
+      gradients. In a one-hot or binary target it cannot be 0 or 1. `Onehot(ignore_label=)` fills the whole row with it,
+      and the loss then needs the same `ignore_label`. `CutMixBatch` keeps these marks in a mask; `MixUpBatch` does not.
 
     Args:
         average_loss: give one number for the batch, rather than one for each sample.
@@ -121,19 +133,32 @@ def _checked_weights(name: str, weights: Mapping[int, float] | None) -> dict[int
 
 
 class CrossEntropy(LossOp):
-    """Cross-entropy of a prediction, which holds probabilities unless `from_logits`.
+    """The usual loss for classification. The prediction holds probabilities, or logits with `from_logits=True`.
+
+    The target holds class numbers, one-hot or soft labels, or values from 0 to 1 for the binary form. With no `form`,
+    the first batch settles the form for the run:
+
+    | Target | Prediction | Form |
+    |---|---|---|
+    | one label for each row of scores | any | sparse |
+    | the prediction's shape, adding up to at most 1 | a softmax | categorical |
+    | the same shape, adding up to 1 | logits | categorical; every later target must add up to 1 too |
+    | the same shape, with empty rows and none above 1 | logits, but not an image's | an error: pass `form=` |
+    | any other | a softmax | an error: pass `form=` |
+    | any other | logits or sigmoids | binary |
+
+    For logits and a one-hot matrix that `Onehot` did not make, up to 1,024 training samples are read first, in case
+    some have several labels.
 
     Args:
-        form: "binary", "categorical" (one-hot truth) or "sparse" (class numbers). By default, one label for each row
-            of several scores is sparse. A truth of the prediction's shape is categorical if the first batch has a
-            softmax, or has logits and truths that add up to 1. All else is binary.
-        class_weights: multiplies each loss by the weight of its true class, which is 1 unless listed. The mean divides
-            by the number of scored places, as in Keras, and not by the sum of their weights, as in torch.
-        class_axis: 1 or -1, where shapes and values leave both open.
-        ignore_label: a truth that is not scored, such as -100 for padding or 255 for unlabelled pixels. In a one-hot
-            truth it fills the row, as `Onehot(ignore_label=)` leaves it. With nothing to score, the loss is 0.
-        label_smoothing: the share of each truth that is spread evenly over all classes.
-        sample_weight: the key of a factor for each sample, or for each token or pixel. It does not change the divisor.
+        form: "binary", "categorical" (one-hot or soft labels) or "sparse" (class numbers).
+        class_weights: a dict such as {1: 2.0}, which multiplies each loss by the weight of its true class. The mean
+            divides by the number of scored places, as in Keras, and not by the sum of their weights, as in torch.
+        class_axis: 1 or -1. On torch a sequence may have its classes on either; give it where both fit.
+        ignore_label: a target that is not scored, such as -100 for padding or 255 for unlabelled pixels.
+        label_smoothing: the share of each target that is spread evenly over all classes. A binary one moves towards 0.5.
+        sample_weight: the key of a factor from 0 up for each sample, or for each token or pixel. A place of weight 0
+            still counts in the mean's divisor, and an ignored one does not.
     """
 
     def __init__(

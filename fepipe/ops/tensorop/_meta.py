@@ -85,7 +85,7 @@ class _ControlOp(_CompositeOp):
     def _run_one(
         self, thresholds: Sequence[float], node: Node, store: Keys, state: State, subscriber: Subscriber | None
     ) -> None:
-        """Draw once, and run the member in whose stretch between the thresholds the draw falls, if there is one."""
+        """Run the member between whose thresholds one random number falls, if there is one."""
         branches = [node.children[place : place + 1] for place in range(len(thresholds) + 1)]
         tensors = self._tensors(store, state)
         traced: list[list[Tensor]] = []
@@ -105,10 +105,15 @@ class _ControlOp(_CompositeOp):
 
 
 class Sometimes(_ControlOp):
-    """Run an op on a batch with probability `prob`.
+    """Run an op on a whole batch with probability `prob`.
 
-    Every output must exist beforehand, since it keeps its value when the op is skipped. Outside training it
-    is always skipped, unless its `mode` says otherwise.
+    Every output must exist beforehand, since it keeps its value when the op is skipped. Outside training the op is
+    always skipped, unless its `mode` says otherwise. These rules also hold for `OneOf` and `Repeat`:
+
+    - An `UpdateOp` cannot stand inside. A model that is updated must have a part in its loss whichever branch runs.
+    - Warm-up runs every branch, so that a fault in a rare one shows before training.
+    - In a TensorFlow graph they become branches and loops, which choose anew on every step and pass gradients. An
+      output must then have one dtype and number of axes whichever branch runs.
     """
 
     def __init__(self, tensor_op: TensorOp, prob: float = 0.5) -> None:
@@ -143,11 +148,13 @@ class OneOf(_ControlOp):
 
 
 class Repeat(_ControlOp):
-    """Run an op several times, with fresh draws each time.
+    """Run an op several times, with fresh random numbers each time.
+
+    For example, `Repeat(Fuse([Watch(...), ModelOp(...), CrossEntropy(...), FGSM(...)]), 5)` is a five-step attack.
 
     Args:
-        repeat: a count, or a function whose parameters are named after keys. With a function, the op runs once,
-            and then again for as long as the function is true. For a graph it must compute its answer from tensors.
+        repeat: a count, or a function whose parameters are named after keys. With a function, the op runs once, and
+            then again for as long as the function is true. In a graph it gets tensors: join tests with `&` and `|`.
         max_iter: the most turns in all.
     """
 

@@ -42,12 +42,12 @@ def _blend(tensor: Tensor, own_share: Tensor) -> Tensor:
 
 
 class MixUpBatch(_Mixing):
-    """Blend (x, y) with the batch rolled by one. y is one-hot, or floats.
+    """Blend each sample's (x, y) with the previous sample's, as in MixUp. y is one-hot, or floats.
 
-    A sample keeps the share max(w, 1 - w) of both its x and its y, where w is drawn from Beta(alpha, alpha).
+    A sample keeps the share max(w, 1 - w) of both its x and its y, where w is random, from Beta(alpha, alpha).
 
     Args:
-        shared_beta: draw one w for the whole batch.
+        shared_beta: use one w for the whole batch.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class CutMixBatch(_Mixing):
     """Paste a patch of the previous image into each, at one place for the whole batch.
 
     Images are (B, H, W), or have their channels first on torch and last on TensorFlow. The patch's share of the area
-    is drawn from Beta(alpha, alpha), before the borders cut it. One-hot labels are blended by the area that remains;
+    comes from Beta(alpha, alpha), before the borders cut it. One-hot labels are blended by the area that remains;
     a y with three axes or more is a mask, and gets the same patch.
     """
 

@@ -31,23 +31,34 @@ def _refuse_misplaced(argument: str, keys: Sequence[str], own_names: Sequence[st
 
 
 class ModelOp(OpOfModel):
-    """Run a model that comes from `build`. It is in training mode only when the mode is "train" and `trainable`.
+    """Run a model that comes from `build`. Hugging Face's torch models need no wrapper.
 
     Inputs go to the model's device. Floats, images, and integers whose dtype the framework refuses on the first batch,
-    become the model's float type; ids for an embedding stay integers. A model that takes `labels` and returns their
-    mean cross-entropy as `loss`, as Hugging Face's do, has that loss weighted by the number of labels that it scores.
+    become the model's float type; ids for an embedding stay integers.
+
+    The model is in training mode only when the mode is "train" and `trainable`. In evaluation every model is in eval
+    mode, also for your own op that calls it. On torch:
+
+    - A layer that you put in eval mode, such as a frozen batch norm, stays so while the model trains. Do that in
+      `model_fn`, in a Trace's training events, or after `model.train()`. It has no effect while the whole model is in
+      eval mode, as after an evaluation.
+    - A whole model that comes in eval mode, as from `from_pretrained`, is put in training mode if it has weights to
+      train. Its batch norms with frozen weights stay in eval mode.
 
     Args:
-        inputs: several keys become separate arguments if the model takes several, and otherwise one list. A dict
-            such as {"input_ids": "ids"} passes keys by the model's own names for them.
-        outputs: where the model returns a dict, keys that it also has are taken by name. A dict such as
-            {"logits": "y_pred"} picks entries and names them.
+        inputs: several keys become separate arguments if the model takes several, and otherwise one list. Keys
+            that have the model's own names for its inputs go by name, and so does a dict such as {"input_ids": "ids"}.
+        outputs: keys that the model's returned dict, or a Keras model's output layers, also have are taken by name. A
+            dict such as {"logits": "y_pred"} picks entries and names them.
         trainable: False keeps dropout and batch norm in eval mode. It does not freeze weights.
         gradients: False records no gradients, and needs `trainable=False`.
         intermediate_layers: names or numbers of layers, whose outputs follow the model's own.
         gradient_checkpointing: save memory by running layers again in the backward pass, with the same results. Give
-            names or numbers of layers, or True for the model's blocks: layers that are made of layers.
-        channels_last: False keeps torch from trying the channels-last memory layout, which is often faster.
+            names or numbers of layers, or True for the model's blocks: layers that are made of layers. A block that is
+            over a third of the model is split, and a flat model has none. On TensorFlow these layers must take random
+            numbers from `keras.random`: `tf.random` raises an error in a graph, and goes unnoticed with `eager=True`.
+        channels_last: on torch, convolutional models get their images in channels-last memory, which is often faster.
+            A model that fails on that, as with `.view`, gets the usual layout. False skips the attempt.
         method: call this method of the model, such as "generate", in the same mode and precision.
         arguments: further keyword arguments for each call, such as {"max_new_tokens": 20}.
     """

@@ -28,7 +28,10 @@ _THRESHOLD_RATE = 0.1
 
 
 class L2Regularizaton(OpOfModel):
-    """Add beta * sum(w ** 2) / 2, over the model's trainable weights, to the loss in `inputs`."""
+    """Add beta * sum(w ** 2) / 2, over the model's trainable weights, to the loss in `inputs`.
+
+    `L2Regularization` is the same class. `L2Regularizaton` is FastEstimator's spelling.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,8 @@ class SuperLoss(LossOp):
     The keys, mode and ds_id are those of `loss`. The result is below 0 for samples that are easier than the threshold.
 
     Args:
-        threshold: a number, or "exp" for a running mean of the training loss, which other modes only read.
+        threshold: a number, or "exp" for a running mean of the training loss, which other modes only read. The
+            mean moves once a batch, and is part of a checkpoint.
         regularization: the larger it is, the closer every confidence stays to 1.
         output_confidence: a key for each sample's confidence.
     """

@@ -38,15 +38,42 @@ class Update:
 
 
 class UpdateOp(OpOfModel):
-    """Take the mean of a loss, find its gradient for one model's trainable weights, and step that model's optimizer.
+    """Train a model: find the gradient of a loss's mean for its trainable weights, and step its optimizer.
 
-    A Keras model's own `losses` are added. The ops that follow see the new weights, and their gradients still flow
-    through the old ones, on both frameworks.
+    The ops that follow see the new weights. A later loss may still use the earlier forward pass, and its gradients flow
+    through the old weights, so the usual GAN orders work on both frameworks. Sparse gradients stay sparse on torch.
+
+    A loss that is a mean over tokens or pixels counts by their number: in gradient accumulation, across processes and
+    in the log. So the update and the evaluation's loss do not depend on how a batch was cut.
+
+    | The loss comes from | It counts by |
+    |---|---|
+    | `CrossEntropy` | the tokens, pixels or samples that it scored |
+    | `MeanSquaredError`, `L1_Loss`, `Hinge` | the elements, if the prediction has three axes or more |
+    | `FocalLoss`, `DiceLoss` | the samples that have anything to score |
+    | `SuperLoss` | the scored values of the loss within |
+    | a model that takes `labels` and returns their mean cross-entropy as `loss` | the labels that it scored |
+    | an op that reads one such loss and nothing else | that loss's count |
+    | your own op | what it puts in `state["loss_weights"][its output key]` |
+    | anything else, such as a sum of two losses, or `average_loss=False` | the samples |
+
+    ModelOp sees on the first batch whether a model shifts its labels. Hugging Face's Trainer may also count each text's
+    first label, which no causal loss reads. With that label set to -100, the two agree to rounding.
+
+    A Keras model trains as under `Model.fit`, except that `compile`'s settings and its own `train_step` are not used:
+
+    - Regularizers and `add_loss` are trained on. The log and Traces see the loss with them, in evaluation too. Ops and
+      `transform` see it without them.
+    - With `use_ema=True`, the weights become their averages when `fit` ends. Evaluation, checkpoints and files that are
+      saved before then have the weights in training.
+    - The loss is scaled for a `LossScaleOptimizer`, by its settings, and under the `"mixed_float16"` policy.
+    - Keras weighs a masked batch by its samples, so its `val_loss` agrees only when it evaluates in one batch.
 
     Args:
+        loss_name: the key of the loss.
         gradients: a key that holds a ready list of gradients, one for each trainable weight.
-        merge_grad: step on every n-th batch, with the gradient that the n batches would give as one. A mean over
-            tokens or pixels counts by their number.
+        merge_grad: gradient accumulation: step on every n-th batch, across epochs, with the gradient that the n batches
+            would give as one. It holds one more copy of the gradients, in float32.
         defer: step only after all ops have run.
         clip_norm: scale the gradients down to this joint L2 norm.
         clip_value: limit each element of the gradients to this size.
