@@ -126,7 +126,7 @@ class Estimator:
         Args:
             summary: a name for the run. With one, the run's Summary is returned.
             warmup: first try one batch of every mode, dataset and scheduled change, to find wrong keys and shapes.
-                It changes nothing, and fires no Trace.
+                It changes nothing, and fires no Trace. It briefly holds a copy of all the weights, frozen ones too.
             eager: on TensorFlow, run op by op instead of as a graph, so that `print` and a debugger work.
         """
         with own_steps(self):

@@ -81,7 +81,7 @@ def build(
     Args:
         model_fn: returns a torch Module, a Keras model, or a list of them. For a list, the next three arguments are
             lists too, and so is the result.
-        optimizer_fn: a name, a function, None, or a Scheduler of these, such as `EpochScheduler({1: "adam", 5: "sgd"})`.
+        optimizer_fn: a name, a function, None, or a Scheduler of these, as in `EpochScheduler({1: "adam", 5: "sgd"})`.
             On torch the function takes the parameters, and on TensorFlow nothing. An optimizer that needs a closure,
             such as LBFGS, is not supported.
         weights_path: a file of weights to load, as with `fepipe.backends.load_model`.
@@ -90,7 +90,7 @@ def build(
             The loss scale starts at 2^15. A step that overflows is skipped and halves it, and 2,000 good steps double
             it. A scale below 1 fails the run.
         device: "cpu", "cuda", "cuda:N" or "mps". The default is $FEPIPE_DEVICE, or else a GPU if there is one. MPS has
-            no float64, so batches become float32 there, and `check_gradients` moves the model to the CPU while it works.
+            no float64, so batches become float32 there, and `check_gradients` works on the CPU.
         parameter_groups: other learning rates or weight decays for some weights. For a list of models, a list for each.
         sync_batch_norm: in several processes, torch's batch norms see the samples of all, as in one process.
 

@@ -30,7 +30,7 @@ def in_levels(slicers: Sequence[Slicer]) -> list[list[Slicer]]:
             levels.append([])
         for other in levels[-1]:
             if twice := set(slicer.outputs) & set(other.outputs):
-                raise ConfigError(f"{title(other)} and {title(slicer)} both join {quoted(twice)}. Leave it to one.")
+                raise ConfigError(f"{title(other)} and {title(slicer)} both join {quoted(twice)}. Remove it from one.")
         levels[-1].append(slicer)
     return levels
 
@@ -46,7 +46,7 @@ def cut(slicers: Sequence[Slicer], batch: Mapping[str, Any], convert: Callable[[
     if not counts:
         raise MissingKeyError(f"{title(slicers[0])} finds nothing to slice. The batch has {quoted(batch)}.")
     if len(set(counts.values())) > 1:
-        raise ShapeError(f"Slicers cut in step, and so must make equally many slices, but they make {counts}.")
+        raise ShapeError(f"All slicers must make equally many slices, but they make {counts}.")
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
@@ -82,7 +82,7 @@ class SlicedStep(Step):
         self, batch: Mapping[str, Any], epoch: int, step: int, size: int, subscriber: Subscriber | None = None
     ) -> StepResult:
         if any(op.guard_limits is not None for op in self.plan.update_ops) and not self.options.is_dry_run:
-            raise ConfigError("SpikeTrace judges one update a batch, but each slice makes one. Leave either out.")
+            raise ConfigError("SpikeTrace judges one update a batch, but each slice makes one. Use only one of them.")
         self._has_failed = False
         with preserved(Attributes(self, "plan")):
             self.plan = self._plan_of_slice  # A step that explains its error runs its slice again.

@@ -50,7 +50,7 @@ class WeightAverage:
         self._move = None
 
     def include_trainable(self) -> None:
-        """Call it before a step, since a weight that has just been thawed has been its own average until then."""
+        """Call it before a step, since a weight that has just been unfrozen has been its own average until then."""
         if new := set(map(id, self._backend.models.trainable(self._model)())) - self._seen:
             self._seen |= new
             for name, weight in self._weights().items():

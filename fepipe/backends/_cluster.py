@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from fepipe._core.cluster import Rank
+from fepipe._core.weighted import Weighted
 from fepipe.backends._tensors import Model, Tensor
 from fepipe.errors import ConfigError
 
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 class Exchange(Protocol):
     """A backward pass that exchanges one model's gradients as they are made."""
 
-    def backward(self, asked: "BackwardPass") -> tuple[list[Tensor | None], list[Tensor | None]]:
-        """Return this batch's gradients, and the whole update's over all ranks. They differ only in accumulation."""
+    def backward(
+        self, asked: "BackwardPass", earlier: Weighted[dict[int, Tensor]] | None
+    ) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """Return this batch's gradients, and the whole update's over all ranks, which include the `earlier` totals."""
 
     def close(self) -> None: ...
 

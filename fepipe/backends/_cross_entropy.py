@@ -88,7 +88,7 @@ def _weights(class_weights: Mapping[int, float], classes: int, labels: Tensor, l
 
 
 def _smoothed(losses: Tensor, logs: Tensor, smoothing: float, class_weights: ClassWeights) -> Tensor:
-    """Blend with the loss of a truth that is spread evenly over the last axis, where each class has its own weight."""
+    """Blend with the loss of a target that is spread evenly over the last axis, where each class has its own weight."""
     smoothing = checks.number("label_smoothing", smoothing, 0, 1)
     classes = logs.shape[-1]
     if class_weights:
@@ -102,7 +102,7 @@ def _reduced(losses: Tensor, mask: Tensor | None, average_loss: bool) -> Tensor:
 
 
 def label_axes(y_pred: Tensor, y_true: Tensor) -> list[int]:
-    """List the prediction's axes for whose classes the truth has the shape of labels, the usual one first."""
+    """List the prediction's axes for whose classes the target has the shape of labels, the usual one first."""
     found = []
     rank = len(y_pred.shape)
     if rank < 2:
@@ -119,7 +119,7 @@ def label_axes(y_pred: Tensor, y_true: Tensor) -> list[int]:
 
 
 def label_axis(y_pred: Tensor, y_true: Tensor, class_axis: int | None) -> int | None:
-    """Return the axis for whose classes the truth has the shape of labels, or None if there is none."""
+    """Return the axis for whose classes the target has the shape of labels, or None if there is none."""
     rank = len(y_pred.shape)
     axes = [axis for axis in label_axes(y_pred, y_true) if class_axis is None or axis == class_axis % rank]
     if len(axes) > 1 and rank == 3:
@@ -163,8 +163,8 @@ def binary_crossentropy(
     tensors = tensors_of(y_pred, y_true)
     if not same_places(y_pred, y_true):
         raise ShapeError(
-            f"Binary cross-entropy needs one truth for each prediction, but the prediction has shape "
-            f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+            f"Binary cross-entropy needs one target for each prediction, but the prediction has shape "
+            f"{shape_text(y_pred)} and the target {shape_text(y_true)}."
         )
     y_pred = as_float(y_pred)
     y_true = tensors.reshape(tensors.constant(y_true, y_pred), tensors.shape(y_pred))
@@ -176,14 +176,14 @@ def binary_crossentropy(
     if class_weights:
         losses = losses * _weights(class_weights, 2, tensors.cast(y_true > 0.5, "int64"), losses)
     if label_smoothing:
-        logs = tensors.concat([-binary_losses(y_pred, truth, from_logits)[..., None] for truth in (0.0, 1.0)], -1)
+        logs = tensors.concat([-binary_losses(y_pred, target, from_logits)[..., None] for target in (0.0, 1.0)], -1)
         losses = _smoothed(losses, logs, label_smoothing, class_weights)
     shared_axis = None if sample_weight is None else label_axis(y_pred, sample_weight, class_axis)
     return _reduced(weighted(losses, mask, sample_weight, shared_axis), mask, average_loss)
 
 
 def scored_rows(y_pred: Tensor, y_true: Tensor, ignore_label: int | None, axis: int, keepdims: bool) -> Tensor | None:
-    """Mark the rows of a one-hot truth that count. One that is only partly `ignore_label` does, and is refused."""
+    """Mark the rows of a one-hot target that count. One that is only partly `ignore_label` does, and is refused."""
     mask = scored_shares(y_pred, y_true, ignore_label)
     return mask if ignore_label is None else any_scored(mask, axis, keepdims)
 
@@ -204,8 +204,8 @@ def categorical_crossentropy(
     tensors = tensors_of(y_pred, y_true)
     if len(y_pred.shape) < 2 or not fits(y_pred.shape, y_true.shape):
         raise ShapeError(
-            f"Categorical cross-entropy needs a truth of the prediction's shape, (batch, classes), but the prediction "
-            f"has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. Are the classes the same?"
+            f"Categorical cross-entropy needs a target of the prediction's shape, (batch, classes), but the prediction "
+            f"has shape {shape_text(y_pred)} and the target {shape_text(y_true)}. Are the classes the same?"
         )
     axis = tensors.channel_axis if class_axis is None else class_axis
     y_pred = as_float(y_pred)
@@ -235,7 +235,7 @@ def sparse_categorical_crossentropy(
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
 ) -> Tensor:
-    """Return the cross-entropy with a class number for each sample, pixel or token. The arguments are CrossEntropy's."""
+    """Return the cross-entropy with a class number for each sample, pixel or token. See `CrossEntropy`."""
     tensors = tensors_of(y_pred, y_true)
     y_true = as_labels(y_true, y_pred)
     shape, other = y_pred.shape, y_true.shape
@@ -243,7 +243,7 @@ def sparse_categorical_crossentropy(
     if (axis := -1 if is_plain else label_axis(y_pred, y_true, class_axis)) is None:
         raise ShapeError(
             f"Sparse cross-entropy needs one label for each row of class scores, but the prediction has shape "
-            f"{shape_text(y_pred)} and the truth {shape_text(y_true)}."
+            f"{shape_text(y_pred)} and the target {shape_text(y_true)}."
         )
     mask = scored_places(y_pred, y_true, ignore_label)
     if mask is not None:

@@ -139,7 +139,7 @@ class Loops(Protocol):
         """Take out of the running statistics what a pass that was not finite has left there."""
 
     def as_input(self, tensor: Tensor, value: Value) -> Tensor:
-        """Give an outside value's stand-in the dtype and device of the real one, and its need for a gradient."""
+        """Give an outside value's dummy the dtype and device of the real one, and its need for a gradient."""
 
     def weights_behind(self, loss: Tensor) -> list[Tensor]: ...
     def gradient_of(self, weight: Tensor) -> Tensor | None: ...

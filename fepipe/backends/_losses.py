@@ -1,4 +1,4 @@
-"""Losses other than the cross-entropies. All but `dice_score` take the truth first.
+"""Losses other than the cross-entropies. All but `dice_score` take the target first.
 
 All need equal shapes, though `focal_loss` and `dice_score` take class numbers too.
 """
@@ -65,11 +65,11 @@ def smooth_l1_loss(y_true: Tensor, y_pred: Tensor, beta: float = 1.0) -> Tensor:
 
 
 def hinge(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    """Return the mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1."""
+    """Return the mean of max(0, 1 - target * prediction) over the last axis. Targets are -1 or 1."""
     y_pred, y_true = paired(y_pred, y_true)
     y_true = blanked(y_true, padding_mask(y_pred), 1)
     wrong = (abs(y_true) > 1) | (abs(y_true) < 1)
-    y_true = checked_labels(y_true, wrong, "the hinge loss needs truths of -1 or 1. Turn 0 and 1 into 2 * y - 1.")
+    y_true = checked_labels(y_true, wrong, "the hinge loss needs targets of -1 or 1. Turn 0 and 1 into 2 * y - 1.")
     return _mean_of_last_axis(clip_by_value(1 - y_true * y_pred, 0), y_pred)
 
 
@@ -82,7 +82,7 @@ def _reduced(name: str, how: str | None, losses: Tensor, axis: Axes, mask: Tenso
 def paired_shares(
     y_pred: Tensor, y_true: Tensor, ignore_label: int | None, class_axis: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Like `paired`, but make class numbers one-hot. Return the mask of scored places too. Elsewhere the truth is 0."""
+    """Like `paired`, but make class numbers one-hot. Also return the mask of scored places. Other targets are 0."""
     axis = None if fits(y_pred.shape, y_true.shape) else label_axis(y_pred, y_true, class_axis)
     tensors = tensors_of(y_pred, y_true)
     if axis is not None and y_pred.shape[axis] != 1:
@@ -126,15 +126,15 @@ def focal_loss(
     ignore_label: int | None = None,
     class_axis: int | None = None,
 ) -> Tensor:
-    """Return the binary cross-entropy of each element, times (1 - the probability of its truth) ** gamma.
+    """Return the binary cross-entropy of each element, times (1 - the probability of its target) ** gamma.
 
     Args:
         alpha: the weight of positives, with 1 - alpha for negatives. None or -1 weighs both by 1.
-        normalize: divide each sample by the sum of its truth, or by 1 if that is more.
+        normalize: divide each sample by the sum of its target, or by 1 if that is more.
         shape_reduction: "sum", "mean" or "none", for the axes of a sample.
         sample_reduction: the same, for the batch axis.
-        label_smoothing: how far the cross-entropy's truths move towards 0.5, from 0 to 1.
-        ignore_label: a truth that is not scored.
+        label_smoothing: how far the cross-entropy's targets move towards 0.5, from 0 to 1.
+        ignore_label: a target that is not scored.
         class_axis: 1 or -1, where class numbers fit both.
     """
     y_pred, y_true, mask = paired_shares(y_pred, y_true, ignore_label, class_axis)
@@ -170,7 +170,7 @@ def dice_score(
 ) -> Tensor:
     """Return 2 * sum(p * y) / (sum(p) + sum(y) + epsilon) for each sample and channel.
 
-    The channels are on axis 1 on torch, and otherwise last. A truth with one channel may have it last on torch too.
+    The channels are on axis 1 on torch, and otherwise last. A target with one channel may have it last on torch too.
 
     Args:
         soft_dice: square p and y in the denominator.
@@ -178,7 +178,7 @@ def dice_score(
         mask_overlap: False keeps only the highest channel of the prediction at each place.
         threshold: turn the prediction into 1 from this value up, and 0 below it.
         empty_nan: give NaN rather than 0 where both masks are empty. The averages leave those out.
-        ignore_label: a truth that is not scored.
+        ignore_label: a target that is not scored.
     """
     tensors = tensors_of(y_pred, y_true)
     y_pred, y_true, mask = paired_shares(y_pred, y_true, ignore_label, tensors.channel_axis)

@@ -1,4 +1,4 @@
-"""Bring a prediction and its truth together: without letting one broadcast against the other, and without padding.
+"""Bring a prediction and its target together: without letting one broadcast against the other, and without padding.
 
 Keras marks padding by a mask on the prediction, which spans its first axes.
 """
@@ -38,12 +38,12 @@ def _with_channel_first(y_pred: Tensor, y_true: Tensor) -> Tensor:
     if is_channels_last and shape[1] == 1 and tensors.channel_axis == 1:
         return tensors_of(y_true).reshape(y_true, shape)
     if is_channels_last:
-        advice = "Move the truth's channels first in the Pipeline, with ChannelTranspose."
+        advice = "Move the target's channels first in the Pipeline, with ChannelTranspose."
     else:
-        advice = "Give the truth the missing axis in the Pipeline, as with ExpandDims, or reshape the model's output."
+        advice = "Give the target the missing axis in the Pipeline, as with ExpandDims, or reshape the model's output."
     raise ShapeError(
-        f"The prediction has shape {shape_text(y_pred)} and the truth {shape_text(y_true)}. An element-wise loss "
-        f"needs equal shapes, or it would broadcast and compare each prediction with other samples' truths. {advice}"
+        f"The prediction has shape {shape_text(y_pred)} and the target {shape_text(y_true)}. An element-wise loss "
+        f"needs equal shapes, or it would broadcast and compare each prediction with other samples' targets. {advice}"
     )
 
 
@@ -71,9 +71,9 @@ def checked_labels(labels: Tensor, wrong: Tensor, rule: str, may_ignore: bool = 
 
 
 def checked_shares(y_true: Tensor, loss: str, advice: str) -> Tensor:
-    """Require truths from 0 to 1. NaN passes, to show in the loss."""
+    """Require targets from 0 to 1. NaN passes, to show in the loss."""
     wrong = (y_true < -_ROUNDING) | (y_true > 1 + _ROUNDING)
-    return checked_labels(y_true, wrong, f"{loss} needs truths from 0 to 1. {advice}", may_ignore=True)
+    return checked_labels(y_true, wrong, f"{loss} needs targets from 0 to 1. {advice}", may_ignore=True)
 
 
 def padding_mask(y_pred: Tensor) -> Tensor | None:

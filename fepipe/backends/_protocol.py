@@ -147,7 +147,7 @@ class Models(Protocol):
         """Return a quick way to list the weights that are trainable at the moment."""
 
     def set_trainable(self, model: Model, layers: Sequence[Layer], weights: Sequence[Tensor], trainable: bool) -> None:
-        """Freeze or thaw these parts and no others. A batch norm that is all frozen runs as in evaluation."""
+        """Freeze or unfreeze these parts and no others. A batch norm that is all frozen runs as in evaluation."""
 
     def switches(self, model: Model) -> Mapping[str, tuple[object, str]]:
         """Return, by stable names and outermost first, each object and attribute that says whether a part trains."""

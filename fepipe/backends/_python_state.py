@@ -76,6 +76,6 @@ class PythonState:
         with _new_generators() as made:
             yield found
         if made or _draws(private) != before:
-            found.append("it draws from NumPy's or Python's random generators. keras.random works in a graph")
+            found.append("it takes random numbers from NumPy or Python. keras.random works in a graph")
         if setting := self.changed_setting():
             found.append(f"it changes {setting}. A keras.Variable works in a graph")

@@ -1,6 +1,6 @@
-"""Find the places of a truth that a loss scores, and what each weighs.
+"""Find the places of a target that a loss scores, and what each weighs.
 
-A class number that equals `ignore_label` is left out. So is each such entry of a truth with the prediction's shape,
+A class number that equals `ignore_label` is left out. So is each such entry of a target with the prediction's shape,
 which is how Onehot and padding mark a whole row. The masks here are true at the scored places, as Keras's are.
 """
 
@@ -34,7 +34,7 @@ def as_labels(labels: Tensor, like: Tensor) -> Tensor:
 
 
 def scored_places(y_pred: Tensor, y_true: Tensor, ignore_label: int | None) -> Tensor | None:
-    """Return a mask of the truth's shape, or with no `ignore_label` the prediction's padding mask, if it has one."""
+    """Return a mask of the target's shape, or with no `ignore_label` the prediction's padding mask, if it has one."""
     padding = padding_mask(y_pred)
     if ignore_label is None:
         return padding
@@ -43,7 +43,7 @@ def scored_places(y_pred: Tensor, y_true: Tensor, ignore_label: int | None) -> T
 
 
 def scored_shares(y_pred: Tensor, y_true: Tensor, ignore_label: int | None) -> Tensor | None:
-    """The same, for a truth that holds a share from 0 to 1 for each prediction."""
+    """The same, for a target that holds a share from 0 to 1 for each prediction."""
     require_mark(ignore_label)
     return scored_places(y_pred, y_true, ignore_label)
 

@@ -134,7 +134,7 @@ class TapeFollowing(Protocol):
 
     def snapshot(self) -> Snapshot: ...
     def rewound(self, snapshot: Snapshot) -> AbstractContextManager[None]:
-        """Go back to a snapshot for the block. After it, those variables and the framework's draws are as before."""
+        """Go back to a snapshot for the block. After it, those variables and the random generators are as before."""
 
     def rehearsing(self, listener: TapeListener, updates: bool) -> AbstractContextManager[None]:
         """Let another listener hear the block. Without `updates`, optimizers do nothing."""

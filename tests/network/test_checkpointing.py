@@ -129,7 +129,7 @@ def test_draws_that_cannot_be_repeated_are_refused():
     keras, tf = framework("keras"), framework("tensorflow")
     noise = keras.layers.Lambda(lambda x: tf.nn.dropout(x, 0.5), name="noise")
     model = fe.build(lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), noise]), "sgd")
-    with pytest.raises(ConfigError, match=r"'noise' draws from tf.random"):
+    with pytest.raises(ConfigError, match=r"'noise' uses tf.random"):
         fit(fe.Network(plain(model, "noise")), batches(4))
 
 

@@ -29,7 +29,7 @@ def test_draws_in_python_are_made_anew_for_each_step(make):
         generator = make()
         return results(lambda x: tf.constant(generator.random()), batches(2, 2, 2), **options)
 
-    with pytest.warns(FepipeWarning, match="runs eagerly.* draws from NumPy's or Python's"):
+    with pytest.warns(FepipeWarning, match="runs eagerly.* random numbers from NumPy or Python"):
         found = draws()
     assert found == draws(eager=True) and len(set(map(float, found))) == 3
 

@@ -55,10 +55,11 @@ class DataParallel(Replicated):
         return self._engines[asked.model][1]
 
     def _backward(self, backend: Backend, asked: BackwardPass) -> list[Tensor | None]:
-        is_due = not self._has_nested_updates and (asked.accumulated is None or asked.accumulated() is not None)
+        earlier = asked.accumulated() if asked.accumulated else None
+        is_due = not self._has_nested_updates and (asked.accumulated is None or earlier is not None)
         if not is_due or (engine := self._engine_for(backend, asked)) is None:
             return super()._backward(backend, asked)
-        own, means = engine.backward(asked)
+        own, means = engine.backward(asked, earlier)
         reached = [place for place, mean in enumerate(means) if mean is not None]
         self._exchanged[asked.trainable] = [asked.weights[place] for place in reached], [means[n] for n in reached]
         return own

@@ -195,7 +195,7 @@ class Replicated(Strategy):
         if len(set(checksums)) > 1:
             raise DataError(
                 f"The ranks get different batches from the {self.system.mode} data, so they cannot share each one out. "
-                "Seed its shuffling and its draws, in the same way on every rank."
+                "Seed its shuffling and its random choices, in the same way on every rank."
             )
 
     def listeners(self, handlers: Sequence[Handler], needed: Sequence[str] = ()) -> Sequence[Handler]:

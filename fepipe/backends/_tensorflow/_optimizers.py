@@ -66,7 +66,7 @@ def _step_part(optimizer: Optimizer, gradients: list[Tensor], weights: list[Tens
 
 
 def _may_train(model: Model) -> list[Tensor]:
-    """Layers that are frozen now may thaw later, and an optimizer takes no variable that it was not built with."""
+    """Layers that are frozen now may train later, and an optimizer takes no variable that it was not built with."""
     return [*weights_of(model).values(), *(buffer for buffer in buffers_of(model).values() if buffer.trainable)]
 
 
@@ -141,7 +141,7 @@ class TensorflowOptimizers(Optimizers):
         if self.is_scheduled(optimizer):
             raise ConfigError(
                 "This optimizer's learning_rate is a schedule, so nothing else can set it. Give it a number in "
-                "optimizer_fn, or leave the rate to the schedule."
+                "optimizer_fn, or let the schedule alone set it."
             )
         _note_ratios(parts(optimizer), list(map(_rate, parts(optimizer))), "_fepipe_ratio")
         for part in parts(optimizer):

@@ -34,7 +34,7 @@ def _refuse_stateful_draws(layer: Layer, operations: Sequence[tf.Operation]) -> 
     for operation in operations:
         if operation.type.startswith(("Random", "Rng", "Multinomial", "TruncatedNormal")):
             raise ConfigError(
-                f"The layer {layer.name!r} draws from tf.random ({operation.type}), which gradient checkpointing "
+                f"The layer {layer.name!r} uses tf.random ({operation.type}), which gradient checkpointing "
                 "cannot repeat. Use keras.random with a SeedGenerator, or leave it out of gradient_checkpointing."
             )
 

@@ -63,7 +63,7 @@ class TorchChecks(Checks):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(f"optimizer must be the torch optimizer that the loop steps, but is {optimizer!r:.60}.")
         if needs_closure(optimizer):
-            raise ConfigError(f"{type(optimizer).__name__} steps with a closure. Give check another one, such as Adam.")
+            raise ConfigError(f"{type(optimizer).__name__} steps with a closure. Give check one such as Adam instead.")
         return optimizer
 
     def loss_terms(self, model: Model, loss: object, truth: object) -> LossTerms:

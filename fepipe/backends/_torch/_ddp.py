@@ -95,9 +95,11 @@ class DDPExchange:
             weight.grad = None
         return gradients
 
-    def backward(self, asked: BackwardPass) -> tuple[list[Tensor | None], list[Tensor | None]]:
+    def backward(
+        self, asked: BackwardPass, earlier: Weighted[dict[int, Tensor]] | None
+    ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         self._asked = asked
-        self._earlier = asked.accumulated() if asked.accumulated else None
+        self._earlier = earlier
         self._own: dict[int, Tensor | None] = {}
         self._reached: set[int] = set(self._earlier.total if self._earlier else ())
         self._sent: list[tuple[Any, Tensor, Tensor, torch.futures.Future[Tensor]]] = []

@@ -35,7 +35,7 @@ def on_disk(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def building_on_disk() -> Iterator[None]:
-    """The model's own code runs as on one process, so it draws the same first weights."""
+    """The model's own code runs as on one process, so it makes the same first weights."""
 
     def move(layer: nn.Module, name: str, weight: Tensor) -> None:
         if type(weight) is nn.Parameter and weight.is_cpu and weight.layout is torch.strided:
@@ -68,7 +68,7 @@ def _uses(layer: nn.Module) -> Counter[int]:
 def _require_shardable(model: Model) -> None:
     for name, weight in model.named_parameters():
         if shards.is_sharded(weight):
-            raise ConfigError(f"{name!r} is also in another model, and --fsdp shards it only once. Make one of both.")
+            raise ConfigError(f"{name!r} is also in another model, and --fsdp shards it only once. Join the models.")
         if nn.parameter.is_lazy(weight) or weight.is_meta:
             raise ConfigError(f"--fsdp needs the values of {name!r} when the model is built, and it has none yet.")
         if has_hooks(weight):

@@ -99,7 +99,7 @@ class TorchHooks(Hooks):
         @contextmanager
         def around_model(call: LayerCall) -> Iterator[None]:
             yield
-            hook_new_weights()  # Frozen and lazy weights take no hook until they thaw or are made.
+            hook_new_weights()  # Frozen and lazy weights take no hook until they train or are made.
 
         with ExitStack() as stack, around_layer(model, around_model):
             hook_new_weights()

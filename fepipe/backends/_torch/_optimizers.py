@@ -126,7 +126,7 @@ class TorchOptimizers(Optimizers):
         """It is split after it is made, so that `optimizer_fn` gets the weights as it always does."""
         optimizer = self.optimizer(model, optimizer_fn)
         if len(optimizer.param_groups) > 1:
-            raise ConfigError("optimizer_fn makes parameter groups of its own. Leave out those, or parameter_groups.")
+            raise ConfigError("optimizer_fn makes parameter groups of its own. Use either those or parameter_groups.")
         (whole,) = optimizer.param_groups
         # What is no weight of the model's keeps the optimizer's own settings.
         known = set(map(id, model.parameters()))

@@ -60,7 +60,7 @@ def unwrapped(layer: nn.Module) -> nn.Module:
 
 @cache
 def _traits(name: str) -> tuple[str, bool, bool]:
-    """Return a function's kind, whether it may draw, and whether it writes to its first argument."""
+    """Return a function's kind, whether it may be random, and whether it writes to its first argument."""
     return "loss" if _LOSSES.search(name) else "other", bool(_DRAWS.search(name)), bool(_IN_PLACE.search(name))
 
 

@@ -37,7 +37,7 @@ class _Settings:
 def _require_steppable(scheduler: object) -> None:
     name = type(scheduler).__name__
     if not callable(step := getattr(scheduler, "step", None)):
-        raise ConfigError(f"scheduler must return a torch scheduler, but returned {name}. For a rate, use lr_fn.")
+        raise ConfigError(f"scheduler must return a torch scheduler, but returned {name}. For a number, use lr_fn.")
     for needed in inspect.signature(step).parameters.values():
         if needed.default is needed.empty and needed.kind not in (needed.VAR_POSITIONAL, needed.VAR_KEYWORD):
             raise ConfigError(

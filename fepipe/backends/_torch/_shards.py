@@ -35,7 +35,7 @@ def require_all_ranks() -> None:
     if this_rank().count == 1:
         raise ConfigError(
             "With --fsdp each rank holds only a part of a model, so code that runs on one rank alone can neither call "
-            "it nor read its weights. Save them with ModelSaver, and look at them in a run without --fsdp."
+            "it nor read its weights. Save them with ModelSaver, and inspect them in a run without --fsdp."
         )
 
 

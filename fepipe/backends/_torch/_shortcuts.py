@@ -1,4 +1,4 @@
-"""Ways past PyTorch's Python layers, which take a third of a small model's step. They give the same bits.
+"""Ways past PyTorch's Python layers, which take a third of a small model's step. They are bit-identical.
 
 They use private parts, and take the public way whenever one is missing or anything is out of the ordinary.
 """

@@ -32,7 +32,7 @@ _MESSAGES = {
     "not-updated": r"Unknown variable: ",
     "kept-graph": r"backward through the graph a second time",
 }
-_SHAPES = re.compile(r"prediction has shape \((\d+).* truth \((\d+)|batch_size \((\d+)\).*batch_size \((\d+)\)")
+_SHAPES = re.compile(r"prediction has shape \((\d+).* target \((\d+)|batch_size \((\d+)\).*batch_size \((\d+)\)")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 

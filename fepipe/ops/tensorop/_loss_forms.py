@@ -1,4 +1,4 @@
-"""Find out which cross-entropy a prediction and its truth call for, and which axis holds the classes."""
+"""Find out which cross-entropy a prediction and its target call for, and which axis holds the classes."""
 
 import functools
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ FORM_ADVICE = "Pass form='categorical' if each has one class, or form='binary' i
 
 @dataclass(frozen=True)
 class LossForm:
-    """`provisional` says that it rests on truths that add up to 1, which later ones then must too."""
+    """`provisional` says that it rests on targets that add up to 1, which later ones then must too."""
 
     name: str
     axis: int | None = None
@@ -32,7 +32,7 @@ def plain_form(name: str, axis: int | None) -> LossForm:
 
 
 def form_by_shape(y_pred: Tensor, y_true: Tensor) -> str | None:
-    """Return None for a truth with a value for each of several classes, which may be categorical or binary."""
+    """Return None for a target with a value for each of several classes, which may be categorical or binary."""
     shape = y_pred.shape
     other = (len(y_true),) if isinstance(y_true, list) else y_true.shape
     if len(shape) == 2 and shape[1] != 1:
@@ -60,11 +60,11 @@ def _sums(values: Tensor, y_pred: Tensor, axis: int) -> np.ndarray:
 
 def _truth_sums(y_true: Tensor, y_pred: Tensor, axis: int, ignore_label: int | None) -> np.ndarray:
     """Leave out the ignored rows. One that is ignored in part cannot be one-hot, so it adds up to more than 1."""
-    truths = to_number(y_true)
+    targets = to_number(y_true)
     if ignore_label is not None:
-        ignored = truths == ignore_label
-        truths = np.where(ignored.all(axis, keepdims=True), np.nan, np.where(ignored, 2, truths))
-    return _sums(truths, y_pred, axis)
+        ignored = targets == ignore_label
+        targets = np.where(ignored.all(axis, keepdims=True), np.nan, np.where(ignored, 2, targets))
+    return _sums(targets, y_pred, axis)
 
 
 def _softmax_axes(y_pred: Tensor, axes: list[int]) -> list[int]:
@@ -98,11 +98,11 @@ def sparse_form(y_pred: Tensor, axes: list[int], from_logits: bool) -> LossForm:
 def dense_form(
     y_pred: Tensor, y_true: Tensor, form: str | None, axis: int | None, from_logits: bool, ignore_label: int | None
 ) -> LossForm:
-    """Read a prediction and a truth of one shape. `form` is None or "categorical"."""
+    """Read a prediction and a target of one shape. `form` is None or "categorical"."""
     axes = (_possible_axes(y_pred) or [-1]) if axis is None else [axis]
     if not tensors_of(y_pred).has_value(y_pred):
         if form is None:
-            raise UnsettledError(f"A graph cannot see what kind of truths these are. {FORM_ADVICE}")
+            raise UnsettledError(f"A graph cannot see what kind of targets these are. {FORM_ADVICE}")
         return LossForm(form, axes[0])
     sums = {each: _truth_sums(y_true, y_pred, each, ignore_label) for each in axes}
     one_hot = [each for each in axes if np.allclose(sums[each], 1, atol=ROUNDING)]
@@ -115,8 +115,8 @@ def dense_form(
     if fitting := [each for each in softmax if each in at_most_one]:
         return LossForm("categorical", _only_axis(fitting, y_pred))
     if softmax:
-        raise ConfigError(f"The prediction is a softmax, but some truths add up to more than 1. {FORM_ADVICE}")
+        raise ConfigError(f"The prediction is a softmax, but some targets add up to more than 1. {FORM_ADVICE}")
     # Masks with no channel for the background are ordinary. Elsewhere, an empty row may as well be padding.
     if from_logits and at_most_one and len(y_pred.shape) < 4 and sums[at_most_one[0]].any():
-        raise ConfigError(f"Some truths add up to 1 and others to less, which suits two losses. {FORM_ADVICE}")
+        raise ConfigError(f"Some targets add up to 1 and others to less, so either form could be meant. {FORM_ADVICE}")
     return LossForm("binary")

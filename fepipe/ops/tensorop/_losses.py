@@ -1,4 +1,4 @@
-"""The losses that compare a prediction with its truth."""
+"""The losses that compare a prediction with its target."""
 
 import copy
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class LossOp(TensorOp):
     ) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
         if type(self).forward.__module__.startswith("fepipe.") and (len(self.inputs), len(self.outputs)) != (2, 1):
-            raise wrong_keys(self, "inputs=(prediction, truth) and one output")
+            raise wrong_keys(self, "inputs=(prediction, target) and one output")
         self.average_loss = checks.flag("average_loss", average_loss)
 
     @property
@@ -69,7 +69,7 @@ class LossOp(TensorOp):
 
     @property
     def true_key(self) -> str:
-        """The key of the truth."""
+        """The key of the target."""
         return self.inputs[1]
 
     def each_sample(self, data: list[Tensor], state: State) -> Tensor:
@@ -156,7 +156,7 @@ class CrossEntropy(LossOp):
             divides by the number of scored places, as in Keras, and not by the sum of their weights, as in torch.
         class_axis: 1 or -1. On torch a sequence may have its classes on either; give it where both fit.
         ignore_label: a target that is not scored, such as -100 for padding or 255 for unlabelled pixels.
-        label_smoothing: the share of each target that is spread evenly over all classes. A binary one moves towards 0.5.
+        label_smoothing: the share of each target that is spread evenly over all classes, or both binary outcomes.
         sample_weight: the key of a factor from 0 up for each sample, or for each token or pixel. A place of weight 0
             still counts in the mean's divisor, and an ignored one does not.
     """
@@ -218,17 +218,17 @@ class CrossEntropy(LossOp):
         if len(y_pred.shape) < 3 and self.ignore_label is None and padding_mask(y_pred) is None:
             return None
         mask = scored_places(y_pred, y_true, self.ignore_label)
-        truths = count_scored(y_true, mask)
-        return truths // y_pred.shape[form.axis or -1] if form.name == "categorical" else truths
+        targets = count_scored(y_true, mask)
+        return targets // y_pred.shape[form.axis or -1] if form.name == "categorical" else targets
 
     def rests_on_few_truths(self, mode: str) -> bool:
-        """Tell whether more truths could change its form. In training, warm-up has shown it a batch by now."""
+        """Tell whether more targets could change its form. In training, warm-up has shown it a batch by now."""
         if mode == "train":
             return self._settled.get((None, 2), LossForm("")).provisional
         return self.form is None and self.from_logits and not self._settled
 
     def expect_several_labels(self) -> None:
-        """Take a matrix of truths as binary, however the next batch looks."""
+        """Take a matrix of targets as binary, however the next batch looks."""
         self._settled[None, 2] = LossForm("binary")
 
     def _form_for(self, y_pred: Tensor, y_true: Tensor, state: State) -> LossForm:
@@ -260,7 +260,7 @@ def _checked_to_add_up(y_true: Tensor, y_pred: Tensor, form: LossForm, ignore_la
     def fail() -> None:
         total, marks = tensors.to_numpy(sums), tensors.to_numpy(wrong)
         error = LabelError(
-            f"The first truths added up to 1, so cross-entropy is categorical, but one adds up to {total[marks][0]:g}. "
+            f"The first targets added up to 1, so the loss is categorical, but one adds up to {total[marks][0]:g}. "
             + FORM_ADVICE
         )
         error.rows = np.unique(np.nonzero(marks)[0]).tolist()  # type: ignore[attr-defined]
@@ -280,14 +280,14 @@ class _PlainLoss(LossOp):
 
 
 class MeanSquaredError(_PlainLoss):
-    """The mean of the squared error over the last axis. Prediction and truth must have the same shape."""
+    """The mean of the squared error over the last axis. Prediction and target must have the same shape."""
 
     def forward(self, data: list[Tensor], state: State) -> Tensor:
         return self._mean_error(backends.mean_squared_error(y_true=data[1], y_pred=data[0]), data[0], state)
 
 
 class Hinge(_PlainLoss):
-    """The mean of max(0, 1 - truth * prediction) over the last axis. Truths are -1 or 1, in the prediction's shape."""
+    """The mean of max(0, 1 - target * prediction) over the last axis. Targets are -1 or 1, in the same shape."""
 
     def forward(self, data: list[Tensor], state: State) -> Tensor:
         return self._mean_error(backends.hinge(y_true=data[1], y_pred=data[0]), data[0], state)
@@ -324,16 +324,16 @@ class L1_Loss(LossOp):
 
 
 class FocalLoss(LossOp):
-    """Binary cross-entropy of each element, times (1 - the probability of its truth) ** gamma.
+    """Binary cross-entropy of each element, times (1 - the probability of its target) ** gamma.
 
-    The truth has the prediction's shape, or holds class numbers, which count as their one-hot rows.
+    The target has the prediction's shape, or holds class numbers, which count as their one-hot rows.
 
     Args:
         alpha: the weight of positives, with 1 - alpha for negatives. None or -1 weighs both by 1.
         sample_reduction: "sum", "mean" or "none", for the batch axis.
         shape_reduction: the same, for the axes of a sample.
-        normalize: divide each sample by the sum of its truth, or by 1 if that is more.
-        ignore_label: a truth that is not scored. A sample with nothing else gives 0, and is left out of the mean.
+        normalize: divide each sample by the sum of its target, or by 1 if that is more.
+        ignore_label: a target that is not scored. A sample with nothing else gives 0, and is left out of the mean.
         class_axis: 1 or -1, where class numbers fit both.
     """
 
@@ -384,10 +384,10 @@ class DiceLoss(LossOp):
     may lack that axis, or keep it last on both, as ReadImage gives it.
 
     Args:
-        soft_dice: square the prediction and the truth in the denominator.
+        soft_dice: square the prediction and the target in the denominator.
         channel_average: give one number for all channels.
         channel_weights: multiply each channel's score, by 1 unless listed, before their plain mean.
-        ignore_label: a truth that is not scored. A sample with nothing else gives 0, and is left out of the mean.
+        ignore_label: a target that is not scored. A sample with nothing else gives 0, and is left out of the mean.
     """
 
     def __init__(

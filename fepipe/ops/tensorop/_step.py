@@ -238,7 +238,7 @@ class Step:
         except Exception as error:
             return error
         if not isinstance(failure, FepipeError):
-            add_context(failure, "The step fails when it is compiled, and works eagerly. fit(eager=True) runs it so.")
+            add_context(failure, "The step fails when it is compiled, but works eagerly, as with fit(eager=True).")
         return failure
 
     def _new_updates(self, backend: Backend) -> Updates:

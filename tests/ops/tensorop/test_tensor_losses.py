@@ -212,7 +212,7 @@ def test_a_mask_of_255_is_refused(kind):
 @every_kind
 @pytest.mark.parametrize("loss", [MeanSquaredError, L1_Loss, Hinge, FocalLoss, DiceLoss])
 def test_shapes_that_would_broadcast_are_refused(kind, loss):
-    with pytest.raises(ShapeError, match=r"\(4, 1\) and the truth \(4,\).*broadcast"):
+    with pytest.raises(ShapeError, match=r"\(4, 1\) and the target \(4,\).*broadcast"):
         alone(kind, loss(*KEYS), p=np.ones((4, 1)), y=np.ones(4))
 
 
@@ -284,7 +284,7 @@ def test_a_nan_batch_does_not_spoil_the_running_mean(backend):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: Hinge("p", "l"), "prediction, truth"),
+        (lambda: Hinge("p", "l"), "prediction, target"),
         (lambda: L1_Loss(*KEYS, loss_type="huber"), "Did you mean 'Huber'"),
         (lambda: L1_Loss(*KEYS, beta=0), "beta"),
         (lambda: FocalLoss(*KEYS, alpha=2), "alpha"),
