@@ -63,20 +63,24 @@ class Dataset:
         return repr(self) if self.is_stream else str(self.summary())
 
     def split(self, *fractions: SplitSize, seed: int | None = None, stratify: str | None = None) -> Any:
-        """Move samples out of this dataset into new ones. Return the one dataset, or a list of several.
+        """Move samples out of this dataset into new ones. Return the one new dataset, or a list of several.
+
+        This dataset keeps the rest, in order. Batch and Interleave datasets split each member. Combined, Extend,
+        Weighted, Mixed, Stream and Generator datasets cannot be split: split the data that goes into them.
 
         Args:
             fractions: for each new dataset a fraction (rounded up) or a count, or else for each a list of indices.
-            seed: gives another choice. The default is 0, or follows `enable_deterministic`, so that every
-                process makes the same one.
-            stratify: a key whose proportions every part keeps.
+            seed: the random seed. The default is 0, or follows `enable_deterministic`, so `fepipe test` holds out the
+                same samples as `fepipe train` did.
+            stratify: a key whose proportions every part keeps. Sizes stay exact, and each part gets every class where
+                that is possible.
         """
         parts = self._split(fractions, seed, stratify)
         Dataset._last_split = object()
         return parts[0] if len(parts) == 1 else parts
 
     def summary(self) -> DatasetSummary:
-        """Describe the length and the keys."""
+        """Return the length, and each key's dtype and shape. It prints as JSON."""
         if not len(self):
             return DatasetSummary(0, {})
         with self._undoing_loads():

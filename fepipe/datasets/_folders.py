@@ -32,7 +32,13 @@ def _relative_paths(files: Mapping[str, Strings]) -> Iterable[str]:
 
 
 class DirDataset(StoredDataset):
-    """The absolute paths of the files in a folder, sorted.
+    """The absolute paths of the files in a folder, sorted. `ReadImage` turns such a path into pixels.
+
+    - Without `file_extension`, all image formats count as one kind of file, and so do all sounds and all videos. Notes,
+      scripts and archives beside the samples are left out. Two kinds that may both be samples, such as `.png` and
+      `.npy`, raise an error. So does a folder with no samples.
+    - Stray files are always left out: hidden files and folders, `__MACOSX`, `Thumbs.db`, editors' backups and READMEs.
+    - Links are followed. Each folder is listed once, under its own name if it has one there.
 
     Args:
         file_extension: one or more endings, in any letter case. It is needed where several kinds may be samples.
@@ -54,15 +60,20 @@ class DirDataset(StoredDataset):
 
 
 class LabeledDirDataset(StoredDataset):
-    """Absolute file paths with labels. Each folder that holds files is a class, named by its relative path.
+    """File paths with labels, from a folder that has a subfolder for each class, as in `photos/cat/001.jpg`.
+
+    Files are found as by `DirDataset`. Each folder that holds some is a class, named by its relative path. Files
+    directly in the root and empty folders are left out, with a warning. Folders that look like splits, such as
+    `train/cat` and `test/cat`, raise an error unless `label_mapping` makes them classes.
 
     Args:
         label_mapping: the label of each class name. The default numbers the sorted names from 0, in numeric order
-            if all of them are numbers.
+            if all of them are numbers. Names such as `c2` and `c10` go in text order, with a warning.
         file_extension: one or more endings, in any letter case. It is needed where several kinds may be samples.
 
     Attributes:
-        mapping: the label of each class name. Pass it as `label_mapping` for the other splits.
+        mapping: the label of each class name. Pass it as `label_mapping` for the other splits. A Pipeline raises an
+            error for splits whose mappings disagree.
         ignored: how many files of each kind were left out.
     """
 
@@ -170,7 +181,8 @@ def _checked_mapping(root: str, label_mapping: Mapping[str, object], names: list
 class SiameseDirDataset(Dataset):
     """Pairs of paths from class folders, labelled 1 if both are of one class and 0 if not.
 
-    Sample i has file i on the left. Its partner is drawn anew on every visit, and is never the file itself.
+    Sample i has file i on the left. Its partner is another file, chosen at random each time the sample is read. Files
+    and classes are found as by `LabeledDirDataset`.
 
     Args:
         percent_matching_data: the chance of a matching pair, from 0 to 1. A file alone in its class has none.
@@ -220,7 +232,7 @@ class SiameseDirDataset(Dataset):
         return {self._left: paths[left], self._right: paths[int(right)], self._label_key: np.int64(matching)}
 
     def one_shot_trial(self, n: int) -> tuple[list[str], list[str]]:
-        """Draw one file, `n` times over, and other files of `n` classes, of which only the first is its own."""
+        """Return one random path `n` times, and paths of `n` classes, of which only the first is of its class."""
         groups = [group for group in np.split(self._by_class, self._starts[1:-1]) if len(group)]
         own, *others = sorted(map(groups.__getitem__, np.random.permutation(len(groups))), key=lambda g: len(g) < 2)
         if len(own) < 2:

@@ -27,9 +27,11 @@ def kfold(
     stratify: PerSample | None = None,
     group: PerSample | None = None,
 ) -> list[tuple[Any, Any]]:
-    """Return a (train, evaluation) pair for each fold. Each sample is evaluated in one, and trained on in the others.
+    """Return a (train, evaluation) pair for each fold of a cross-validation.
 
-    The dataset stays as it is, and the parts share its arrays.
+    Each sample is evaluated in one fold, and trained on in the others. The dataset stays as it is, and the parts share
+    its arrays. The folds are those of scikit-learn's `KFold`, `StratifiedKFold`, `GroupKFold` or
+    `StratifiedGroupKFold`, shuffled. Every fold has some of each member of a BatchDataset or InterleaveDataset.
 
     Args:
         dataset: any that has `split`, or a DataFrame.

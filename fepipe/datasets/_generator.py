@@ -97,11 +97,14 @@ class _RewindableIterator:
 
 
 class GeneratorDataset(Dataset):
-    """Epochs of `samples_per_epoch` samples from a generator or other iterator of dicts, which runs on across epochs.
+    """Epochs of `samples_per_epoch` samples from a generator, or another iterator of dicts.
 
-    Each index is sent into the generator. No sample is discarded, but a first `yield` of None, with which a generator
-    waits for its first index, is passed over. The samples are loaded in the calling thread and cannot be replayed.
-    A resumed run starts the generator again, unless it is `iter(stream)` of a stream with a `state_dict`.
+    The generator runs on across epochs and is never restarted, so it should loop. No sample is discarded: those that
+    warm-up or `summary` read are put back. Each index is sent into the generator. One that wants its first index too
+    starts with `index = yield`.
+
+    The samples are loaded in the calling thread and cannot be replayed. A resumed run starts the generator again,
+    unless it is a fresh `iter(stream)` of a stream with `state_dict` and `load_state_dict`.
     """
 
     items_come_in_turn = True

@@ -145,9 +145,19 @@ def _summarize(column: Column) -> KeySummary:
 
 
 class NumpyDataset(StoredDataset):
-    """A dict of equally long arrays, lists or SciPy sparse matrices, or a pandas DataFrame.
+    """Samples from a dict of equally long arrays, lists or SciPy sparse matrices, or from a pandas DataFrame.
 
-    Arrays are neither copied nor written, and memory-mapped ones stay mapped.
+    Your arrays are neither copied nor written. A memory-mapped array stays mapped, also after a split and in workers.
+    A row of a sparse matrix comes dense. A value may nest lists and dicts 100 deep.
+
+    These work here, and for the Pickle, CSV, Dir and LabeledDir datasets:
+
+    | Code | Effect |
+    |---|---|
+    | `data[0]`, `data[:5]` | a sample as a new dict, or a list of them |
+    | `data["y"]` | a column: a read-only array, or a list for text and ragged values |
+    | `data["weight"] = values` | adds or replaces a column |
+    | `data[0] = sample` | replaces a sample, in this dataset only |
     """
 
     def __init__(self, data: Mapping[str, Any]) -> None:

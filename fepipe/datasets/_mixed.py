@@ -17,11 +17,12 @@ from fepipe.errors import ConfigError, DataError
 
 
 class MixedDataset(Dataset):
-    """Samples from several sources, which in training come in the proportions of their weights, within every batch.
+    """Train on several sources at once, with every batch holding them in about the proportions of their weights.
 
-    Each source is shuffled as it would be alone, goes on from epoch to epoch, and starts again when it ends. An epoch
-    has as many samples as all sources together. With a stream among them it has no end, so it needs `max_steps`.
-    Other modes give each sample once, source by source, as indexing does.
+    Each source is shuffled as it would be alone, continues from epoch to epoch, and starts again when it ends. An epoch
+    has as many samples as all sources together. With a stream among them, it needs `max_steps` or
+    `train_steps_per_epoch`. Other modes give each sample once, source by source, as indexing does. With several
+    processes, either all of its members must be split by rank, or none.
 
     Args:
         datasets: datasets of single samples with the same keys: sharded ones, streams or any others.

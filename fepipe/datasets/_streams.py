@@ -9,19 +9,39 @@ from fepipe.errors import ConfigError
 
 
 class StreamDataset(Dataset):
-    """Samples from anything that can be iterated again and again, such as a torch or Hugging Face IterableDataset.
+    """Samples from anything that can be iterated again and again, such as a generator function.
 
-    A Pipeline wraps an IterableDataset in one by itself, so this is needed only to change a setting, or for another
-    kind of iterable. The stream is read in the calling thread, and the ops run wherever they would. Before each round
-    of training it gets `set_epoch`. A resumed run uses its `state_dict` and `load_state_dict`, or else reads up to its
-    place again.
+    A torch or Hugging Face `IterableDataset`, or a WebDataset pipeline, goes straight into a Pipeline. Wrap it in this
+    only to change a setting. For an iterator that can be read only once, use `GeneratorDataset`.
+
+    - An epoch is one round through the stream. With `train_steps_per_epoch`, each continues where the last one ended.
+    - An endless stream needs `max_steps`, and `eval_steps_per_epoch` for evaluation. `scan` never ends on one. The
+      number of batches is not known beforehand, so a schedule that needs it needs `max_steps` too.
+    - The stream's `set_epoch` is called before each round of training, counting from 0. The global random generators
+      follow the Pipeline's `seed`. Those that the stream holds run on.
+    - The stream is read in the calling thread, and only the ops run in workers. Move slow decoding into an op, or put
+      the stream in a DataLoader with workers.
+    - A sample's index is its place in the round, before shuffling. It cannot be fetched again, so `inspect` needs a
+      dict, and NaNTrace cannot find the NumpyOp that made a NaN.
+    - A resumed run uses the stream's `state_dict` and `load_state_dict`, or else reads up to its place again.
+
+    With several processes (ranks), these compare their first 64 samples:
+
+    | The samples are | Result |
+    |---|---|
+    | the same | Each rank runs the ops on every sample and keeps its own rows, so the run equals that of one process. |
+    | different | Each takes its share of `batch_size` from its own stream. The parts may be uneven, but not empty. |
+    | reordered, or new at each reading | An error. Seed the shuffling, or pass `split_by_rank=True`. |
+
+    Take care: a long stream that each rank shuffles with its own fixed seed looks split, and each then trains on all of
+    it. A split stream resumes in mid-round only on as many ranks as before.
 
     Args:
         stream: an iterable of samples, or a function that returns one, such as a generator function.
         shuffle_buffer: training shuffles this many samples at a time; 0 keeps the stream's order. The default is 1,024,
             or fewer if they would take more than 64 MiB.
-        split_by_rank: whether each rank's stream holds only that rank's share. By default the ranks compare their
-            first samples to find out.
+        split_by_rank: whether each rank's stream holds only that rank's share, as after
+            `split_dataset_by_node`. By default the comparison above decides.
     """
 
     items_come_in_turn = True

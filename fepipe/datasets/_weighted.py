@@ -9,10 +9,16 @@ from fepipe.errors import ConfigError, DataError
 
 
 class WeightedDataset(Revisited):
-    """A dataset from which training draws samples by weight, with replacement. An epoch keeps its length.
+    """Sample a dataset by weight in training, with replacement, for example to balance its classes.
 
-    Each draw depends on the seed, the epoch and the position alone. Other modes, and a pass that is not shuffled, give
-    each sample once. Indexing gives the dataset's own samples.
+    An epoch keeps its length; wrap this in an ExtendDataset for another. The choices depend only on the seed, the epoch
+    and the position, so a run can resume in mid-epoch. Other modes give each sample once, as do indexing and passes
+    that are not shuffled, such as `scan`.
+
+    The weights are read once, here, so split first. They must not change when a run resumes. No sample is loaded for
+    them: a key works for a dataset with columns, a list of dicts, or a CombinedDataset of these. For any other, pass an
+    array, as in `balance=dataset.targets`. This may be part of an InterleaveDataset, but not of a Combined, Batch or
+    Mixed one.
 
     Args:
         weights: a number of at least 0 for each sample, or the key that holds them. They need not add up to 1.

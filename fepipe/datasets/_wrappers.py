@@ -190,9 +190,9 @@ class Revisited(Wrapper):
 
 
 class ExtendDataset(Revisited):
-    """A dataset whose epochs have `spoof_length` samples, by stopping early or, in training, by cycling.
+    """Give a dataset's epochs another length: `spoof_length` samples.
 
-    `len` stays the real length.
+    A shorter epoch stops early. A longer one cycles through the data, in training only. `len` stays the real length.
     """
 
     def __init__(self, dataset: Indexable, spoof_length: int) -> None:

@@ -27,11 +27,14 @@ _LABEL, _SCORE, _SELECT, _CROWD, _AREA = 4, 5, 6, 5, 6
 
 
 class MeanAveragePrecision(Tallying):
-    """COCO's average precision: over the IoUs 0.5 to 0.95, at 0.5, and at 0.75, for 100 objects a class and image.
+    """Score a detector as COCO does: log its average precision over the IoUs 0.5 to 0.95, at 0.5, and at 0.75.
 
-    It equals pycocotools' figure for images that are numbered in the order of the data. Where that gives -1, for lack
-    of true objects, this gives NaN. Rows that Batch has padded with 0, a negative number or NaN are left out, and so
-    are a detector's rows like them. Either key may also hold a list with one table for each image.
+    It needs the extra `detection`. The figures equal pycocotools', for 100 objects a class and image, at any batch size
+    and on any number of processes. Where that gives -1, for lack of true objects, this gives NaN. Equal scores rank in
+    the order of the data. Every box is kept until the end of the epoch. Keypoints are not scored.
+
+    Rows that Batch has padded with 0, a negative number or NaN are left out, and so are a detector's rows like them.
+    Either key may also hold a list with one table for each image.
 
     Args:
         num_classes: the highest label that there may be.

@@ -31,12 +31,42 @@ Filter = Mapping[str, Any] | str | Callable[..., object] | None
 
 
 class CSVDataset(StoredDataset):
-    """One sample for each row of a CSV file. `parent_path` is the file's folder, for `ReadImage(parent_path=...)`.
+    """One sample for each row of a CSV file, with a key for each column.
+
+    The format is read from the file, each column on its own. Where a file can be read in two ways, the error names the
+    place and the argument that settles it.
+
+    | What | Found in the file | To set it yourself |
+    |---|---|---|
+    | encoding | UTF-8; UTF-16 and UTF-32 with a byte-order mark | `encoding` |
+    | compression | gzip, bzip2, xz | |
+    | separator | comma, semicolon, tab, bar; spaces between numbers; Excel's `sep=` line | `delimiter` |
+    | header | below titles or comments; after `#`; beside R's row names | `header`, `names`, `skiprows` |
+    | numbers | decimal point or comma; grouped thousands; `(1.5)` and `1.5-` for -1.5 | `decimal`, `thousands` |
+    | types | int64, float64, bool (`true`, `false`) or text | `dtype` |
+
+    - Text stays text: `NA` among words, ids with leading zeros or too many digits, dates, percentages and amounts with
+      a currency sign. Spaces around a cell are dropped, unless the column has some inside quotes. In a column of file
+      paths, backslashes become slashes.
+    - Column names lose `:`, `;` and `|`, and a second `a` becomes `a.1`.
+    - Empty cells and the ends of short rows are missing. Among numbers, so are markers such as `NA`, `null` and
+      `#DIV/0!`. They become NaN, and a warning counts them. A bool column with gaps becomes 1, 0 and NaN.
+    - Empty rows and repeats of the header are left out. So is a last row of totals that add up, with a warning.
+    - In a file with neither numbers nor file names, the first full row is taken for the header. Pass `names` if it has
+      none, and `skiprows` for a title above a single column of text.
+    - A row may have 1,048,576 cells, short rows may lack about 16 million in all, and a cell that goes to `converters`
+      may nest brackets 100 deep.
 
     Args:
-        include_if: the rows to keep: a dict of columns' allowed values, a pandas query, or a function of columns.
-        fill_na: what an empty cell becomes. By default it is NaN among numbers, and "" among text.
-        kwargs: options of `pandas.read_csv`, such as `dtype`, `decimal`, `encoding`, `header`, `names` or `usecols`.
+        include_if: the rows to keep: a dict such as {"part": "train"}, a pandas query, or a function of columns.
+        fill_na: what a missing cell becomes. By default it is NaN among numbers, and "" among text.
+        max_field_size: the most characters in a cell.
+        max_file_size: the most bytes in the unpacked file. The default is 2 GiB, and a compressed file may unpack to
+            100 times its size, or to 16 MiB.
+        kwargs: most options of `pandas.read_csv`, such as those above, `usecols`, `nrows`, `na_values` or `converters`.
+
+    Attributes:
+        parent_path: the file's folder, for `ReadImage(parent_path=...)`.
     """
 
     def __init__(

@@ -150,15 +150,15 @@ class COCODataset(DetectionDataset):
 
     A sample has "image", a path, "image_id", and "bbox": float32 rows of (x, y, width, height, label) in pixels, for
     `bbox_params="coco"`. An image with no object has no rows. Images are sorted by id, and the sizes of up to 100 of
-    them are compared with what the file says.
+    them are compared with what the file says. A faulty entry raises an error that names its place.
 
     Args:
         image_dir: by default, the folder of the file.
-        masks: add "mask", as (objects, height, width) of 0 and 1, for `masks_in`. Polygons and run lengths are drawn
-            as pycocotools draws them, when a sample is read.
-        keypoints: add "keypoint": rows of (x, y, visibility), one equally long skeleton after another, where a
-            visibility of 0 means not labelled. "skeleton" has the number of each box's skeleton. Name it in
-            `BboxParams(label_fields=)`, since a crop removes boxes but no keypoints.
+        masks: add "mask", as (objects, height, width) of 0 and 1, for `masks_in`. pycocotools, from the extra
+            `detection`, makes it from the polygons or run lengths when a sample is read.
+        keypoints: add "keypoint", for `keypoints_in`: rows of (x, y, visibility), one equally long skeleton after
+            another, where a visibility of 0 means not labelled. "skeleton" has the number of each box's skeleton. Name
+            it in `BboxParams(label_fields=)`, since a crop removes boxes but no keypoints.
         crowds: "drop" leaves out regions marked `iscrowd`. "mark" keeps them and adds (crowd, area) to every row,
             which MeanAveragePrecision needs for COCO's own figure. "keep" takes them for objects.
         label_mapping: the label for each category's name. By default a label is the category's id.

@@ -193,9 +193,17 @@ def _with_compression(*endings: str) -> list[str]:
 
 
 class ParquetDataset(ShardedDataset):
-    """Parquet files, read as training goes. Of the columns, a run reads only those that its ops and Traces use.
+    """Parquet files, read as training goes, so that they may be larger than memory.
 
-    Numbers keep their dtype, and lists of numbers become arrays. A struct is a dict, and a null is None.
+    A run reads only the columns that its ops and Traces use. Numbers keep their dtype, and lists of numbers become
+    arrays. A struct is a dict. A null, which is how pandas writes NaN, is None. `ReadImage` decodes a column of bytes,
+    or a Hugging Face `Image` column. The [rules for shards][fepipe.datasets] apply, and these:
+
+    - pandas' nameless index is left out. Hive partition columns, as in `label=3/part-0.parquet`, are not read.
+    - A few pages of each column are in memory for each open row group, and a page can hold 1,024 values. So write
+      large images in row groups of about 100 rows.
+    - A changed file is noticed by its footer and 4 KiB of sampled bytes. An edit that keeps every size and statistic
+      can pass.
 
     Args:
         paths: a file, folder, glob or URL, or a list of these. "part-{00..15}.parquet" stands for 16 names.
@@ -213,10 +221,16 @@ class ParquetDataset(ShardedDataset):
 
 
 class JSONLDataset(ShardedDataset):
-    """Files with one JSON object a line, plain or compressed with gzip, bzip2, xz or Zstandard.
+    """Files with one JSON object a line, read as training goes, so that they may be larger than memory.
 
-    The first use reads each shard through, to count its rows. The counts are kept in fepipe's cache folder.
-    Blank lines are not rows.
+    They may be compressed with gzip, bzip2, xz or Zstandard. The [rules for shards][fepipe.datasets] apply, and these:
+
+    - The first use reads each shard through, to count its rows and take a checksum. Both are kept in
+      `$FEPIPE_CACHE/shards`, by default under `~/.cache/fepipe`. Keep that folder between jobs.
+    - Keys and their types are learnt from the first 100 rows of each shard. A key with a fraction there is a float in
+      every row. Other values are as `json.loads` gives them.
+    - Blank lines are not rows. CRLF, byte-order marks and UTF-16 are accepted.
+    - A plain file that is cut off exactly at a line's end looks whole.
 
     Args:
         paths: a file, folder, glob or URL, or a list of these. "part-{00..15}.jsonl" stands for 16 names.
@@ -235,7 +249,10 @@ class TarDataset(ShardedDataset):
 
     A sample has a key for each ending, and "__key__" for the name. Images become upright RGB arrays, "txt" text, "cls"
     and "id" whole numbers, "json" its value, and "npy" and "npz" arrays. A last ".gz" is unpacked. All else stays
-    bytes. Nothing is unpickled or written to disk. The first use reads each shard through, as for JSONLDataset.
+    bytes. Nothing is unpickled or written to disk. Write shards with `tar --sort=name`, or WebDataset's writer.
+
+    The [rules for shards][fepipe.datasets] apply. Compression and the first use are as for `JSONLDataset`. A file that
+    the run does not use is read, but not decoded.
 
     Args:
         paths: a file, folder, glob or URL, or a list of these. "train-{000..127}.tar" stands for 128 names.

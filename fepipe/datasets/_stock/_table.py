@@ -1,4 +1,4 @@
-"""Where each stock dataset is published. docs/stock.md says where the checksums come from."""
+"""Where each stock dataset is published. docs/api/datasets.md says where the checksums come from."""
 
 from fepipe.datasets._stock._source import Source
 

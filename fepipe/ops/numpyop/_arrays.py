@@ -44,7 +44,7 @@ class ReadArray(FileReader):
     """Read the `.npy`, `.npz` or TIFF file `parent_path/value`, with its stored shape, dtype and values.
 
     A TIFF's pages make the first axis, as in (depth, H, W). An ImageJ or OME file keeps its own axes, less those of
-    length 1. Arrays of Python objects are refused, since loading them can run code.
+    length 1. Missing pages raise an error. So do arrays of Python objects, since loading them can run code.
 
     Args:
         name: the array to take from an `.npz` file that holds several.

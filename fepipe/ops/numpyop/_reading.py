@@ -88,18 +88,41 @@ class FileReader(NumpyOp):
 class ReadImage(FileReader):
     """Read the file `parent_path/value` as an upright (H, W, C) array, by default RGB and uint8.
 
-    A value may also be a file's content, as bytes or as the {"bytes": ..., "path": ...} of Hugging Face's datasets.
+    It reads JPEG, PNG, TIFF, WebP, BMP, GIF and PNM, whatever the extension. A value may also be a file's content, as
+    bytes or as the dict of a Hugging Face `Image` column. An animation or a multi-page file gives its first picture.
+    Colour profiles and gamma tags are not applied.
+
+    | `color_flag` | Result |
+    |---|---|
+    | "color", 1 | (H, W, 3) RGB. Grey, palette, CMYK, YCbCr and Lab files are converted. |
+    | "gray", "grey", 0 | (H, W, 1) luminance. It would destroy the ids of a palette mask. |
+    | "mask" | (H, W, 1) class ids: the stored palette indices or grey levels, or 0 and 1 for a 1-bit file. |
+    | "unchanged", -1 | The file's own bands, alpha and depth, in RGB order. A palette becomes its colours. |
+    | 2, 3, 4, 6 | OpenCV's `ANYDEPTH` and `ANYCOLOR` combinations. For its reduced sizes, use `min_size`. |
+
+    - A mask in true colours, JPEG or lossy WebP raises an error. Sparse `CrossEntropy` takes a mask as it is.
+    - "unchanged" gives all bands of a TIFF, also the channels of an ImageJ or OME stack. The other flags take the
+      bands that the file marks as RGB, and raise an error for several grey ones.
+    - A path that does not exist is tried with slashes for backslashes, and with accents composed and decomposed, so
+      that lists from Windows and macOS work.
+    - If a crop of the image alone comes next, a JPEG is decoded only down to the crop's last row, with the same pixels.
+      A process does this from its second reading of a file, since the first must find any damage.
+    - A missing, truncated or damaged file raises a `DataError` that names it. `Pipeline.scan` finds all such files, and
+      `Pipeline(on_error="skip")` drops them. PNG's checksums show any altered pixel. JPEG has none, so a few flipped
+      bits can pass, and in other formats only missing parts and what stops the decoder are found.
 
     Args:
-        color_flag: "color", "gray", "mask" (class ids, exactly as stored), "unchanged" (the file's own bands and
-            depth) or the like OpenCV code. Give one for each input, as in ("color", "mask"), to read an image with
-            its mask and have their sizes checked.
-        depth: 8 or 16 scales every file's full range to that many bits, and "stored" keeps each file's dtype. One
-            of them is needed for files of more than 8 bits, except as "mask" or "unchanged".
+        color_flag: one of the above, or one for each input. ("color", "mask") reads an image with its mask, and checks
+            that their sizes agree.
+        depth: needed for files of more than 8 bits, except as "mask" or "unchanged". 8 gives `value // 256` of a
+            16-bit file, and 16 gives `value * 257` of an 8-bit one. "stored" keeps each file's dtype, and is the only
+            choice for float, signed and 32-bit files. Except in a mask, 4 or 12 bits are stretched to fill 8 or 16.
         background: the grey level or RGB colour, from 0 to 255, that shows through transparent pixels.
         keep_alpha: add the alpha channel instead, which is opaque for files that have none.
-        apply_orientation: turn the pixels as the file's EXIF orientation says. False keeps the stored layout.
-        max_pixels: refuse larger images, from their header.
+        apply_orientation: turn the pixels as the file's EXIF orientation says. Pass False for labels that were made on
+            the stored layout.
+        max_pixels: a larger image raises an error before memory is taken for it. A pixel counts once for every four
+            bands.
         min_size: decode a JPEG at a half, a quarter or an eighth of its size, which is faster, as long as its shorter
             side keeps this many pixels. It changes the values, and masks and pixel coordinates no longer fit. Other
             formats, CMYK files and the odd ones that need Pillow keep their size.
