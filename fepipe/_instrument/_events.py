@@ -98,7 +98,10 @@ class OptimizerEvent:
 
 
 class Subscriber:
-    """Override the events that you need. Hooks go on for those alone.
+    """A base class for a tool of your own that is told of ops, layers, gradients and single tensor operations.
+
+    Override the events that you need; hooks are added for those alone. In a Trace's `on_prepare`, subscribe with
+    `cleanup.enter_context(self.system.instrumentation.subscribe(subscriber))`.
 
     A tensor comes detached. Do not write to it, and reduce or copy it at once, since an in-place layer may overwrite
     it. A container's outputs come after those of its layers, and its gradients before theirs. An output that the
@@ -113,11 +116,11 @@ class Subscriber:
     paused = False
 
     def around_op(self, event: OpEvent) -> AbstractContextManager[object]:
-        """Activities nest: a wrapped op runs inside its wrapper."""
+        """Return a context manager that is entered around each op. A wrapped op runs inside its wrapper."""
         return nullcontext()
 
     def around_layer(self, event: LayerEvent) -> AbstractContextManager[object]:
-        """It is also entered while a graph is traced, when tensors have no values."""
+        """The same for each call of a layer, also while a graph is traced and tensors have no values."""
         return nullcontext()
 
     def on_input(self, event: TensorEvent, tensor: Tensor) -> None:
@@ -130,16 +133,16 @@ class Subscriber:
         """The backward pass has reached an output."""
 
     def on_weight_gradient(self, event: WeightEvent) -> None:
-        """The event has the weight's `name`, `value` and `gradient`."""
+        """A weight has got its gradient. The event has its `name`, `value` and `gradient`."""
 
     def before_optimizer_step(self, event: OptimizerEvent) -> None:
-        """The event has the `optimizer`. On TensorFlow only eager steps are heard."""
+        """The event's `optimizer` is about to step. On TensorFlow only eager steps are seen."""
 
     def after_optimizer_step(self, event: OptimizerEvent) -> None:
         """The same, once the weights have changed."""
 
     def on_primitive(self, primitive: Primitive) -> None:
-        """It is not told of the primitives that it runs itself here."""
+        """A primitive, which is a single tensor operation, has run. Those that this method runs are left out."""
 
     def site(self) -> object:
         """Say where the program is at a forward primitive. Its backward primitives then carry that."""
@@ -147,7 +150,7 @@ class Subscriber:
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Hear of no primitive within the block."""
+        """Leave out all primitives within the block."""
         outer = self.paused
         self.paused = True
         try:

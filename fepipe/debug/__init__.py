@@ -1,4 +1,59 @@
-"""Tools that find what is wrong with a run. Those that take a model work in any training loop."""
+"""Tools that find what is wrong with a run. Start with `watch` for any script, or `check` for an Estimator.
+
+These take a closer look at a few steps. They work on a plain torch or Keras model in your own loop, and around
+`estimator.fit(eager=True)` and `network.transform`:
+
+| Tool | Answers |
+|---|---|
+| `NaNDetector` | Which layer is the first with a NaN or an infinity in its output or gradient? |
+| `checked` | Which tensor operation made it, on which line? |
+| `trace_level` | What runs, with which shapes and values? |
+| `debug_model` | What is in each tensor? It stops at a prompt after each layer. |
+| `check_gradients` | Is this gradient right? |
+| `ModelProfiler` | Which layer takes the time and the memory? |
+| `Timer` | How long does this block take? |
+| `LeakFinder` | What makes the memory grow? |
+| `attach_diagnostics` | Which layers are dead, saturated, exploding or hardly learning? |
+| `synchronous_kernels` | Which line launched the GPU kernel that failed? |
+
+Most are `with` blocks:
+
+```python
+import torch
+
+from fepipe.debug import ModelProfiler, NaNDetector, trace_level
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+x = torch.randn(16, 4)
+with trace_level(2, model, layers=torch.nn.Linear):
+    model(x).sum().backward()
+with ModelProfiler(model) as profiler:
+    model(x).sum().backward()
+print(profiler)
+
+model[2].bias.data[0] = float("nan")
+with NaNDetector(model):
+    model(x)
+```
+
+```text
+forward  0 (Linear)  (16, 8) float32 -1.846 .. 1.725, mean -0.06333, std 0.6739
+...
+NonFiniteError: The output of layer '2' (Linear) is the first that is not finite.
+```
+
+The tools that hook layers share these rules:
+
+- They read every tensor, which is slow, and remove their hooks when the block ends, even after an exception.
+- `layers=` takes a name, a pattern such as `"encoder.*"`, a class, a layer, or a list of those.
+- A layer is seen when it is called, as in `layer(x)`, and not through a direct call of its `forward`.
+- A shared layer is reported at each call. Each tensor of a tuple or dict is reported on its own, as `head['logits']`.
+- An output that the framework does not differentiate, such as that of a frozen first layer, has no gradient. Neither
+  has a Keras softmax whose loss reads its cached logits.
+- Within a block, a `tf.function` or a `torch.compile`d model runs eagerly. A graph that is traced all the same, as by
+  `get_concrete_function` or `fit()` without `eager=True`, runs unwatched, with a warning. A concrete function from
+  before the block runs unwatched without one.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -220,7 +220,7 @@ def _compare(function: _Function, eps: float, rtol: float, atol: float, max_elem
         if not np.isfinite(values).all():
             raise ConfigError(f"{name} is not finite at these inputs. fepipe.debug.checked() finds where that starts.")
         if not np.allclose(values, again[name], rtol=1e-12, atol=0):
-            raise ConfigError(f"{name} changes from run to run on the same inputs. Fix its random draws or its state.")
+            raise ConfigError(f"{name} changes from run to run on the same inputs. Seed it, or reset its state.")
     # One backward pass checks a whole output. Unequal weights keep errors from cancelling, as they would in a softmax.
     weightings = {name: rng.uniform(0.5, 1.5, values.shape) for name, values in first.items() if values.size}
     analytic = {name: function.analytic(name, weighting) for name, weighting in weightings.items()}
@@ -257,15 +257,22 @@ def check_gradients(
     training: bool = False,
     backend: str | None = None,
 ) -> GradientCheck:
-    """Compare analytic with numerical gradients in float64. Weights, buffers and random state stay as they were.
+    """Test a gradient against finite differences: `assert check_gradients(function, x, y)`.
+
+    The result is true if the check passed. Printed, it shows the worst derivative. Inputs and weights are float64
+    during the check. Weights, buffers and random state stay as they were.
+
+    An input on a kink, such as ReLU at 0, fails. So does code that rounds to float32, and the result names that line.
 
     Args:
         subject: a function, a TensorOp, or a torch or Keras model, whose trainable weights are checked too.
         inputs: its arguments, or one value for each input key of an op. Float arrays and tensors are varied.
         eps: the step of the central differences.
-        rtol: with `atol`, the tolerance: `abs(analytic - numerical) <= atol + rtol * abs(numerical)`.
-        max_elements: how many elements of each input and weight to vary, chosen at random with a fixed seed.
-        training: the mode of a model or op. Dropout draws the same mask on every run.
+        rtol: with `atol`, the tolerance: `abs(analytic - numerical) <= atol + rtol * abs(numerical)`. It applies to a
+            randomly weighted sum of each output.
+        max_elements: how many elements of each input and weight to vary: first those with a non-finite gradient, then a
+            random choice with a fixed seed.
+        training: the mode of a model or op. Dropout uses the same mask on every run.
         backend: "torch" or "tensorflow", needed only where there is neither a model nor a tensor.
     """
     limits = checks.number("eps", eps, 1e-12), checks.number("rtol", rtol, 0), checks.number("atol", atol, 1e-300)

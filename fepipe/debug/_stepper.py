@@ -108,9 +108,19 @@ class _Stepper:
 
 @contextmanager
 def debug_model(model: Model | Sequence[Model], *, layers: object = None) -> Iterator[None]:
-    """Stop at a prompt after each layer of the forward pass, and at each gradient of the backward pass.
+    """Step through a model at a prompt, layer by layer, forward and backward: `with debug_model(model): ...`.
 
-    Commands are read from standard input, and `help` lists them. When the input ends, the run goes on.
+    | Command | Effect |
+    |---|---|
+    | `n`, `next`, empty line | Go to the next layer. |
+    | `c`, `continue` | Run to the end of the block. The end of standard input does the same. |
+    | `u NAME`, `until NAME` | Run until a layer of that name or pattern. |
+    | `if CONDITION` | Run until it holds: `if data.max() > 100`, `if backward`, `if nan` (NaN or infinity). |
+    | `p EXPR`, `print EXPR` | Print `data`, `grad` or any expression. |
+    | `pdb` | Open pdb. Its `c` returns to the prompt. |
+    | `q`, `quit` | Leave the block at once. The code after it runs. |
+
+    Expressions and pdb see `data` and `grad` (NumPy copies), `name`, `layer`, `backward`, `nan` and `np`.
 
     Args:
         model: a torch or Keras model, or a list of them.

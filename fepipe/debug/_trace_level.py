@@ -87,7 +87,10 @@ class _OpPrinting(Trace):
 def trace_level(
     level: int, model: Model | Sequence[Model] | None = None, *, layers: object = None, file: TextIO | None = None
 ) -> Iterator[None]:
-    """Print a model's layers, forward and backward, and the Network's ops in each `fit` or `test` within the block.
+    """Print each layer as it runs, forward and backward: `with trace_level(2, model): ...`.
+
+    A `fit` or `test` in the block also prints the Network's ops, from level 2 with the keys that they read and write.
+    The Pipeline's ops, and the ops of `network.transform`, are not printed.
 
     Args:
         level: 1 prints names, 2 adds shapes and statistics, and 3 adds values. 0 prints nothing.

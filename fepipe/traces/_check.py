@@ -20,14 +20,15 @@ _SAMPLES, _MOST_BATCHES = 256, 8
 
 
 class CheckTrace(Trace):
-    """Run those checks of `fepipe.debug.check` that need no training, on the run's own batches. Nothing changes.
+    """Check for silent bugs during a long run, such as units that die or gradients that vanish on the way.
 
-    They find what goes wrong on the way, such as units that die, or gradients that vanish. Each finding warns once.
+    It runs those checks of `fepipe.debug.check` that need no training, on the run's own batches, and warns once of each
+    finding. The run's result does not change.
 
     Args:
-        every_steps: how many training steps lie between two rounds. The first is at the start.
-        action: "stop" raises ConfigError at a finding that is an error. "warn" goes on.
-        ignore: codes to leave out.
+        every_steps: the training steps between two rounds of checks. The first round is at the start.
+        action: "warn", or "stop" to raise ConfigError at a finding that is an error.
+        ignore: the codes of findings to leave out.
 
     Attributes:
         findings: each finding of the latest `fit`, by the step at which it was first made.

@@ -133,9 +133,10 @@ class CheckResult:
     """What `check` found. Print it to read it.
 
     Attributes:
-        findings: root causes, errors first.
+        findings: the root causes, errors first. Each holds the findings that it explains in `symptoms`. An independent
+            fault, such as a cut graph or a NaN in the data, is listed on its own.
         passed: the names of the checks that ran and found nothing.
-        skipped: why each of the others could not run, by name.
+        skipped: why each of the others could not run, by name. These never count as passed.
     """
 
     findings: list[Finding] = field(default_factory=list)

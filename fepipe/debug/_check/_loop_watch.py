@@ -199,12 +199,18 @@ class _LoopWatcher(Subscriber):
 def watch_loop(
     model: Model, optimizer: Optimizer | list[Optimizer], *, steps: int = 8, ignore: Names = None
 ) -> Iterator[CheckResult]:
-    """Watch a torch loop within the block. The result is filled in as the block ends. No value changes.
+    """Check the order of calls and the modes in one torch model's loop: `with watch_loop(model, optimizer) as result:`.
+
+    It prints nothing and changes no value. The result is filled in as the block ends. Most users want `watch`, which
+    runs all the checks too, and needs no arguments.
+
+    Gradient accumulation, a `GradScaler` and a GAN's other model pass. Three calls in a row with no backward pass count
+    as an evaluation, as does one at the end of the block.
 
     Args:
         optimizer: one optimizer, or a list of all that train the model.
-        steps: how many steps get the closer look, at gradients and graphs. Modes are watched throughout.
-        ignore: codes to leave out.
+        steps: for how many steps to examine gradients and graphs. Modes are watched throughout.
+        ignore: the codes of findings to leave out.
     """
     backend = backend_of_model(model)
     optimizers = to_list(optimizer)

@@ -16,7 +16,7 @@ CheckFunction = Callable[..., Iterable[Finding] | Finding | None]
 
 
 class Probe(ABC):
-    """A definition under examination, as a check gets it. Nothing that is done through it lasts.
+    """What a check of your own is given: a way to read batches and try steps. Nothing that is done through it lasts.
 
     Attributes:
         pipeline: the Pipeline. `network` is the Network, and `epoch` and `ds_id` say which of their ops are active.
@@ -41,7 +41,7 @@ class Probe(ABC):
 
 
 class NotRunError(Exception):
-    """A check cannot run on this definition. The message completes "Could not run it: ..."."""
+    """A check cannot run on this Estimator. The message completes "Could not run it: ..."."""
 
 
 class Check(NamedTuple):
@@ -53,13 +53,32 @@ CHECKS: dict[str, Check] = {}
 
 
 def register_check(function: CheckFunction | None = None, /, *, cheap: bool = False) -> Any:
-    """Add a check to every later `check`. Use it as a decorator, with or without arguments.
+    """Add a check of your own to every later `check`. Use it as a decorator, with or without arguments.
 
-    The function takes a `Probe`, and yields or returns Findings. It goes by its name, so defining it again replaces
-    it. If it raises, it is listed as not run.
+    The function takes a `Probe`, and yields or returns Findings. Define it in the file that `fepipe check` loads, and
+    it runs there too. Defining one of the same name replaces it. If it raises, it is listed as not run.
+
+    ```python
+    from fepipe.debug import Finding, check, register_check
+    from train import get_estimator
+
+
+    @register_check
+    def all_classes_occur(probe):
+        seen = {label for batch in probe.batches("eval") for label in batch["y"]}
+        if len(seen) < 12:
+            yield Finding("missing-classes", f"Only {len(seen)} occur.", "Split by class.", "warning", key="y")
+
+
+    print(check(get_estimator()).findings[-1].headline)
+    ```
+
+    ```text
+    warning missing-classes: key 'y'
+    ```
 
     Args:
-        cheap: CheckTrace runs it too, in the middle of training.
+        cheap: let CheckTrace run it too, in the middle of training.
     """
 
     def register(function: CheckFunction) -> CheckFunction:

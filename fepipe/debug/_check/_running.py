@@ -1,4 +1,4 @@
-"""The `check` function, which runs the registered checks on a definition."""
+"""The `check` function, which runs the registered checks."""
 
 import importlib
 import textwrap
@@ -55,22 +55,47 @@ def check(
     ignore: Names = None,
     clip_norm: float | None = None,
 ) -> CheckResult:
-    """Try a definition out for a few seconds, and find the bugs that raise no error.
+    """Try your training out for a few seconds, and find the bugs that raise no error. Print the result to read it.
 
-    Weights, optimizers and random state are left as they were, no Trace is fired, and nothing is saved.
+    Call `check(estimator)`, or give it the parts of your own loop. A compiled Keras model needs only
+    `check(model, batches=(x, y))`. The reference's page "Check codes" explains each finding.
+
+    ```python
+    import torch
+
+    from fepipe.debug import check
+
+    x = torch.randn(256, 8)
+    batches = list(zip(x.split(32), (x[:, 0] > 0).long().split(32)))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 2), torch.nn.Softmax(1))
+    result = check(model, torch.nn.CrossEntropyLoss(), torch.optim.Adam(model.parameters()), batches)
+    print(result.ok, result.findings[0].code)
+    ```
+
+    ```text
+    False double-activation
+    ```
+
+    It reads about 2,000 samples of each mode, and for leaks as many as it can in 2 seconds. It steps through the first
+    batch, those with the extreme sizes and ids, one with a NaN, and one as short as the epoch's last.
+
+    Weights, optimizers and random state are left as they were, no Trace runs, and nothing is saved. Three things cannot
+    be put back: batches that are read from an iterator, the shuffle of a `tf.data.Dataset`, which moves on by one pass,
+    and lazy layers, which stay built, with untrained weights.
 
     Args:
-        subject: an Estimator; or a torch or Keras model, with the next three; or a compiled Keras model, with
-            `batches` alone.
-        loss: called as its framework does: with (prediction, truth) on torch, and (truth, prediction) on Keras. A torch
+        subject: an Estimator, or a torch or Keras model. A compiled Keras model's outputs are each judged with their
+            own loss.
+        loss: called as in its framework: with (prediction, target) on torch, and (target, prediction) on Keras. A torch
             model that returns its own "loss" needs none.
-        optimizer: the one that the loop steps.
-        batches: an iterable of (inputs, truth), such as a DataLoader or a tf.data.Dataset, or one pair of arrays.
-            Of a dict batch, the model gets the entries that it names, and the loss gets "labels" or else the rest.
+        optimizer: the one that your loop steps.
+        batches: an iterable of (inputs, target), such as a DataLoader or a tf.data.Dataset, or one pair of arrays.
+            Inputs may be a list or a dict. On Keras, a third value is the sample weights. If a whole batch is a dict,
+            the model gets the entries that it names, and the loss gets "labels" or else the rest.
         eval_batches: the same, for evaluation.
         epoch: the epoch whose ops and data to try, where they are scheduled.
-        ignore: codes to leave out.
-        clip_norm: the norm that the loop clips its gradients to, so that trial steps do the same.
+        ignore: the codes of findings to leave out.
+        clip_norm: the norm that your loop clips its gradients to, so that the trial steps do the same.
     """
     codes = ignored_codes(ignore)
     if isinstance(subject, Estimator):

@@ -91,10 +91,16 @@ class _Waiter(Subscriber):
 
 @contextmanager
 def checked(*, ignore: str | Sequence[str] = ()) -> Iterator[None]:
-    """Raise NonFiniteError at the first primitive, forward or backward, that makes a NaN or an infinity.
+    """Find the line that makes a NaN or an infinity: within `with checked():`, it raises NonFiniteError.
 
-    A value that is only handed on does not count: an infinity written as one, as in a mask, uninitialised memory, or a
-    NaN that was in the data.
+    It examines each primitive, which is a single tensor operation such as `exp`. A fault in the backward pass is given
+    with the line of the forward primitive, which torch knows for the latest 65,536. It keeps no tensor alive, so the
+    block may hold a whole run.
+
+    - A value that is only handed on passes: a mask written as `-inf`, `torch.empty`, or a NaN that was in the data,
+      which `NaNDetector` finds. A NaN made from a mask, as in `0 * -inf`, raises. So does a loss scaler's overflow.
+    - The gradients of `norm`, `std`, `pow` and a few others divide by zero, and may then mask the result. If they do
+      not, the error comes at the next other primitive, which may be the optimizer's, or at the end of the block.
 
     Args:
         ignore: primitives that may make such values, named as in the error, such as "log" for `log(mask)`.
@@ -117,7 +123,7 @@ def checked(*, ignore: str | Sequence[str] = ()) -> Iterator[None]:
 
 @contextmanager
 def synchronous_kernels() -> Iterator[None]:
-    """Wait for the GPU after each primitive, so that a kernel's error is raised at the line that launched it.
+    """Wait for the GPU after each tensor operation, so that a kernel's error is raised at the line that launched it.
 
     Unlike CUDA_LAUNCH_BLOCKING=1, it can be turned on after the GPU is in use. With no GPU it does nothing.
     """

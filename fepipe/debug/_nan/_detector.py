@@ -42,7 +42,10 @@ class NaNFinding:
 
 
 class NaNDetector:
-    """Within a `with` block, check each layer's outputs and their gradients.
+    """Name the first layer with a NaN or an infinity in its output or gradient: `with NaNDetector(model): ...`.
+
+    The block sees the gradients of outputs, but not those of weights; `diagnose` sees both. It also reports a loss
+    scaler's ordinary overflow. For a check that is cheap enough to leave on, use NaNTrace or `watch`.
 
     Args:
         model: a torch or Keras model, or a list of them.
@@ -90,7 +93,9 @@ class NaNDetector:
     def diagnose(
         self, *inputs: object, loss_fn: Callable[[Any], Tensor] | None = None, training: bool = True
     ) -> NaNFinding | None:
-        """Run one batch forward and backward, and return the first finding. The model is left as it was.
+        """Run one batch forward and backward, and return the first finding or None. The model is left as it was.
+
+        It checks the weights, the outputs, the loss, and the gradients of outputs and weights.
 
         Args:
             inputs: the model's arguments, as arrays or tensors, or one dict that holds them by name.

@@ -44,13 +44,23 @@ class LayerProfile:
 
 
 class ModelProfiler(Tabular):
-    """Measure each layer of a torch or Keras model: `with ModelProfiler(model) as profiler: ...`, and print it.
+    """Measure each layer's time and memory: run some steps in `with ModelProfiler(model) as profiler:`, and print it.
 
-    Run some steps inside the block. The first pass is left out if there are more. Compiled functions run eagerly there,
-    and an out-of-memory error that leaves the block gains the largest activations.
+    Each row has a layer's output, parameters, forward and backward time, and activation memory. Every figure is the
+    layer's own, so the columns add up. A container's row is the code between its layers.
+
+    - Times are means over the passes. The first pass is left out if there are more. Compiled code runs eagerly in the
+      block, so the times are those of unfused layers.
+    - Activation memory leaves out the tensors inside a layer; `allocations` has those.
+    - The loss's backward time goes to the model's own row. Layers that run again for gradient checkpointing count as
+      backward time.
+    - On Keras, the time of a `tf.custom_gradient` may go to a layer that runs beside it, and the profiler keeps the
+      tensors of one pass alive.
+    - An out-of-memory error that leaves the block gains the activations so far, and the layer that was running.
 
     Args:
-        depth: how many levels of layers to tell apart; by default all. Those at that level include what is in them.
+        model: a torch or Keras model.
+        depth: how many levels of layers to tell apart; by default all. With 1, each top-level block is one row.
     """
 
     def __init__(self, model: Model, *, depth: int | None = None) -> None:

@@ -12,7 +12,7 @@ _WIDTH, _MOST_NAMES = 110, 4
 
 @dataclass(repr=False)
 class WatchResult(CheckResult):
-    """What `watch` found. It is whole once the block has ended.
+    """What `watch` found. It is complete once the block has ended.
 
     Attributes:
         steps: the optimizer steps that were seen. With several optimizers, those of the one that took the most.

@@ -95,14 +95,65 @@ def _noting_the_end(run: WatchedRun) -> Iterator[None]:
 
 @contextmanager
 def watch(*, steps: int | None = None, ignore: Names = None, seconds: float = 120) -> Iterator[WatchResult]:
-    """Diagnose whatever trains within the block. Its results stay the same, to the bit.
+    """Diagnose whatever trains within the block: `with watch() as result:`. `fepipe watch` does so for a whole script.
 
-    Findings go to stderr as they are made, and a summary as the block ends.
+    It works on a plain torch loop, Lightning, Hugging Face's Trainer, Accelerate, Keras `fit`, a GradientTape loop and
+    an Estimator. Findings go to stderr as they are made, and a summary as the block ends, also after a crash or Ctrl-C.
+    A scheduler is only seen if it is made within the block.
+
+    | When | What it examines |
+    |---|---|
+    | once, within 32 steps | all that `check` does, on the first weights and the batches so far |
+    | the first 64 steps, then 8 of each 72 | the order of `zero_grad`, `backward`, clipping and `step` |
+    | every step | the scheduler; the model's mode; the first NaN or infinity; samples that raise the loss 100-fold |
+    | each evaluation | the mode; gradients left on; other input scaling or class numbers; samples also trained on |
+    | the first epochs | a dataset that changes as it is read |
+
+    `rate-too-low` and `cannot-overfit` wait until step 500 or the end, and are dropped if the run's own loss has
+    fallen. A `labels-misaligned` warning waits too, and is dropped if the model does well on new samples.
+
+    A bad sample is named by its index in the dataset where a DataLoader has one, and otherwise by its row in the batch,
+    as also when your `collate_fn` sorts or shuffles. Behind a `Subset`, the index is that in the whole dataset.
+
+    **The result stays the same.** Weights, random generators and the order of the data are bit-identical. On torch, the
+    checks and the search for a NaN run on a copy of the model, without your hooks. Your `forward` does run again. What
+    it prints is hidden, and the plain outer variables that it names are put back, but any other effect, such as writing
+    a file, happens again. If a tool fails inside fepipe, the summary says so, and `FEPIPE_TRACEBACK=1` shows why.
+
+    **Keras.** `fit` and tape loops are seen eagerly or within a `tf.function`. The checks run on the model itself, put
+    back to its first step, for up to three stages of training. A NaN in a graph is found by running its last steps
+    again. A sample is named by its index if it occurs just once in one of the script's arrays. It also finds:
+
+    - in a tape loop: a missing or stray `training=True`, gradients that are None, variables left out, `model.losses`
+      never added, and layers made in each step
+    - in `fit`: a `validation_split` with other classes than the rest, `trainable` changed without `compile`, and an
+      accuracy that does not suit the output
+
+    **An Estimator** is checked before its first `fit`, and its first NaN is named as by NaNTrace.
+
+    **Several processes.** The first process (rank 0) runs the checks, writes the summary and sets the exit status,
+    while the others wait. Each names a NaN in its own samples, and then writes its files with `-rank-N` in their names.
+
+    **Limits.** The checks and the search for a NaN need a step that can be run again. They are skipped, and the summary
+    says why, where:
+
+    - the model is sharded, as by FSDP or DeepSpeed, or the step exchanges tensors with other processes
+    - there is too little memory for twelve times the weights
+    - the model is given objects other than tensors, tuples, lists and dicts
+    - an `autograd.Function` is applied outside any layer, or weights are used before the step's first layer is called
+    - a second loss is computed after a backward pass, before any layer is called again
+    - the copy gives another loss than the script got
+    - on TensorFlow, there is `steps_per_execution`, a `tf.function` that fetches its own batches, a gradient penalty or
+      a ragged input
+
+    Most checks are also skipped for `checkpoint(use_reentrant=True)`. A step inside `torch.compile` is not seen, but a
+    compiled model is. Steps under a `tf.distribute` strategy are not seen, nor are other threads. On a GPU, the host
+    waits for the device twice for each backward pass.
 
     Args:
         steps: end the block after this many steps of the optimizer.
-        ignore: codes to leave out.
-        seconds: the longest that the checks may hold the loop up. Those that are left then abstain.
+        ignore: the codes of findings to leave out.
+        seconds: the longest that the checks may hold the loop up. Those that are left are then skipped.
     """
     most_steps = None if steps is None else checks.whole_number("steps", steps)
     run = WatchedRun(most_steps, ignored_codes(ignore), checks.number("seconds", seconds, 0))

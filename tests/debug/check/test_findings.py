@@ -229,7 +229,7 @@ def test_check_trace_can_stop_the_run(tmp_path):
 
 
 def test_the_docs_list_each_code_once_with_its_level():
-    page = (Path(__file__).parents[3] / "docs" / "checks.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "api" / "checks.md").read_text()
     rows = re.findall(r"^\| `([a-z-]+)` \| (\w+) \| \S.* \| \S.* \|$", page, re.MULTILINE)
     assert rows == [(name, code.level) for name, code in CODES.items()]
     assert all(symptom in CODES for code in CODES.values() for symptom in code.symptoms)
