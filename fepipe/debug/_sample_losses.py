@@ -13,6 +13,7 @@ from fepipe.debug._check._attributes import UsersAttributes, UsersGlobals
 from fepipe.errors import ConfigError
 from fepipe.ops._runner import Node
 from fepipe.ops.tensorop._inner_keys import unfused, why_not_again, writer_of
+from fepipe.ops.tensorop._losses import LossOp
 from fepipe.ops.tensorop._plan import StepPlan
 from fepipe.ops.tensorop._step import dry_run
 
@@ -38,12 +39,18 @@ class SampleLosses:
         self._counters = epoch, step, 1
         self._trusted = trusted
 
-    def of(self, key: str) -> np.ndarray:
+    def of(self, key: str, is_trained: bool) -> np.ndarray:
         node = writer_of(key, self._nodes)
         try:
             if node is None:
                 raise ConfigError("No TensorOp writes it.")
-            return np.array([np.mean(to_number(each)) for each in self._each(node, key)])
+            values = [to_number(each) for each in self._each(node, key)]
+            if not (is_trained or isinstance(node.op, LossOp)) and any(np.size(each) > 1 for each in values):
+                raise ConfigError(
+                    f"{key!r} is not a loss: it has several numbers for each sample, and no UpdateOp trains on it. "
+                    f"Name a loss before ':samples', or ask for {key!r} itself."
+                )
+            return np.array([np.mean(each) for each in values])
         except Exception as error:
             add_context(error, f"That happened while the loss of each sample was found, for '{key}:samples'.")
             raise

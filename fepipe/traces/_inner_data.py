@@ -60,7 +60,8 @@ class DataWithInnerKeys(Data):
             losses = SampleLosses(
                 plan, self._kept(), system.batch_size, system.epoch_idx, system.progress.step, self._trusted
             )
-            self._read[key] = plan.for_reading(losses.of(subject) if kind == SAMPLES else self._kept()[key])
+            is_trained = subject in system.network.get_loss_keys()
+            self._read[key] = plan.for_reading(losses.of(subject, is_trained) if kind == SAMPLES else self._kept()[key])
         return self._read[key]
 
     def __delitem__(self, key: str) -> None:

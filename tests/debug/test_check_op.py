@@ -200,6 +200,15 @@ def test_a_faulty_tensor_op_fails_that_test_alone(backend):
         assert evidence in failures[test]
 
 
+def test_a_tensor_op_that_computes_in_numpy_fails_the_gradient_test(backend):
+    op = of_x(lambda x: backends.to_tensor(np.tanh(x.numpy()), backend))
+    failures = check_op(op, BATCH, backend=backend).failures
+    assert list(failures) == ["gradient"]
+    assert ("raises RuntimeError" if backend == "torch" else "finite differences give") in failures["gradient"]
+    op.stops_gradients = True
+    assert check_op(op, BATCH, backend=backend)
+
+
 def built_in_cases(backend):
     """By name, an op of each kind and a batch for it."""
     model = fe.build(lambda: mlp(backend, (4, 2, 1), norm=True, dropout=0.2), "sgd")

@@ -27,6 +27,11 @@ def has_the_right_gradient(trial: Trial) -> Outcome:
         return not_applicable(f"{type(owner).__name__} stops gradients on purpose, as its stops_gradients says")
     if any(isinstance(each, UpdateOp) for each in trial.every_op):
         return not_applicable("an UpdateOp takes it")
+    if trial.gradient_error:
+        return failed(
+            f"taking its gradient raises {trial.gradient_error.rstrip('.')}. Compute with tensors, not NumPy. If its "
+            "inputs never need a gradient, set stops_gradients = True on the op."
+        )
 
     def compare(**tolerances: float) -> GradientCheck:
         inputs = [trial.sample[key] for key in dict.fromkeys(op.inputs)]

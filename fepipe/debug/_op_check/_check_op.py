@@ -13,7 +13,7 @@ from fepipe.backends._protocol import Backend
 from fepipe.backends._registry import get_backend
 from fepipe.debug._op_check._alignment import Roles, keeps_annotations, roles_in
 from fepipe.debug._op_check._batches import has_the_right_gradient, keeps_samples_apart
-from fepipe.debug._op_check._extremes import stays_finite
+from fepipe.debug._op_check._extremes import gradient_error, stays_finite
 from fepipe.debug._op_check._repeating import can_be_replayed, can_be_sent, leaves_its_input
 from fepipe.debug._op_check._trial import Outcome, as_arrays, trial_of
 from fepipe.errors import ConfigError
@@ -120,6 +120,7 @@ def check_op(
                 add_context(error, "It ran on NumPy arrays. Give tensors, or backend='torch' or 'tensorflow'.")
             raise
         trial.repeats = replay.status == "passed"
+        trial.gradient_error = gradient_error(trial)
         tests = {
             "input": leaves_its_input(trial),
             "replay": replay,

@@ -68,7 +68,10 @@ def _flaw(value: object) -> str | None:
     return next((str(each) for each in facts if each.nan or each.inf), None)
 
 
-def _gradient_flaw(trial: Trial, backend: Backend, batch: Keys) -> str | None:
+def _gradient_flaw(trial: Trial, batch: Keys) -> str | None:
+    backend = trial.backend
+    if not isinstance(trial.op, TensorOp) or backend is None or any(isinstance(x, UpdateOp) for x in trial.every_op):
+        return None
     tensors = backend.tensors
     models = models_of([trial.op])
     device = backend.devices.device_of(models[0]) if models else None
@@ -90,6 +93,15 @@ def _gradient_flaw(trial: Trial, backend: Backend, batch: Keys) -> str | None:
     return None
 
 
+def gradient_error(trial: Trial) -> str | None:
+    """Return what the op raises only once its gradient is taken, as a call of `.numpy()` does."""
+    try:
+        _gradient_flaw(trial, trial.sample)
+    except Exception as error:
+        return described(error)
+    return None
+
+
 def _fault(trial: Trial, sample: Keys) -> str | None:
     with warnings.catch_warnings(record=True) as caught, np.errstate(invalid="warn"):
         warnings.simplefilter("always")
@@ -101,9 +113,7 @@ def _fault(trial: Trial, sample: Keys) -> str | None:
     for entry in caught:
         if "invalid value encountered in cast" in str(entry.message):
             return f"a NaN or an infinity is cast to integers at {entry.filename}:{entry.lineno}"
-    if isinstance(trial.op, TensorOp) and trial.backend and not any(isinstance(x, UpdateOp) for x in trial.every_op):
-        return _gradient_flaw(trial, trial.backend, sample)
-    return None
+    return None if trial.gradient_error else _gradient_flaw(trial, sample)
 
 
 def stays_finite(trial: Trial, masks: Collection[str], boxes: Collection[str]) -> Outcome:

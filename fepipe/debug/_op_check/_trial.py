@@ -79,6 +79,7 @@ class Trial:
     backend: Backend | None
     draws: int = DRAWS
     repeats: bool = True
+    gradient_error: str | None = None
 
     @cached_property
     def node(self) -> Node:
