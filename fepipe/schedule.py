@@ -1,4 +1,8 @@
-"""Values that change with the epoch. A Scheduler can stand for a dataset, batch size, op, Trace or optimizer."""
+"""Values that change with the epoch, and learning-rate schedules for an LRScheduler.
+
+A Scheduler can take the place of a dataset, batch size, op, Trace or optimizer. For example,
+`batch_size=EpochScheduler({1: 32, 3: 64})` doubles the batch size from epoch 3 on.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -71,8 +75,8 @@ def cosine_decay(
     Args:
         time: the step or epoch, from 1.
         cycle_length: the length of the first cycle.
-        init_lr: the rate before `start`, and the top of each cycle.
-        min_lr: the rate at the last `time` of each cycle.
+        init_lr: the learning rate before `start`, and the top of each cycle.
+        min_lr: the learning rate at the last `time` of each cycle.
         start: when the first cycle begins.
         cycle_multiplier: how many times longer each cycle is than the one before.
         warmup: rise in a straight line to `init_lr` before `start`.
@@ -92,14 +96,14 @@ def cosine_decay(
 def warmup_cosine(step: int, total_steps: int, init_lr: float, warmup_steps: int = 0, min_lr: float = 0.0) -> float:
     """Return a learning rate that rises in a straight line from 0 to `init_lr`, and falls along half a cosine.
 
-    These are the rates of transformers' `get_cosine_schedule_with_warmup`. After `total_steps` it stays at `min_lr`.
+    It equals transformers' `get_cosine_schedule_with_warmup`. After `total_steps` it stays at `min_lr`.
 
     Args:
-        step: from 1. The first step of a warm-up has a rate of 0, and the step after its last has `init_lr`.
+        step: from 1. The first step of a warm-up has a learning rate of 0, and the step after its last has `init_lr`.
         total_steps: how many there are, with those of the warm-up.
-        init_lr: the highest rate.
+        init_lr: the highest learning rate.
         warmup_steps: how many steps it rises for.
-        min_lr: the rate that it falls towards.
+        min_lr: the learning rate that it falls towards.
     """
 
     def share(done: int, length: int) -> float:

@@ -1,4 +1,4 @@
-"""The stored format: one safetensors file, in which a JSON text describes the other tensors. See docs/formats.md.
+"""The stored format: one safetensors file, in which a JSON text describes the other tensors. See docs/api/formats.md.
 
 Reading a file never runs code from it.
 """

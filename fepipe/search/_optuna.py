@@ -26,10 +26,27 @@ def _optuna() -> ModuleType:
 
 
 class OptunaSearch(Search):
-    """Let Optuna choose each trial's parameters. A resumed search chooses as an unbroken one would.
+    """Let Optuna choose each trial's parameters. It needs the extra `optuna`.
+
+    A resumed search chooses as an unbroken one would. Trials run one after another. To run them side by side, make an
+    Optuna study of your own with a shared storage, and use PruningTrace in its objective.
+
+    ```python
+    from optuna.distributions import FloatDistribution
+
+    from fepipe.search import OptunaSearch
+
+
+    def loss(lr, width):
+        return abs(lr - 1e-3) + 1 / width  # train here, and return the result
+
+
+    params = {"lr": FloatDistribution(1e-5, 1e-1, log=True), "width": [32, 64]}
+    OptunaSearch(loss, params, n_trials=3, best_mode="min").fit(save_dir="search")
+    ```
 
     Args:
-        eval_fn: if it has a `trial`, that is Optuna's, for a PruningTrace.
+        eval_fn: if it has a `trial`, that is Optuna's. Add `PruningTrace(trial, "accuracy")` to end bad trials early.
         params: for each parameter, a list of choices or one of `optuna.distributions`.
         n_trials: how many in all, with those that were saved.
         sampler: makes a sampler when called with `seed=`, as its class does. Each trial has its own. By default, TPE.

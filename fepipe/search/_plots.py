@@ -203,6 +203,8 @@ def visualize_search(
 ) -> None:
     """Plot a search, or its .json file: curves for one parameter, heat maps for a grid of two, or else lines.
 
+    The file can be plotted while the search is still running.
+
     Args:
         kwargs: `groups` for the curves, or `color_by` for the lines.
     """

@@ -48,11 +48,14 @@ def cost(value: float, best_mode: str | None) -> float:
 
 
 class Search:
-    """Subclass it with a `_fit` that calls `evaluate`. To resume, `_fit` runs again and gets the saved results.
+    """The base of all searches. For one of your own, subclass it with a `_fit` that calls `evaluate`.
+
+    To resume, `_fit` runs again and gets the saved results.
 
     Args:
         eval_fn: takes the parameters by name, and returns a number or a dict. If it has a `search_idx`, that is the
-            trial's number from 1. A trial that was cut short gets the same number again.
+            trial's number from 1. A trial that was cut short gets the same number and settings again, so a
+            `RestoreWizard(f"search/{search_idx}")` resumes within the trial.
         name: that of its file, less ".json".
     """
 
@@ -131,9 +134,11 @@ class Search:
         return trial
 
     def fit(self, save_dir: PathLike | None = None) -> None:
-        """Run the search. With `save_dir`, each trial is saved as it ends, and those that are there are not run again.
+        """Run the search. With `save_dir`, each trial is saved as it ends, and saved trials are not run again.
 
-        Changes to the code of `eval_fn` are not noticed: if they change its results, use another folder or name.
+        Between runs you may add values to a grid, or raise `max_iter` or `n_trials`. The file of a search with another
+        kind, function name, parameters or range raises an error. Changes to the code of `eval_fn` are not noticed: if
+        they change its results, use another folder or name.
         """
         from filelock import FileLock, Timeout
 

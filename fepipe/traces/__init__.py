@@ -1,4 +1,46 @@
-"""Traces: they watch a run at its batch and epoch events, to measure, save, adapt or debug it."""
+"""Traces watch a run, to measure, adapt, save, log or debug it.
+
+Give them to the Estimator as `traces`. The order of the list does not matter, since a Trace runs after those whose
+outputs it reads. They work on both backends, and continue where they were when a run is resumed.
+
+| To | Use |
+|---|---|
+| score classes | Accuracy, TopKAccuracy, Precision, Recall, F1Score, MCC, AUCScore, ConfusionMatrix |
+| score each class in a table | ClassificationReport |
+| score masks and boxes | Dice, MeanIoU, MeanAveragePrecision |
+| score numbers and text | MAE, RMSE, R2Score, Perplexity, BleuScore |
+| use a metric of torchmetrics or Keras | MetricTrace |
+| measure and correct overconfidence | CalibrationError, PBMCalibrator |
+| adapt the run | LRScheduler, ReduceLROnPlateau, EarlyStopping, FreezeTrace, EMATrace, TerminateOnNaN |
+| save and resume | BestModelSaver, ModelSaver, RestoreWizard |
+| log | CSVLogger, TensorBoard, MLflow, WandB |
+| show pictures | BatchDisplay, GridDisplay, ImageSaver, ImageViewer |
+| find faults | CheckTrace, NaNTrace, SpikeTrace, MislabelTrace, DiagnosticsTrace, ReportTrace |
+
+## Metrics
+
+A metric takes the key of the targets first, and then that of the predictions. It adds up over all samples of an
+epoch, so the batch size does not change it. It leaves out samples that a filter or `on_error="skip"` drops, steps
+beyond `eval_steps_per_epoch`, and steps that NaNTrace skips. With named datasets and `per_ds`, it is also logged for
+each dataset, as "accuracy|name". The warm-up tries each metric on one batch, so most errors come before training.
+Accuracy says how the metrics of classes read their inputs.
+
+## Which way is better
+
+BestModelSaver, EarlyStopping and ReduceLROnPlateau follow one key. Losses, MAE, RMSE, Perplexity and CalibrationError
+are better when lower, and the other metrics when higher. A Trace of your own says which with `direction`. For any
+other key, `fit` asks for the direction before it trains. The argument `save_best_mode`, `compare` or `best_mode`
+always wins. A key that only batches have, such as a training loss, is averaged over the epoch. NaN is never the best.
+
+## Files of earlier runs
+
+A Trace replaces or deletes only what its own run has written. A run is one call of `fit`, with the `test` after it.
+Any other weights, log, picture, report or dump in its way moves into the folder "earlier" beside it, under the time
+when it was written: `weights/earlier/20250314-101502_model_best_accuracy.pt`. Nothing empties that folder.
+
+A resumed run continues in its own files, even if another run has used the folder in between. It knows them by their
+checksums, which are in `.written` in the RestoreWizard's folder.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -54,13 +54,20 @@ def _clock_of(lr_fn: Callable[..., object]) -> inspect.Parameter:
 class LRScheduler(PerDSTrace):
     """Set the learning rate before each training step or epoch, and log it as "<model name>_lr".
 
-    The cuts that a ReduceLROnPlateau has made multiply the rate.
+    Write `LRScheduler(model, lambda step: warmup_cosine(step, 1000, 1e-3, warmup_steps=100))`, with a function of
+    `fepipe.schedule` or your own. The cuts that a ReduceLROnPlateau has made multiply the learning rate, so a warm-up
+    and cuts can be combined.
+
+    In a run by epochs, `step` counts batches. So with gradient accumulation (`merge_grad`), count a schedule's length
+    in batches, or give the Estimator `max_steps`.
 
     Args:
-        lr_fn: returns the rate. Its argument counts from 1, and is named `step` or `epoch`.
-        scheduler: in place of `lr_fn`, a function that takes the torch optimizer and returns a scheduler for it. That
-            steps once for each update of the model. When `fit` ends, the optimizer gets back the settings that it
-            had before, so a second call goes through the same rates.
+        lr_fn: returns the learning rate. Its argument counts from 1, and is named `step` or `epoch`.
+        scheduler: in place of `lr_fn`, a function that takes the torch optimizer and returns a scheduler for it, such
+            as `lambda optimizer: OneCycleLR(optimizer, 1e-3, total_steps=1000)`. That steps once for each update of
+            the model, as in a plain loop. It starts from the optimizer's settings at the call of `fit`, and they are
+            put back when `fit` ends. A resumed run makes a new scheduler and steps it up to the checkpoint. For one
+            whose `step` needs a metric, use the Trace ReduceLROnPlateau.
     """
 
     def __init__(
@@ -169,14 +176,16 @@ class LRScheduler(PerDSTrace):
 
 
 class EarlyStopping(BestWatcher):
-    """Stop when a figure has not improved for `patience` evaluations in a row. 0 acts as 1.
+    """Stop the run when a loss or metric has not improved for `patience` evaluations in a row. 0 acts as 1.
 
     Args:
+        monitor: the key to follow.
         min_delta: a value is better only by more than this.
         compare: "min" or "max". By default, the direction that the loss or metric declares.
         baseline: the value to beat at first.
         mode: "train" judges each training epoch instead of each evaluation.
-        restore_best: end with the best weights and buffers in all models, whatever ends the run.
+        restore_best: keep a copy of every model's best weights and buffers in main memory, and put them back however
+            the run ends: by patience, the last epoch, another Trace or an error.
 
     Attributes:
         best_epoch: the epoch of the best value so far, or None. `best_step` is its step.
@@ -251,7 +260,7 @@ class ReduceLROnPlateau(BestWatcher):
         best_mode: "min" or "max". By default, the direction that the loss or metric declares.
 
     Attributes:
-        scale: the product of its cuts so far, by which an LRScheduler of the same model multiplies its rates.
+        scale: the product of its cuts so far. An LRScheduler of the same model multiplies its learning rates by it.
     """
 
     _ARGUMENT = "best_mode"

@@ -18,10 +18,10 @@ from fepipe.traces._metric import Metric, Tally
 
 
 class BleuScore(Metric):
-    """sacreBLEU's corpus score over an epoch, divided by 100. It needs the extra `bleu`.
+    """BLEU for translations: sacreBLEU's corpus score over an epoch, divided by 100. It needs the extra `bleu`.
 
-    Truth and prediction are both text, or both tokens: numbers (batch, length), or scores (batch, length, words).
-    A text's truth may be several references. Scores of the truth's length are left out where the truth is padding.
+    Target and prediction are both text, or both tokens: numbers (batch, length), or scores (batch, length, words).
+    A text's target may be several references. Scores of the target's length are left out where the target is padding.
 
     Args:
         pad_label: a token that is left out, as is the `ignore_label` of the prediction's loss.

@@ -43,9 +43,10 @@ class _KeepsScores(Metric):
 
 
 class CalibrationError(_KeepsScores):
-    """The root mean square gap between predicted probabilities and observed frequencies, less the part due to chance.
+    """Measure overconfidence. A model is calibrated if, of the samples to which it gives 80%, 80% are right.
 
-    It uses 15 bins of equal counts, fewer for under 30 samples, or one for each value of binned predictions.
+    The error is the root mean square gap between predicted probabilities and observed frequencies, less the part due
+    to chance. It uses 15 bins of equal counts, fewer for under 30 samples, or one for each value of binned predictions.
 
     Args:
         method: "marginal" averages over all classes, and "top-label" scores each sample's most likely class.
@@ -109,14 +110,36 @@ def _squared_error(bins: np.ndarray, shares: np.ndarray, hits: np.ndarray, weigh
 
 
 class PBMCalibrator(_KeepsScores):
-    """Fit a calibrator to each epoch's predictions: for each class, Platt scaling and then ten bins.
+    """Fit a correction for overconfidence to each epoch's predictions. The op Calibrate applies it.
 
-    Classes are calibrated one by one, so a sample's probabilities need not add up to 1.
+    Each class gets Platt scaling and then ten bins, by itself. So a sample's probabilities need not add up to 1, and
+    its most likely class can change. Judge the result on test data, since the correction has seen the evaluation data.
+
+    ```python
+    import fepipe as fe
+    from fepipe.datasets import NumpyDataset
+    from fepipe.ops.numpyop import Calibrate
+    from fepipe.traces import CalibrationError, PBMCalibrator
+
+    # A model that is 99% sure, and right 3 times in 4.
+    rows = {"p": [[0.99, 0.01], [0.01, 0.99]] * 400, "y": [0, 1, 0, 1, 0, 1, 1, 0] * 100}
+    pipeline = fe.Pipeline(eval_data=NumpyDataset(rows), test_data=NumpyDataset(rows), batch_size=100)
+    network = fe.Network([], pops=Calibrate("p", "calibrated", "calibrator.safetensors"))
+    traces = [
+        PBMCalibrator("y", "p", save_path="calibrator.safetensors"),
+        CalibrationError("y", "p", mode="test", output_name="before"),
+        CalibrationError("y", "calibrated", mode="test", output_name="after"),
+    ]
+    estimator = fe.Estimator(pipeline, network, epochs=1, traces=traces)
+    estimator.fit()
+    estimator.test()
+    ```
 
     Args:
         output_name: under it, later Traces find the epoch's calibrated predictions. By default `<pred_key>_calibrated`.
-        save_path: a file for the op Calibrate. It holds numbers alone.
-        save_if_key: save only where this figure is 0, as BestModelSaver's `since_best_<metric>` is for a new best.
+        save_path: a file for the op Calibrate. It holds only numbers, and an exported model includes them.
+        save_if_key: save only where this key is 0. With a BestModelSaver, pass "since_best_<metric>", so that the saved
+            calibrator belongs to the saved weights.
     """
 
     def __init__(

@@ -107,14 +107,29 @@ def _ratio(name: str, tally: Tally, classes: np.ndarray, zero_division: float = 
 
 
 class Accuracy(_ClassMetric):
-    """The share of samples, pixels or tokens whose class is right. Several columns are arg-maxed, and one is rounded.
+    """The share of samples, pixels or tokens whose class is right.
+
+    It and the other metrics of classes read their inputs like this, where B is the batch size:
+
+    | Prediction | Target | Read as |
+    |---|---|---|
+    | `(B, classes)` | `(B,)`, `(B, 1)` or one-hot | the highest column |
+    | `(B,)` or `(B, 1)` | `(B,)` or `(B, 1)` | 1 for a probability above 0.5 or a logit above 0; otherwise rounded |
+    | pixels or tokens with a class axis | the same without that axis, or one-hot | a class for each pixel or token |
+    | integers | the same shape | class numbers |
+
+    A label that is out of range raises a LabelError that names the sample. A prediction that names no class (NaN,
+    infinite, or negative in one column) counts as wrong, with a warning.
 
     Args:
-        from_logits: a one-column prediction is a logit. By default, as the loss of the same prediction says.
-        per_ds: also log each named dataset's figure, as "accuracy|name".
-        ignore_label: a true label that is not scored, such as that of padding or of unlabelled pixels. By default,
-            that of the loss on the same prediction and truth.
-        class_axis: 1 or -1. By default, the one that fits the truth's shape.
+        from_logits: a one-column prediction is a logit. By default, as the loss of the same prediction says. With no
+            such loss, you must give it for a column that leaves 0 to 1 against labels of 0 and 1.
+        per_ds: also log each named dataset's value, as "accuracy|name".
+        ignore_label: a label that is not scored, such as that of padding or of unlabelled pixels. By default, that of
+            the loss on the same prediction and target. To score a class that the loss ignores, give a label that never
+            occurs.
+        class_axis: 1 or -1. By default the first batch settles it: the last axis, or on PyTorch axis 1 if the target's
+            shape fits that. If both fit there, you must give it.
     """
 
     def __init__(
@@ -169,7 +184,10 @@ class _Ratio(_ClassMetric):
 
 
 class Precision(_Ratio):
-    """The share of each class's predictions that are right, as an array by class. One column gives class 1's alone.
+    """The share of each class's predictions that are right, as an array whose entry k is class k's.
+
+    A one-column prediction gives class 1's value alone. A ratio of 0 to 0 is 0 by default. For one number to stop or
+    save by, use the averages of ClassificationReport.
 
     Args:
         kwargs: `labels`, `pos_label` and `zero_division` as in scikit-learn, and `from_logits`, `ignore_label` and
@@ -289,6 +307,8 @@ class MeanIoU(_ClassMetric):
 
 class ConfusionMatrix(_ClassMetric):
     """Counts with a row for each true class and a column for each predicted one.
+
+    A prediction that names no class, such as NaN, is in no cell.
 
     Args:
         normalize: divide by the sums over "true" classes, "pred" classes or "all", as in scikit-learn.

@@ -130,16 +130,18 @@ class _CsvFile:
 
 
 class CSVLogger(Trace):
-    """Write a row at each logging step and epoch end: mode, step, epoch and the logged keys.
+    """Write the log as CSV: a row at each logging step and epoch end, with mode, step, epoch and the logged keys.
 
-    `fit` moves an earlier run's log into the folder "earlier", unless it is resumed, and `test` adds to the log. A file
-    that is no log is refused. Text that a spreadsheet would run as a formula gets a leading apostrophe. Arrays are
-    written as JSON lists.
+    A new key adds a column. Arrays are written as JSON lists, and a dict entry by entry, as "key/name". Text that
+    starts like a spreadsheet formula (`=`, `+`, `-`, `@`) gets a leading apostrophe.
+
+    `fit` moves an earlier run's log into the folder "earlier", and raises an error for a file that is no log. `test`
+    adds to the log. A resumed run drops the rows after its checkpoint, and continues in the same file.
 
     Args:
         monitor_names: write only these keys.
-        instance_id_key: also write a row for each sample, with this key's value as "instance_id". The row holds the
-            per-instance logs, and those of `monitor_names` that have a value for each sample.
+        instance_id_key: also write a row for each sample, with this key's value as "instance_id". The row holds what
+            Traces give to `data.write_per_instance_log`, and those of `monitor_names` with a value for each sample.
     """
 
     run_order = TraceOrder.OUTPUT

@@ -19,13 +19,22 @@ from fepipe.traces._updates import has_updated
 
 
 class EMATrace(WeightKeeper):
-    """Keep an exponential moving average of a model's weights, as torch's `swa_utils.AveragedModel` does.
+    """Evaluate and save an exponential moving average of a model's weights.
 
-    Evaluation and the savers get the average, and training does not. However `fit` ends, the model then holds the
-    average, for `test`, `predict` and whatever follows. A second `fit` with this Trace goes on with the weights of
-    training and with the average, unless the model has been given other weights since.
+    The average is that of torch's `swa_utils.AveragedModel` with `get_ema_multi_avg_fn`, on both backends.
 
-    Buffers, such as a batch norm's statistics, are those of training. Weights that never train are not copied.
+    | When | The model holds |
+    |---|---|
+    | in training | its own weights, bit-identical to a run without this Trace |
+    | in evaluation, and for the savers and `restore_best` | the average |
+    | after `fit`, however it ends | the average, unless `restore_best` or `load_best_final` loads the best one |
+    | in `test` and `predict` from a checkpoint | the average; until the run has ended, that needs this Trace |
+    | in a second `fit` with the same Trace | its own weights again, and the average continues |
+    | in a second `fit` with other weights or another Trace | what it has then, and a new average begins |
+
+    Buffers, such as a batch norm's statistics, are not averaged. Only weights that train are copied, so a frozen base
+    costs nothing. The average of 16-bit weights is kept in float32. Outside training, a second copy holds the model's
+    own weights, and what a Trace writes to the averaged weights is lost.
 
     Args:
         decay: how much of the average each update keeps. The first update copies the weights.

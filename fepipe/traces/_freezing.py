@@ -20,10 +20,13 @@ from fepipe.traces._updates import is_accumulating
 
 
 class FreezeTrace(Trace):
-    """Freeze some layers at one step, and make them trainable at a later one.
+    """Freeze some layers at one step, and unfreeze them at a later one.
 
-    A batch norm whose weights are all frozen runs as in evaluation, and keeps its statistics. While gradients
-    accumulate, a change waits for the next update to begin. The layers stay as they are when `fit` ends.
+    With `FreezeTrace(model, "*", exclude="*.bias", unfreeze_at=200)`, only the biases train in steps 1 to 199. To
+    unfreeze in stages, give each part its own Trace. Two of them may not hold the same weight frozen at once.
+
+    A batch norm whose weights are all frozen runs as in evaluation and keeps its statistics, while dropout stays on.
+    During gradient accumulation, a change waits for the next update to begin. The layers stay as they are after `fit`.
 
     Args:
         layers: a name, a pattern such as "encoder.*" or "*.bias", a layer class, or a list of these. A layer stands

@@ -35,13 +35,18 @@ def _numbered(result: object) -> object:
 class MetricTrace(EpochFigure):
     """Log a metric of torchmetrics or Keras over each epoch, whichever framework trains.
 
-    The metric gets the values as they are, and its own arguments say how to read them. A MetricCollection, or a result
-    that is a dict or a tuple, is logged entry by entry, as "<output_name>/<entry>". The object's own counts are neither
-    used nor changed. Ranks are merged by the reductions that the metric declares for its state.
+    Write `MetricTrace(MulticlassCohenKappa(10), ("y_pred", "y"), "kappa")`. torchmetrics is the extra `torchmetrics`.
+
+    - The metric gets the values as they are. For logits and ignored labels, use its own arguments.
+    - A MetricCollection, or a result that is a dict or a tuple, is logged entry by entry, as "<output_name>/<entry>".
+    - The object's own counts are neither used nor changed.
+    - Checkpoints hold the state that it declares with `add_state` or `add_variable`. Several processes are merged by
+      that state's `dist_reduce_fx` or `aggregation`, and the library's own synchronization never runs.
+    - `MinMaxMetric`, `Running` and `MetricTracker` raise an error, since each epoch is scored by itself.
 
     Args:
-        inputs: (prediction, truth), also for Keras. Further keys follow as arguments, such as sample weights.
-        per_ds: also log each named dataset's figure, as "<output_name>|name".
+        inputs: (prediction, target) as for a loss, also for Keras. Further keys follow, such as sample weights.
+        per_ds: also log each named dataset's value, as "<output_name>|name".
         entries: those entries of a result that other Traces read, such as "map_50". A collection's members need none.
         direction: "max" or "min". By default, as the metric says with `higher_is_better`, or Keras for its own.
     """

@@ -23,14 +23,22 @@ def _accepted(key: str) -> str:
 
 
 class MLflow(Tracker):
-    """Send what CSVLogger writes to MLflow, as "<mode>/<key>", with the run's settings as parameters.
+    """Send the log and the run's settings to MLflow. It needs the extra `mlflow`.
 
-    A resumed run goes on in the same tracked run, and so does `test`. MLflow takes no "|" or brackets in a name, so
-    "accuracy|a" becomes "accuracy.a" and "memory(MiB)" "memory_MiB". Text and tables are artifacts.
+    - It sends what CSVLogger writes, as "<mode>/<key>". MLflow takes no "|" or brackets in a name, so "accuracy|a"
+      becomes "accuracy.a" and "memory(MiB)" becomes "memory_MiB".
+    - A vector of up to 100 numbers gives a curve for each, as "recall/0". Text and larger arrays are artifacts, named
+      "<name>/step-<n>.txt".
+    - The settings are those that the run began with: its length, batch size, seed, optimizers and the arguments of its
+      ops. Text that was given to an op of your own is left out.
+    - Each call of `fit` is one tracked run. A resumed run continues it. So does `test`, also in a new process that
+      takes its weights from a RestoreWizard. The steps between the checkpoint and a crash are there twice.
+    - The run's status is FAILED after an error, and KILLED after Ctrl-C or a handled SIGTERM.
+    - The client reports usage to its makers unless you set `MLFLOW_DISABLE_TELEMETRY=true`.
 
     Args:
         experiment: its name. It is made if need be. By default, MLFLOW_EXPERIMENT_NAME or else "Default".
-        name: the run's. By default, the one given to `fit`.
+        name: the run's name. By default, the one given to `fit`.
         tracking_uri: by default MLflow's own, from MLFLOW_TRACKING_URI or else "sqlite:///mlflow.db".
         config: further settings to record.
         monitor_names: send only these keys.

@@ -18,6 +18,8 @@ from fepipe.traces._metric import Tally, Tallying, alongside, losses_of
 class Perplexity(Tallying):
     """The exponential of the mean cross-entropy over all tokens of an epoch. The logits stay on their device.
 
+    A loss with label smoothing or class weights raises an error, since its exponential is no perplexity.
+
     Args:
         loss_key: the batch's mean cross-entropy, as CrossEntropy or a Hugging Face model gives it. A batch weighs as
             many tokens as the op has put into `state["loss_weights"]`, and otherwise as its samples.

@@ -23,6 +23,9 @@ class AUCScore(Metric):
 
     Where it is not defined, as with only one class or a NaN among the scores, it is NaN, with a warning.
 
+    It reads the shapes that Accuracy does, and also a target of the prediction's shape with a yes or no in each column.
+    It keeps every score of the epoch in memory.
+
     Args:
         from_logits: with more than two classes, apply a softmax first. By default, as the loss of the same
             prediction says.

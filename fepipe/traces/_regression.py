@@ -82,7 +82,7 @@ class RMSE(_Regression):
 class R2Score(_Regression):
     """R², as scikit-learn's `r2_score` gives it: the mean over the columns of `(B,)` or `(B, outputs)`.
 
-    A column whose truth never varies scores 1 if it is predicted exactly, and otherwise 0. One sample alone gives NaN.
+    A column whose target never varies scores 1 if it is predicted exactly, and otherwise 0. One sample alone gives NaN.
     """
 
     def __init__(

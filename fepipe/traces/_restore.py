@@ -69,13 +69,81 @@ def _by_present_names(system: System, state: StateDict) -> StateDict:
 
 
 class RestoreWizard(RunKeeper):
-    """Save the whole run, so that running the same script again carries on to the very same weights.
+    """Save checkpoints of the whole run, so that running the same script again resumes it.
 
-    While it is active, SIGTERM and Ctrl-C finish the step, save, and exit non-zero. A second Ctrl-C stops at once.
-    Your own Traces and ops are restored through their `state_dict` and `load_state_dict`. Before any `fit`, `test`
-    and `predict` take the trained weights from here.
+    A run resumes in the middle of an epoch too, and with any number of workers. On a CPU its final weights are
+    bit-identical to an unbroken run's. On a GPU that also needs `enable_deterministic`. Samples that were already used
+    are not loaded again, except from the sources below. `Estimator.test` and `predict` also take their weights from
+    here. To move a run, copy the whole folder.
 
-    Frozen weights are written once, to files of their own, and compared with the script's on resuming.
+    ## Stops
+
+    | What happens | Result |
+    |---|---|
+    | SIGTERM or Ctrl-C | The step finishes and is saved, and the process exits non-zero. |
+    | a second Ctrl-C, or SIGKILL | The run stops at once. The steps since the latest checkpoint are run again. |
+    | a kill or a full disk during a save | The last checkpoint stays whole. |
+    | a damaged checkpoint | The one before it is used, with a warning. If none is whole, that is an error. |
+    | weights that have turned non-finite | The run fails instead of saving them. |
+    | a stop by another Trace | If that Trace has a `state_dict`, the run stays stopped. If not, it only pauses. |
+    | a script that calls `fit` several times | A call that had ended returns at once, with its history and weights. |
+
+    ## Changes to the script
+
+    The warning or error names the setting and both of its values.
+
+    | Change | Result |
+    |---|---|
+    | more `epochs`, or more `patience` in EarlyStopping | A run that had ended continues. |
+    | Traces, the code of functions, `torch.compile` | Applied without a warning. |
+    | learning rate, weight decay, an op's arguments, mixed precision | Applied; an error once the run has ended. |
+    | a learning rate or weight decay that a scheduler had moved; other optimizer settings | An error. |
+    | the ops or their order, layers and their settings, the weights' dtype, `batch_size`, steps per epoch | An error. |
+    | the data, as after another `split` | An error, in `test` too, unless `allow_changed_data`. |
+    | weight shapes, the optimizer's class or weights, the seed | An error that no argument lifts. |
+
+    A seed that was chosen automatically is restored. Your own dataset or DataLoader must keep its length, a Subset's
+    indices, and 32 evenly spaced rows of the lists, arrays and tables that it holds. Files are not opened to compare.
+
+    ## Frozen weights
+
+    With LoRA or frozen layers, a checkpoint holds only what changes. The frozen base is written once, to
+    `base-*.safetensors`. Each save checks that it is unchanged, so unfreezing a layer or writing to one loses nothing.
+    Resuming, `test` and `predict` compare the script's frozen weights with those that the run began with:
+
+    - If they are the same, the base files are not read. One that is missing is written again at the next save.
+    - If they came from `weights_path`, `load_model` or Hugging Face's `from_pretrained` and share no matrix with the
+      run's, that is an error. `allow_changed_settings`, or `restore=True` in `test` and `predict`, uses the run's base.
+    - If they differ in any other way, as unseeded random weights do, the run's base is put back, with a warning.
+
+    ## Shards, streams and loaders
+
+    | Source | What is read again |
+    |---|---|
+    | shards | about a window; a changed shard is an error that names it, and a moved one is fine |
+    | a stream with `state_dict` and `load_state_dict` | one shuffle buffer |
+    | any other stream, or a Hugging Face stream with its own `shuffle` | the round so far, without running the ops |
+    | buckets and packing | one pool, beside what its source needs |
+    | a DataLoader | everything up to the saved batch |
+    | a DataLoader with no workers, over a stream with a state | up to 16 batches |
+
+    These resume on another number of processes too, unless a stream is split by process. A stream is compared with
+    what it gave at the saved place. If it differs, a warning says that this round may repeat or miss samples.
+
+    ## Your own Traces and ops
+
+    They are restored through their `state_dict` and `load_state_dict`. State in plain attributes is not seen. Frozen
+    layers, parameter groups that a Trace has added, and the random generators of TensorOps and layers are restored.
+
+    On resuming, `on_begin` fires with `system.resumed` set and the counters restored. In the middle of an epoch,
+    `on_epoch_begin` fires again too. `load_state_dict` comes after those, and gets each tensor back on its device. If
+    the models have left that GPU, or it is gone, the tensors follow the models.
+
+    A metric that is new or has no `state_dict` cannot continue in the middle of an epoch. An evaluation is then run
+    again from its start. In training, that epoch's value is left out of the log, with a warning.
+
+    Resuming warns of what it cannot restore: generators, `tf.data` and one-shot loaders, a DataLoader's persistent
+    workers, plain `tf.random`, and ops that keep their state inside workers.
 
     Args:
         directory: holds the two latest checkpoints, the frozen weights, the history, and the weights that each `fit`
@@ -83,9 +151,8 @@ class RestoreWizard(RunKeeper):
         frequency: save after every n-th training epoch. The end of the run is always saved, and in a run
             by steps each evaluation.
         every_steps: also save after every n-th training step.
-        allow_changed_data: warn, instead of refusing, when the data is not what it was.
-        allow_changed_settings: go on with the script's values, instead of refusing, when it has other ops or layers,
-            another batch size or other optimizer settings. If it loads another frozen base, go on with the run's own.
+        allow_changed_data: warn, instead of raising an error, when the data is not what it was.
+        allow_changed_settings: continue with the script's values where a changed setting is an error.
     """
 
     run_order = TraceOrder.CHECKPOINT

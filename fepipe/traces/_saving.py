@@ -29,6 +29,8 @@ class ModelSaver(Trace):
 
     A file of that name from an earlier run moves into the folder "earlier".
 
+    The files are those of `fepipe.backends.save_model`. To resume a whole run, use RestoreWizard.
+
     Args:
         max_to_keep: once a new file is whole, delete this run's oldest ones beyond this many.
         weights_name: by default, the model's name.
@@ -120,6 +122,8 @@ class BestModelSaver(BestWatcher):
 
     It logs "since_best_<metric>", and "min_<metric>" or "max_<metric>". A file of the same name from an earlier run
     moves into the folder "earlier".
+
+    Load the file with `build(weights_path=)` or `fepipe.backends.load_model`. A run in which it saves nothing fails.
 
     Args:
         metric: the key to follow. By default, the model's only loss.

@@ -22,8 +22,8 @@ def _mean(sums: np.ndarray, counts: np.ndarray | np.intp) -> np.ndarray:
 class Dice(Metric):
     """The overlap of true and predicted masks: the mean over samples for each channel, and then over channels.
 
-    The truth has the prediction's shape, or is a map of class numbers. A sample's channel in which both masks are empty
-    is passed over.
+    The target has the prediction's shape, or is a map of class numbers. A sample's channel in which both masks are
+    empty is passed over. A mask with NaN scores 0, with a warning.
 
     Args:
         threshold: values above it belong to the mask.
@@ -32,7 +32,7 @@ class Dice(Metric):
         channel_mapping: names for channels, each of which is then logged as "Dice_name".
         include_std: also log the standard deviation over samples, as "Dice_std" and "Dice_name_std".
         ignore_label: pixels with this true value are left out of both masks. By default, that of the loss on the same
-            prediction and truth. If it is a class's number, that channel is left out too.
+            prediction and target. If it is a class's number, that channel is left out too.
         class_axis: where the channels are, 1 or -1. By default axis 1 on torch, and otherwise the last. A single mask
             may keep its channel last on both.
     """

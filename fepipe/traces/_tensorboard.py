@@ -61,6 +61,9 @@ class TensorBoard(Trace):
 
     A frequency is a number of steps, "step", "epoch", or text such as "10s" or "2e". None is never.
 
+    Each run gets a folder of its own. A resumed run drops what was written after its checkpoint and continues in the
+    same files, so restart a TensorBoard that was open at the time.
+
     Args:
         update_freq: how often to write in training. Results of eval and test are always written.
         write_graph: write the graph of the Network's ops and keys.

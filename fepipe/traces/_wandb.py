@@ -14,13 +14,18 @@ _OWN_OPTIONS = ("project", "name", "config", "id", "resume", "reinit")
 
 
 class WandB(Tracker):
-    """Send what CSVLogger writes to Weights & Biases, as "<mode>/<key>" over "global_step", with the run's settings.
+    """Send the log and the run's settings to Weights & Biases. It needs the extra `wandb`.
 
-    A resumed run goes on in the same tracked run, and so does `test`.
+    It sends the same as the Trace MLflow, and resumes in the same way. These things differ:
+
+    - Names stay as they are, and are plotted over "global_step". Text and arrays of over 100 numbers are sent as text.
+    - The run's exit code is 1 after an error, and 255 after Ctrl-C or a handled SIGTERM.
+    - Offline, each call leaves a folder of its own under the same run id, for `wandb sync`.
+    - The client reports errors to its makers unless you set `WANDB_ERROR_REPORTING=false`.
 
     Args:
         project: by default the client's own, as from WANDB_PROJECT.
-        name: the run's. By default, the one given to `fit`.
+        name: the run's name. By default, the one given to `fit`.
         config: further settings to record.
         options: further arguments for `wandb.init`, such as `{"entity": "team", "mode": "offline"}`.
         monitor_names: send only these keys.
