@@ -105,15 +105,17 @@ def _write_saved_model(
 
 
 def export_model(model: Model, path: PathLike, inputs: object, *, tolerance: float | None = None) -> Path:
-    """Write a model with no ops, for other programs, with an open batch axis. Return the path.
+    """Write a model alone, with the weights that it has now, for other programs. Return the path.
 
-    Nothing is written unless it gives the model's own outputs, in eval mode, at several batch sizes.
+    It takes any batch size. Nothing is written unless it gives the model's own outputs in eval mode. The limits are
+    those of `export`.
 
     Args:
-        path: ends in ".onnx" for ONNX. For a Keras model, any other path is the folder of a SavedModel.
+        path: ends in ".onnx" for ONNX. For a Keras model, any other path is the folder of a SavedModel, with the
+            endpoint `serve` and the signature `serving_default`.
         inputs: a real batch, as the model takes it. A tuple is several arguments. A dict is keyword arguments for a
             torch model, and one argument for a Keras model. Its keys, and those of a dict that the model returns, are
-            the names in the graph.
+            the names in the graph. Otherwise they are `input` and `output`, or `input_0`, `input_1` and so on.
         tolerance: as for `export`.
     """
     backend = backend_of_model(model)

@@ -127,17 +127,34 @@ def export(
 ) -> Path:
     """Write one file for `load`, with the models and the ops that the outputs need in "infer" mode. Return its path.
 
-    Nothing is written unless it gives what `Estimator.predict` gives on a few samples, at several batch sizes. An op
-    that runs code of your own is refused.
+    It needs the extra `export`. A script that has not trained exports the weights that `predict` would use. Of several
+    processes, the first writes.
+
+    The ops are those of the latest epoch. Built-in NumpyOps are stored by name and arguments, and the models with the
+    TensorOps around them as one ONNX graph. `Cache`, `Delete` and ops with no outputs are left out. An op that runs
+    code of your own, such as a `LambdaOp`, a `RemoveIf` or a tokenizer, raises an error. A ModelOp that reads labels
+    would need them for every prediction, so give it `mode="!infer"` and add one for "infer" without them.
+
+    Before it writes, it compares its result with `Estimator.predict` on five samples, in batches of 1, 2 and 5. If they
+    differ, it raises an `ExportError`, and an earlier file stays. Models and random generators are left as they were.
+
+    Any batch size works. Each further axis, such as a text's length, is cut in half for a trial, and takes any size if
+    the model and the graph agree on that. Data of a shape that the graph does not take gets a `ShapeError`.
+
+    - A graph holds at most 2 GB. It cannot hold Python that reads a tensor's values, as `generate` does, nor gradients,
+      nor a model that takes its samples as a list.
+    - A branch on a size other than the batch's, such as `if length > 100`, is noticed only if `data` takes both ways.
+    - A torch model with `mixed_precision` is exported in float32. So is any model in bfloat16, for which onnxruntime
+      has few kernels.
 
     Args:
         outputs: the keys to give. By default, all that the Network writes.
         data: what to check on, as `predict` takes it. By default, the Pipeline's test, eval or training data.
         ds_id: also export the ops that are meant for this named dataset.
-        class_names: in the order of the classes. By default, those of a LabeledDirDataset.
+        class_names: in the order of the classes. By default, those of a LabeledDirDataset labelled 0, 1, 2, ...
         restore: as for `Estimator.test`.
-        tolerance: how far a result may be off, as a share of that output's largest value. The default is 0.0001, and
-            0.03 for a model that is on a GPU or computes in 16 bits.
+        tolerance: how far a result may be off, as a share of that output's largest value, and the share of whole
+            numbers that may differ. The default is 0.0001, and 0.03 for a model on a GPU or in 16 bits.
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"export takes an Estimator, not {type(estimator).__name__}. For a model, use export_model.")

@@ -1,4 +1,7 @@
-"""Screen an ONNX graph, and run it. A graph that passes can only compute: it names no file and no library."""
+"""Screen an ONNX graph, and run it. A graph that passes can only compute: it names no file and no library.
+
+That is why both backends export ONNX: `torch.export.load` unpickles, and a SavedModel may read and write files.
+"""
 
 import importlib
 import os

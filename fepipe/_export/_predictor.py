@@ -82,6 +82,9 @@ def _only_row(value: Any, is_from_graph: bool) -> object:
 class Predictor:
     """What `load` returns: a trained model with its preprocessing. It runs on the CPU, and needs neither framework.
 
+    A sample that fails raises an error, whatever the Pipeline's `on_error` was. A relative `parent_path` starts at the
+    current folder, and an absolute path in the data overrides it.
+
     Attributes:
         inputs: the keys that the data must have.
         outputs: the keys that it gives.
@@ -126,6 +129,16 @@ class Predictor:
 
 def load(path: PathLike, *, num_process: int | None = None) -> Predictor:
     """Load a file that `export` wrote. That needs no training script, and runs no code from the file.
+
+    It needs `onnx` and `onnxruntime`, and neither PyTorch nor TensorFlow.
+
+    Nothing is unpickled, evaluated or imported by name. Ops are looked up among the built-in NumpyOps. A graph with an
+    operator outside standard ONNX, or a tensor in another file, raises an error, and its runtime settings are ignored.
+    A stranger's file can still use any amount of time and memory, and relies on onnxruntime having no flaw. Its
+    `ReadImage` opens the images that the data names, under the stored `parent_path`.
+
+    onnxruntime sends usage reports to Microsoft by default. fepipe sets `ORT_DISABLE_TELEMETRY=1` before importing it,
+    unless that variable is set. If your program imports onnxruntime first, set the variable yourself.
 
     Args:
         num_process: as for a Pipeline.

@@ -14,7 +14,7 @@ from fepipe.ops._runner import walk
 
 @dataclass(frozen=True)
 class OpTime:
-    """One op's own time, without that of the ops inside it. A visit is one sample, or after `Batch` one batch."""
+    """One op's own time, without that of the ops inside it. `visits` counts its samples, or after `Batch` batches."""
 
     op: str
     inputs: list[str]
@@ -35,12 +35,12 @@ class BenchmarkResult:
 
     @property
     def steps_per_second(self) -> float:
-        """The rate of batches."""
+        """Batches per second."""
         return self.steps / self.seconds
 
     @property
     def samples_per_second(self) -> float:
-        """The rate of samples."""
+        """Samples per second."""
         return self.samples / self.seconds
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ from fepipe.ops.numpyop._rows import Rows
 class OpDataset:
     """A dataset's samples after the NumpyOps of one mode, as for a DataLoader with a sampler of your own.
 
-    The draws follow `np.random`. A sample that is filtered out comes as FilteredData. `deep_remainder` has no effect.
+    `np.random` seeds the ops. A sample that is filtered out comes as FilteredData. `deep_remainder` has no effect.
     """
 
     def __init__(

@@ -39,24 +39,71 @@ _FUSERS = {None: fuse_when_it_pays, True: fuse_always, False: None}
 class Pipeline:
     """Datasets, and the NumpyOps that turn their samples into batches.
 
+    To see what it makes, call `get_results`, `transform` or `inspect`. `scan` checks all the data, and `benchmark` and
+    `explain` show where the time goes. None of these changes what a later run gets.
+
     Args:
-        train_data: a dataset (anything with `__len__` and `__getitem__`), a DataFrame, an IterableDataset, a loader of
-            ready batches such as a DataLoader or `tf.data.Dataset`, a Scheduler of these, or a dict that names several.
+        train_data: a dataset (anything with `__len__` and `__getitem__` whose items are dicts), a DataFrame, an
+            IterableDataset, a loader of ready batches, or a Scheduler of these. An item that is a list of dicts is one
+            batch, whatever `batch_size` says. The datasets of a dict run one after another, and ops choose among them
+            with `ds_id`. A dataset's `set_epoch` is called before each training epoch, counting from 0, and a Keras
+            `PyDataset` gets its `on_epoch_begin` and `on_epoch_end`.
         eval_data: the same, for evaluation after each epoch.
         test_data: the same, for `Estimator.test`.
         batch_size: a number or a Scheduler. With None, the dataset's items are taken to be batches already.
         ops: NumpyOps and Schedulers of them. They cannot run on a loader's batches.
         num_process: 0 runs everything in the calling thread, where `print` and `breakpoint()` work. N uses N worker
-            processes. None picks threads or processes. All give the same batches.
-        seed: fixes the order and every random draw, but for those of a generator that a loader holds. It defaults to
-            that of `enable_deterministic`, or else is chosen.
+            processes. None runs built-in ops on threads, and your own code in the calling thread until it proves slow
+            enough for workers. All give bit-identical batches.
+        seed: the random seed of the order and of every op. It defaults to that of `enable_deterministic`, or else is
+            chosen at random.
         keys: names for the values of a dataset or loader that gives tuples.
-        on_error: "raise" stops at a sample that fails. "skip" drops it, and lists it in a warning and in `skipped`.
+        on_error: "raise" stops at a sample that fails, and names the op, its line, the sample and its files. "skip"
+            drops the sample, and lists it in a warning and in `skipped`. A mistake such as a wrong key always stops.
         max_errors: the most samples to skip in one epoch. The default is a quarter of them, from 10 to 1,000.
         fuse: True always fuses neighbouring ops, False never does, and None does once a job is large enough to pay
             for loading the kernel. The values are the same.
-        reuse_buffers: False gives every batch fresh memory.
-        worker_timeout: the seconds that a worker may spend on one op for one sample, or None for no limit.
+        reuse_buffers: False gives every batch fresh memory. A batch that you keep never changes, either way.
+        worker_timeout: the seconds that a worker may spend on one op for one sample, or None for no limit. Past
+            it, the error shows the sample and the worker's stack.
+
+    ## Loaders
+
+    A DataLoader, a `tf.data.Dataset` or any iterable of batches gives the batches that it gives in a plain loop.
+
+    - `set_epoch` of the loader, its samplers and its datasets is called before each round of training.
+      `persistent_workers` are restarted in each epoch if the dataset has it, since the call would not reach them.
+    - The global generators, which `shuffle=True` uses, follow `seed`. A generator that the loader holds runs on from
+      epoch to epoch, and is saved in checkpoints. `tf.data` keeps its own randomness.
+    - With `train_steps_per_epoch`, a loader with a sampler starts afresh in each epoch. Any other, or one over a
+      stream, continues where the last epoch ended.
+    - In a mean, a batch counts by its number of samples. A DataLoader's `batch_size` tells that. For other loaders it
+      is the length that most of the batch's values have.
+
+    ## Evaluation sees each sample once
+
+    | Setting | In training | In eval, test and `predict` |
+    |---|---|---|
+    | a filter with `replacement=True` | takes further samples | gives fewer |
+    | `WeightedDataset`, `MixedDataset`, `InterleaveDataset`, `BatchDataset` | may repeat or leave out | each once |
+    | `Batch(drop_last=True)` | drops a short batch | keeps it |
+    | steps per epoch, `ExtendDataset` | cut the epoch short, or go round again | only cut it short |
+    | a `DistributedSampler` in several processes | repeats samples to fill up | the repeats are left out |
+
+    A DataLoader's own `drop_last=True` holds in every mode, and a warning counts the samples that go unscored.
+
+    ## Workers
+
+    Workers need Linux or macOS. They are fresh interpreters that need no `__main__` guard and no room in `/dev/shm`.
+    They end with `close()`, with the Pipeline, after an error, or when the parent is killed.
+
+    - A worker that dies is replaced, and its samples are made again. A sample that keeps killing workers fails.
+    - Ops and datasets must pickle, as lambdas and local classes do. Open a lock, file or connection on first use, and
+      leave it out in `__getstate__`.
+    - Each worker changes its own copy of an op. With `num_process=None`, an op that is seen to change itself stays in
+      the calling thread, with a warning.
+    - Generators, streams, and any dataset before a `Cache`, are read in the calling thread. Put slow loading in an op.
+    - Leaving a loop early loses the samples that were fetched ahead from a generator. Use `steps_per_epoch` instead.
     """
 
     data = Forwarded[dict[str, dict[str, Any]]]("opener")
@@ -108,7 +155,7 @@ class Pipeline:
 
     @property
     def seed(self) -> int:
-        """The seed behind the order of the data and every draw."""
+        """The random seed of the order of the data and of every op."""
         return self.opener.seed
 
     def get_modes(self, epoch: int | None = None) -> set[str]:
@@ -181,7 +228,7 @@ class Pipeline:
         Args:
             data: the sample. It is left as it is.
             target_type: "np", "torch", or "tensorflow" ("tf" for short).
-            seed: makes the random draws repeat. Without it, each call draws afresh.
+            seed: makes the random choices repeat. Without it, they differ in each call.
 
         Returns:
             A dict in which every value has a leading axis of 1, or FilteredData if an op dropped the sample.
@@ -203,8 +250,8 @@ class Pipeline:
         """Print each key's shape, dtype and range after every op. `.show()` on the result draws the images.
 
         Args:
-            sample: a dict, an index into the mode's dataset, or a SampleRef, which repeats that visit's very draws.
-            seed: makes the draws for a dict repeat.
+            sample: a dict, an index into the mode's dataset, or a SampleRef, which replays a sample as a run made it.
+            seed: makes the random choices for a dict repeat.
             verbose: print the table, also when an op fails.
         """
         checks.flag("verbose", verbose)
@@ -225,7 +272,7 @@ class Pipeline:
         return inspector.inspection
 
     def scan(self, mode: Names = None, epoch: int = 1, *, verbose: bool = True) -> _scan.ScanReport:
-        """Run every sample through the ops once, and report failures, non-finite values, odd forms and class counts.
+        """Run every sample through the ops once, and report failures, NaNs, odd shapes and class counts.
 
         Args:
             mode: the modes to go through; by default all that have data.
@@ -254,7 +301,7 @@ class Pipeline:
         log_interval: int = 100,
         detailed: bool = True,
     ) -> _benchmark.BenchmarkResult:
-        """Print and return the rate over up to `num_steps` batches, and with `detailed` each op's share of the time."""
+        """Print and return the speed over up to `num_steps` batches, and with `detailed` each op's share of time."""
         limit = checks.whole_number("num_steps", num_steps)
         checks.whole_number("log_interval", log_interval or 0, 0)
         checks.flag("detailed", detailed)

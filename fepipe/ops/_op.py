@@ -20,7 +20,7 @@ class Op(Declaration):
         outputs: the keys to write. A str takes the whole result, and a list takes it apart by position. With no
             outputs the result is dropped, which is the way to write an op that prints or asserts.
         mode: where the op runs, among "train", "eval", "test" and "infer". "!train" means the other three, and
-            None means all. Built-in augmentations draw at random in training alone, unless this names more.
+            None means all. Built-in augmentations are random only in training, unless this names other modes.
         ds_id: the named datasets that the op runs on. "!a" means all but "a", and None means all.
     """
 

@@ -27,12 +27,11 @@ def require_scores(key: str, value: np.ndarray) -> None:
 
 
 class Slicer(Op):
-    """Subclass it with `_slice_batch(batch)`, which lists the slices of one key, and `_unslice_batch(slices, key)`.
+    """The base of all slicers. Subclass it for another way to cut and join.
 
+    Write `_slice_batch(batch)`, which lists the slices of one key, and `_unslice_batch(slices, key)`, which joins them.
     Both get tensors on the CPU. The slicers of a Network cut in step with each other, and so must make equally many
     slices. One that cuts a key again cuts each slice of those before it, and joins its own first.
-
-    In training, each slice makes an update. The log, `max_steps` and Traces still count a batch as one step.
 
     Args:
         slice: the keys to cut. Every slice gets the other keys whole.

@@ -24,7 +24,7 @@ _STEEPEST_SHEAR = 89
 
 
 class Rotate(GeometricOp):
-    """Turn anticlockwise about the centre, by a draw from ±`limit` degrees or a pair (low, high). The size is kept."""
+    """Turn anticlockwise about the centre, by a random angle within ±`limit` degrees. The size is kept."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class ShiftScaleRotate(GeometricOp):
 
     Args:
         shift_limit: as a share of the image's side.
-        scale_limit: the zoom is 1 plus the draw.
+        scale_limit: the zoom is 1 plus a random value within it.
         rotate_limit: in degrees, anticlockwise.
     """
 
@@ -82,8 +82,8 @@ class ShiftScaleRotate(GeometricOp):
 class Affine(GeometricOp):
     """Scale, shear and turn about the centre, then shift.
 
-    Each of the first four arguments is a fixed number or a pair (low, high) to draw from. All but `rotate` draw once
-    for each axis, and also take a dict such as {"x": (0.8, 1.2), "y": 1}. With none of the four, a mild mix is used.
+    Each of the first four arguments is a fixed number or a range (low, high). All but `rotate` get a random value for
+    each axis, and also take a dict such as {"x": (0.8, 1.2), "y": 1}. With none of the four, a mild mix is used.
 
     Args:
         rotate: in degrees, anticlockwise.
@@ -94,7 +94,7 @@ class Affine(GeometricOp):
         fill_value_mask: the constant for masks. None means 0.
         interpolation: "nearest_neighbor", "bilinear", "bicubic" or an OpenCV code.
         fit_output: make the output just large enough for the whole image. Shifts then have no effect.
-        keep_ratio: scale both axes by one draw.
+        keep_ratio: scale both axes by the same factor.
         rotate_method: a new box encloses the old one ("largest_box"), or the ellipse inside it ("ellipse").
     """
 
@@ -211,7 +211,7 @@ class _Shear(AlongOneAxis):
 
 
 class ShearX(_Shear):
-    """Slide rows sideways, by a draw from ±`shear_coef` pixels a row, and squeeze the result into the frame."""
+    """Slide rows sideways at random, by up to ±`shear_coef` pixels a row, and squeeze the result into the frame."""
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         squeeze = width / (width + np.abs(amounts) * height)
@@ -219,7 +219,7 @@ class ShearX(_Shear):
 
 
 class ShearY(_Shear):
-    """Slide columns up or down, by a draw from ±`shear_coef` pixels a column, and squeeze the result into the frame."""
+    """Slide columns up or down at random, by up to ±`shear_coef` pixels a column, and squeeze them into the frame."""
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         squeeze = height / (height + np.abs(amounts) * width)
@@ -238,14 +238,14 @@ class _Translate(AlongOneAxis):
 
 
 class TranslateX(_Translate):
-    """Shift by a draw from ±`shift_limit` times the width. A positive draw moves the picture left."""
+    """Shift at random by up to ±`shift_limit` times the width. A positive shift moves the picture left."""
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         return matrices_of(x=-amounts * width)
 
 
 class TranslateY(_Translate):
-    """Shift by a draw from ±`shift_limit` times the height. A positive draw moves the picture up."""
+    """Shift at random by up to ±`shift_limit` times the height. A positive shift moves the picture up."""
 
     def _matrices(self, amounts: np.ndarray, height: int, width: int) -> np.ndarray:
         return matrices_of(y=-amounts * height)

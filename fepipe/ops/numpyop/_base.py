@@ -58,8 +58,8 @@ class _Traits(NamedTuple):
 class NumpyOp(Op):
     """An op of a Pipeline. Subclass it and write `forward`, which handles one sample with no batch axis.
 
-    `forward` gets its own copy of each input, so it cannot alter the dataset. It may draw from `np.random`,
-    `random` or a generator of its own: each is seeded for the sample, so that the draws can be replayed.
+    `forward` gets its own copy of each input, so it cannot alter the dataset. It may use `np.random`, `random`
+    or a generator of its own: each is seeded for the sample, so that its random choices can be replayed.
     """
 
     OP_FAMILY = "NumpyOp"
@@ -93,8 +93,8 @@ class NumpyOp(Op):
 
         Args:
             data: the sample, with no batch axis. It is left as it is.
-            mode: what the op finds in `state["mode"]`. An augmentation with no `mode` draws only for "train".
-            seed: makes the random draws repeat. Without it, each call draws afresh.
+            mode: what the op finds in `state["mode"]`. An augmentation with no `mode` is random only for "train".
+            seed: makes the random choices repeat. Without it, they differ in each call.
 
         Returns:
             A new dict with the sample's keys and the op's outputs, or FilteredData if the op dropped the sample.

@@ -20,9 +20,16 @@ from fepipe.ops.numpyop._rows import FilteredData, Rows
 class LambdaOp(LambdaBase, NumpyOp):
     """Call `fn(*inputs)`. After `Batch`, and in a Network's `pops`, it gets whole batches.
 
-    Args:
-        outputs: where `fn` returns a dict, as a tokenizer does, several keys are taken from it by name, and a single
-            key holds all of it. A dict such as {"input_ids": "ids"} picks entries and names them.
+    `fn` may return any Mapping, so it can be a Hugging Face tokenizer:
+
+    | `outputs` | What is written |
+    |---|---|
+    | `("input_ids", "attention_mask")` | those entries |
+    | `{"input_ids": "ids"}` | that entry, under the key `ids` |
+    | `"tokens"` or `["tokens"]` | the whole dict, under that key |
+
+    Before `Batch`, an entry that is a list stays one. After it, even lists of numbers become arrays, so
+    `tokenizer(texts, padding=True)` works there, and can pad on the left.
     """
 
     def forward(self, data: Sequence[object], state: State) -> object:
@@ -41,7 +48,7 @@ class RemoveIf(NumpyOp):
     """Drop the sample when `fn(*inputs)` is true. After `Batch`, `fn` gets the batch and drops all of it.
 
     Args:
-        replacement: in training, draw further samples, so that the epoch keeps its length. Other modes repeat none.
+        replacement: in training, take further samples, so that the epoch keeps its length. Other modes repeat none.
     """
 
     def __init__(
@@ -78,17 +85,34 @@ class Delete(DeleteBase, NumpyOp):
 class Batch(NumpyOp):
     """Mark where samples become a batch. Ops after it run on whole batches.
 
+    Use it for samples of different sizes: pad them, keep them in lists, or join them with a function of your own.
+
+    ```python
+    import fepipe as fe
+    from fepipe.ops.numpyop import Batch
+
+    samples = [{"ids": [5, 6, 7], "labels": [5, 6, 7]}, {"ids": [8], "labels": [8]}]
+    pad = Batch(2, pad_value={"ids": 0, "labels": -100}, padding_mask={"ids": "mask"})
+    batch = fe.Pipeline(samples, ops=pad).get_results()
+    print(batch["labels"].tolist(), batch["mask"].tolist())  # [[5, 6, 7], [8, -100, -100]] [[1, 1, 1], [1, 0, 0]]
+    ```
+
     Args:
         batch_size: overrides the Pipeline's.
         drop_last: leave out a last training batch that is not full. It holds in eval or test mode only for a Batch
             whose `mode` leaves training out.
         pad_value: pad arrays at the end of each axis, to the largest size in the batch. A dict such as
             {"input_ids": 0, "labels": -100} pads only those keys; an entry of a sample's dict goes by "key.name".
+            Lists of numbers pad like arrays.
         collate_fn: turns a list of samples into one dict, in place of stacking.
         padding_mask: a dict such as {"input_ids": "attention_mask"}, which names a new key for each padded one. It
-            has that key's shape, and is int64: 1 for a sample's own values, and 0 for padding.
+            has that key's shape, and is int64: 1 for a sample's own values, and 0 for padding. It goes by the samples'
+            sizes, so a real token may equal the pad value. If they have a mask already, pad that with 0 instead.
         as_list: keys that are never stacked or padded. The batch holds a list with one entry a sample, as detectors
-            take their images and targets. Numbers and lists of numbers in it become arrays.
+            take their images and targets. Numbers and lists of numbers in it become arrays, and reach the Network as
+            tensors. Give a sample with no objects an array such as `np.zeros((0, 4))`, since `[]` has no shape. After
+            Batch, a LambdaOp gets the list, and an op that works sample by sample raises an error. TensorFlow traces
+            its graph for each length of list.
         bucket_by: a key whose length varies. Samples of like length then share a batch, which saves padding. They are
             sorted within pools, and training shuffles each pool's batches. `predict` keeps the samples' order.
             With several processes, each runs the ops on every sample.
@@ -170,8 +194,12 @@ def _checked_pad_value(pad_value: PadValue) -> PadValue:
 class Cache(NumpyOp):
     """Keep each sample as the ops before this one leave it, and skip those ops when the sample comes again.
 
-    Those ops must not be random. A kept sample is made anew when one of them, the sample's own values, or a file
-    that they read has changed. Samples past the budget are simply made each time.
+    Put it after slow steps, such as reading and resizing, and before the augmentation. A random op before it is an
+    error. Samples past the budget are made in each epoch, with one warning.
+
+    A sample is made anew when those ops' code or settings change, or the values that they read, or a file. The files
+    that count are those that the values or the ops name, and those that an op opens from Python or with `cv2.imread`.
+    For a library that opens files in native code, such as h5py, keep the path in the sample or in an op's attribute.
 
     Args:
         directory: keep samples in this folder, where later runs find them, instead of in memory.

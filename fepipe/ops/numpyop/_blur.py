@@ -40,11 +40,11 @@ class _Sized(_Averaging):
 
 
 class Blur(_Sized):
-    """Average over a square of an odd size, drawn from a pair `blur_limit` or from 3 up to a number.
+    """Average over a square of a random odd size. `blur_limit` is its range, or a number L for (3, L).
 
     Args:
         advanced: weigh the square by a generalised Gaussian. The arguments after it are the ranges of its two widths,
-            its angle in degrees, its exponent (1 is a plain Gaussian) and a factor that is drawn for each weight.
+            its angle in degrees, its exponent (1 is a plain Gaussian) and a random factor for each weight.
     """
 
     def __init__(
@@ -94,8 +94,8 @@ class GaussianBlur(_Sized):
     """Blur with a Gaussian.
 
     Args:
-        blur_limit: a pair to draw the kernel's odd size from, or a number L for (3, L). With 0 it follows from sigma.
-        sigma_limit: a pair to draw sigma from, or a number L for (0, L). With 0 it follows from the size.
+        blur_limit: the range of the kernel's odd size, or a number L for (3, L). With 0 it follows from sigma.
+        sigma_limit: the range of sigma, or a number L for (0, L). With 0 it follows from the size.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class GaussianBlur(_Sized):
 
 
 class MedianBlur(_Sized):
-    """Take the median over a square of an odd size, drawn from a pair `blur_limit` or from 3 up to a number."""
+    """Take the median over a square of a random odd size. `blur_limit` is its range, or a number L for (3, L)."""
 
     def __init__(
         self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, blur_limit: WholeRange = 5
@@ -141,7 +141,7 @@ class MedianBlur(_Sized):
 
 
 class MotionBlur(_Sized):
-    """Average along a line at a random angle, whose odd length is drawn from a pair `blur_limit` or from 3 up to it.
+    """Average along a line at a random angle. `blur_limit` is the range of its odd length, or L for (3, L).
 
     The line is centred, so the image stays in step with its masks and boxes.
     """
@@ -160,8 +160,8 @@ class Defocus(_Averaging):
     """Average over a disc, as a lens does that is out of focus.
 
     Args:
-        radius: a pair to draw the disc's radius from, or a number L for (1, L).
-        alias_blur: a pair to draw from, or a number L for (0, L): the sigma that softens the disc's rim.
+        radius: the range of the disc's radius, or a number L for (1, L).
+        alias_blur: the range of the sigma that softens the disc's rim, or a number L for (0, L).
     """
 
     def __init__(
@@ -192,8 +192,8 @@ class ZoomBlur(_Averaging):
     """Average ever larger copies of the image, as when a lens zooms during the exposure.
 
     Args:
-        max_factor: a pair to draw the largest zoom from, or a number L for (1, L).
-        step_factor: the step from one zoom to the next, or a pair to draw it from.
+        max_factor: the range of the largest zoom, or a number L for (1, L).
+        step_factor: the step from one zoom to the next, or its range.
     """
 
     def __init__(
@@ -224,7 +224,7 @@ class ZoomBlur(_Averaging):
 
 
 class Sharpness(Enhancement, PerImageOp):
-    """Scale the fine detail by 1 plus a draw from ±`limit`, or from a pair. The outermost pixels are left alone."""
+    """Scale the fine detail by a random factor within 1 ± `limit`. The outermost pixels are left alone."""
 
     def _change(self, image: np.ndarray, factor: float) -> np.ndarray:
         weights = _SMOOTHING * (1 - factor)

@@ -54,12 +54,24 @@ FORMATS = {
 class BboxParams:
     """How a geometric op reads boxes, and when it removes one. A box with nothing left in the frame always goes.
 
+    `bbox_params` takes one of these, any object with its attributes, or just the name of a format:
+
+    | Format | Coordinates | Unit |
+    |---|---|---|
+    | `pascal_voc` | x_min, y_min, x_max, y_max | pixels; the whole image is (0, 0, W, H) |
+    | `coco` | x_min, y_min, width, height | pixels |
+    | `albumentations` | x_min, y_min, x_max, y_max | fractions of the image |
+    | `yolo` | x_centre, y_centre, width, height | fractions of the image |
+
+    A moved box encloses the old one and is clipped to the frame. A given box with no area is removed with a warning.
+    One that is not finite or has a negative side is an error, and so are fractions in a format that counts pixels.
+
     Args:
-        format: "pascal_voc", "coco", "albumentations" or "yolo".
         label_fields: keys with one entry for each box, which lose an entry when its box goes.
         min_area: the least area, in output pixels, of a box that stays. `min_width` and `min_height` are alike.
         min_visibility: the least share of a box's area that must be left in the frame.
         max_overshoot: how far a given box may reach past the image and be clipped, as a share of the image's side.
+            One pixel is always allowed. A box that reaches further is an error.
         instance_masks: the entries of `masks_in` belong to the boxes one by one, and go when they go. Set it to
             False for other masks.
     """

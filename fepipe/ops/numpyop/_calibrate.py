@@ -27,7 +27,7 @@ class Calibrate(NumpyOp):
 
     Args:
         calibration_fn: a function of a batch's array, or the file that PBMCalibrator saves. The file need not exist
-            before the op first runs, and is read again when it changes. A pickle is refused.
+            before the op first runs, and is read again when it changes. A pickle raises an error.
     """
 
     def __init__(

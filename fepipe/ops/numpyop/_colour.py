@@ -35,7 +35,7 @@ class ToSepia(PerImageOp):
 
 
 class Color(Enhancement, PerImageOp):
-    """Scale the saturation by 1 plus a draw from ±`limit`, or from a pair. A grey image is left alone."""
+    """Scale the saturation by a random factor within 1 ± `limit`. A grey image is left alone."""
 
     _channels = (1, 3)
 
@@ -47,8 +47,8 @@ class ColorJitter(PerImageOp):
     """Change the brightness, contrast, saturation and hue, in a random order.
 
     Args:
-        brightness: a pair to draw the factor from, or a number L for (1 - L, 1 + L). So are the next two.
-        hue: a pair to draw the turn from, as a share of the colour circle up to ±0.5, or a number L for ±L.
+        brightness: the range of the factor, or a number L for (1 - L, 1 + L). So are the next two.
+        hue: the range of the turn, as a share of the colour circle up to ±0.5, or a number L for ±L.
     """
 
     _is_drawn = True
@@ -90,7 +90,7 @@ class ColorJitter(PerImageOp):
 
 
 class HueSaturationValue(PerImageOp):
-    """Shift the hue, saturation and value, each by a draw from ± its limit or from a pair. Grey pixels stay grey.
+    """Shift the hue, saturation and value, each by a random amount within ± its limit. Grey pixels stay grey.
 
     The hue is in OpenCV's steps of 2 degrees, and the other two are in levels of 255.
     """
@@ -122,7 +122,7 @@ class HueSaturationValue(PerImageOp):
 
 
 class RGBShift(ImageOp):
-    """Add to each channel a draw from ± its limit or from a pair, in levels of 255."""
+    """Add to each channel a random amount within ± its limit, in levels of 255."""
 
     _kind = Kind.POINTWISE
     _channels = (3,)

@@ -172,7 +172,7 @@ class CropAndPad(GeometricOp):
     """Crop (negative amounts) or pad (positive ones) each side.
 
     Args:
-        px: pixels, as a number, a pair (low, high) that each side draws from, or four entries for top, right,
+        px: pixels, as a number, a range (low, high) for each side, or four entries for top, right,
             bottom and left. Each of the four is a number, a tuple (low, high), or a list to choose from.
         percent: the same in shares of the image's side, so that 0.1 is a tenth. Give this or `px`.
         pad_mode: "constant", "edge", "symmetric", "reflect", "wrap" or an OpenCV code.

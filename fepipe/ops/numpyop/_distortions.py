@@ -82,7 +82,7 @@ class ElasticTransform(GeometricOp):
 
 
 class GridDistortion(GeometricOp):
-    """Cut each axis into `num_steps` bands, and let each cover 1 plus a draw from ±`distort_limit` times its width."""
+    """Cut each axis into `num_steps` bands, and scale each by a random factor within 1 ± `distort_limit`."""
 
     _refused = BOXES_AND_KEYPOINTS
 
@@ -114,7 +114,7 @@ class GridDistortion(GeometricOp):
 
 
 class OpticalDistortion(GeometricOp):
-    """Bend the image as a lens does: like a barrel for a positive draw, and like a pincushion for a negative one.
+    """Bend the image as a lens does: like a barrel for a positive value, and like a pincushion for a negative one.
 
     Args:
         distort_limit: the range of both radial coefficients, with the radius counted in image sides.

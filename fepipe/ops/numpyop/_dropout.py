@@ -84,7 +84,7 @@ def _in_pixels(sides: tuple[float, float], length: int) -> list[int]:
 
 
 class ChannelDropout(ImageOp):
-    """Set random channels to `fill_value`. Their number is drawn from `channel_drop_range`, and one must be left."""
+    """Set random channels to `fill_value`. `channel_drop_range` bounds their number, and one must be left."""
 
     _is_drawn = True
     _kind = Kind.POINTWISE
@@ -120,7 +120,7 @@ class RandomShapes(PerImageOp):
 
     Args:
         max_size: the most pixels that a shape spans each way. By default, the image's longer side.
-        intensity_range: the levels, from 0 to 255, from which each channel of a shape's colour is drawn.
+        intensity_range: the levels, from 0 to 255, that each channel of a shape's random colour may have.
         transparency_range: the share of the shapes' colour in the blend: 0 hides them and 1 makes them solid.
     """
 

@@ -1,6 +1,6 @@
 """Fold a run of steps into one pass from the source array to the output batch.
 
-The pass gives exactly the bits that the steps give one by one, so it never matters which of the two ran.
+The pass is bit-identical to the steps run one by one, so it never matters which of the two ran.
 """
 
 import functools

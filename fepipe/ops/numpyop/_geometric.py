@@ -52,10 +52,6 @@ class GeometricOp(BatchedOp):
     """An op that only chooses a coordinate map. Each `*_out` key defaults to its `*_in`.
 
     A subclass in this package takes `**keys` after its own parameters, and callers see this class's in their place.
-
-    Args:
-        plane: for volumes, the axes of the rows and the columns, such as (1, 2) for (depth, height, width). Every slice
-            is moved alike. An array of four axes needs it, unless the image or mask beside it has its first three.
     """
 
     _sets_form = False

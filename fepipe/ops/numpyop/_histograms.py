@@ -17,7 +17,7 @@ from fepipe.ops.numpyop._steps import Linear, as_pixels
 
 
 class Contrast(Enhancement):
-    """Scale each value's distance from the mean luminance by 1 plus a draw from ±`limit`, or from a pair."""
+    """Scale each value's distance from the mean luminance by a random factor within 1 ± `limit`."""
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         (factor,) = self._draw(draws)
@@ -109,7 +109,7 @@ class CLAHE(PerImageOp):
     """Equalise the lightness tile by tile, with a limit on the gain in contrast.
 
     Args:
-        clip_limit: a pair to draw the limit from, or a number L for (1, L). Outside training, its middle is used.
+        clip_limit: the range of the limit, or a number L for (1, L). Outside training, its middle is used.
         tile_grid_size: the number of tiles (across, down).
     """
 

@@ -20,13 +20,20 @@ _NAMES = {"x": "x", "y": "y", "a": "angle", "s": "scale"}
 class KeypointParams:
     """How a geometric op reads keypoints.
 
+    `keypoint_params` takes one of these, any object with its attributes, or just a format, which defaults to "xy".
+
+    The point (x, y) is the centre of `image[y, x]`, so a flip sends x to W - 1 - x and the frame runs from -0.5 to
+    W - 0.5. NaN may mark a missing point. The scale grows with the larger stretch of the two axes.
+
     Args:
         format: the order of x, y, angle and scale: "xy", "yx", "xya", "xys", "xyas" or "xysa".
         label_fields: keys with one entry for each keypoint, which follow their keypoints.
-        remove_invisible: remove keypoints that leave the frame. By default every row keeps its place.
+        remove_invisible: remove keypoints that leave the frame. One that is given outside the image is then an error.
+            By default every row keeps its place, as a skeleton needs.
         angle_in_degrees: False for radians. Angles run anticlockwise from the x axis, as the picture is seen.
         flip_pairs: the rows that change places in a mirror image, such as [(1, 2)] for the left and the right eye.
-            An op that mirrors needs it, unless `remove_invisible` is set. Give () if there are none.
+            Their labels go with them. The flips and Transpose need it, unless `remove_invisible` is set. Give () if
+            there are none.
         skeleton_size: how many rows make one skeleton, where a sample may hold several, one after another.
     """
 

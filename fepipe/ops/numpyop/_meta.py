@@ -147,8 +147,8 @@ class Sometimes(NumpyMetaOp):
 class OneOf(NumpyMetaOp):
     """Run one of several ops, chosen evenly or by `probs`. They must have the same inputs and outputs.
 
-    Outside training none is run, unless their `mode` names that mode. Where the outputs cannot be had without one, as
-    when each op sets the size, the likeliest is run.
+    Outside training none is run, unless their `mode` names that mode. But if each is a built-in op that sets the size,
+    dtype or scale, or an op of your own that makes a new key, the likeliest is run.
     """
 
     def __init__(self, *numpy_ops: NumpyOp, probs: Sequence[float] | None = None) -> None:
@@ -182,7 +182,7 @@ class OneOf(NumpyMetaOp):
 
 
 class Repeat(NumpyMetaOp):
-    """Run an op several times, with fresh draws each time.
+    """Run an op several times, with new random choices each time.
 
     Args:
         repeat: a count, or a function whose parameters are named after keys. With a function, the op runs once,

@@ -24,7 +24,7 @@ class GaussianNoise(PerImageOp):
     """Add normal noise to each value.
 
     Args:
-        var_limit: a pair to draw the variance from, or a number L for (0, L). It and `mean` are in levels of 255.
+        var_limit: the range of the variance, or a number L for (0, L). It and `mean` are in levels of 255.
     """
 
     _any_layout = True
@@ -94,11 +94,11 @@ class ISONoise(PerImageOp):
 
 
 class MultiplicativeNoise(PerImageOp):
-    """Multiply by a number, or by a draw from a pair.
+    """Multiply by a number, or by a random factor from a range (low, high).
 
     Args:
-        per_channel: draw for each channel.
-        elementwise: draw for each pixel.
+        per_channel: use another factor for each channel.
+        elementwise: use another factor for each pixel.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class MultiplicativeNoise(PerImageOp):
 
 
 class ImageCompression(PerImageOp):
-    """Encode and decode the image, in 8 bits, at a quality that is drawn from `quality_lower` to `quality_upper`.
+    """Encode and decode the image, in 8 bits, at a random quality from `quality_lower` to `quality_upper`.
 
     Args:
         compression_type: "jpeg" or 0, "webp" or 1.
@@ -173,7 +173,7 @@ class ImageCompression(PerImageOp):
 
 
 class Downscale(PerImageOp):
-    """Shrink the image by a factor that is drawn from `scale_min` to `scale_max`, and enlarge it again.
+    """Shrink the image by a random factor from `scale_min` to `scale_max`, and enlarge it again.
 
     Args:
         interpolation: 0 nearest, 1 linear, 2 cubic, 3 area or 4 Lanczos.

@@ -61,7 +61,7 @@ class SmallestMaxSize(_MaxSize):
 
 
 class RandomScale(GeometricOp):
-    """Resize by a factor of 1 plus a draw from ±`scale_limit`, or from a pair (low, high). The size changes."""
+    """Resize by a random factor within 1 ± `scale_limit`. The size changes."""
 
     _one_at_a_time = True
 
@@ -80,7 +80,7 @@ class RandomScale(GeometricOp):
 class RandomResizedCrop(SizedOp):
     """Cut out a random part and resize it to `height` by `width` pixels.
 
-    If ten draws all fail to fit, the largest central part with an allowed ratio is taken. Outside training, it is the
+    If ten tries all fail to fit, the largest central part with an allowed ratio is taken. Outside training, it is the
     largest allowed part in the middle, and as near to the output's shape as `ratio` lets it be.
 
     Args:

@@ -17,7 +17,7 @@ class FilteredData:
     """Return this from a NumpyOp to drop the sample, or after `Batch` the whole batch.
 
     Args:
-        replacement: draw another sample in its place, so that the epoch keeps its length.
+        replacement: in training, take another sample in its place, so that the epoch keeps its length.
     """
 
     replacement: bool = True

@@ -94,6 +94,8 @@ class _Picks(NumpyMetaOp):
 class RUA(Fuse):
     """Apply a few randomly chosen ops, whose number and strength both grow with `level`.
 
+    For images that are neither grey nor RGB, pass `choices="!Color"`.
+
     Args:
         choices: a list of "defaults", names from the defaults, or "!name" for all defaults but that one, and of ops
             that have a method `set_rua_level(magnitude_coef)`. It is called on a copy, with `level / 30`. The defaults

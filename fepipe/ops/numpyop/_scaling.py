@@ -67,7 +67,7 @@ class Normalize(NormalizeBase, UnivariateOp):
 
     Args:
         max_pixel_value: the value of white. By default it is 65535 for uint16 and 255 for other dtypes, and floats that
-            seem to be scaled already are refused.
+            seem to be scaled already raise an error.
     """
 
     _kind = Kind.POINTWISE

@@ -28,7 +28,7 @@ class InvertImg(_Curve):
 
 
 class Solarize(_Curve):
-    """Invert the values at or above `threshold`, which is a level from 0 to 256 or a pair to draw it from."""
+    """Invert the values at or above `threshold`, which is a level from 0 to 256 or a range of them."""
 
     def __init__(
         self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, threshold: Range = 128
@@ -52,7 +52,7 @@ class Posterize(_Curve):
     """Keep the top bits of each value.
 
     Args:
-        num_bits: from 0 to 8: a number, a pair to draw it from, or one of those for each of three channels.
+        num_bits: from 0 to 8: a number, a range (low, high), or one of those for each of three channels.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Posterize(_Curve):
 
 
 class RandomGamma(_Curve):
-    """Raise the values, as shares of white, to a power that is drawn from `gamma_limit` in hundredths."""
+    """Raise the values, as shares of white, to a random power. `gamma_limit` is its range, in hundredths."""
 
     def __init__(
         self, inputs: Names, outputs: Names, mode: Names = None, ds_id: Names = None, gamma_limit: Range = (80, 120)
@@ -109,14 +109,14 @@ class RandomGamma(_Curve):
 
 
 class Brightness(Enhancement, _Curve):
-    """Multiply the values by 1 plus a draw from ±`limit`, or from a pair."""
+    """Multiply the values by a random factor within 1 ± `limit`."""
 
     def _apply_to(self, stack: Stack, draws: Draws) -> Column:
         return rescaled(stack, per_sample(*self._draw(draws)))
 
 
 class RandomBrightnessContrast(_Curve):
-    """Compute `x * (1 + contrast) + brightness * white`, with each drawn from ± its limit or from a pair.
+    """Compute `x * (1 + contrast) + brightness * white`, where each is random within ± its limit.
 
     Args:
         brightness_by_max: False takes the mean of the scaled image in place of white.
