@@ -1,8 +1,8 @@
-"""Fine-tune distilgpt2 with LoRA on a text file. It needs transformers and peft.
+"""Fine-tune distilgpt2 with LoRA on a JSONL or text file. It needs transformers and peft.
 
-fepipe train examples/finetune_lora.py --text book.txt
+fepipe train examples/finetune_lora.py --text notes.jsonl
 
-Each paragraph is a sample. If the run is killed, the same command goes on with it.
+A sample is a line's "text" in a .jsonl file, and otherwise a paragraph. If the run is killed, the same command resumes.
 """
 
 from pathlib import Path
@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import fepipe as fe
-from fepipe.datasets import NumpyDataset
+from fepipe.datasets import JSONLDataset, NumpyDataset
 from fepipe.ops.numpyop import Batch, LambdaOp
 from fepipe.ops.tensorop import ModelOp, UpdateOp
 from fepipe.traces import LRScheduler, Perplexity, RestoreWizard
@@ -20,10 +20,16 @@ from fepipe.traces import LRScheduler, Perplexity, RestoreWizard
 NAME = "distilbert/distilgpt2"
 
 
+def read_texts(path):
+    if ".jsonl" in path.suffixes:
+        return JSONLDataset(path, columns="text")
+    paragraphs = (" ".join(part.split()) for part in path.read_text("utf-8-sig").split("\n\n"))
+    return NumpyDataset({"text": [paragraph for paragraph in paragraphs if paragraph]})
+
+
 def get_estimator(text, save_dir="lora", max_steps=200, eval_every=50, batch_size=4, merge_grad=2, length=128):
     fe.enable_deterministic(0)
-    paragraphs = (" ".join(part.split()) for part in Path(text).read_text("utf-8-sig").split("\n\n"))
-    train = NumpyDataset({"text": [paragraph for paragraph in paragraphs if paragraph]})
+    train = read_texts(Path(text))
     evaluation = train.split(0.1)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
 

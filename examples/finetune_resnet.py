@@ -2,7 +2,7 @@
 
 fepipe train examples/finetune_resnet.py --data_dir FOLDER
 
-The new head trains alone at first, and then the whole model. If the run is killed, the same command goes on with it.
+The new head trains alone at first, and then the whole model. If the run is killed, the same command resumes it.
 """
 
 from pathlib import Path

@@ -101,7 +101,9 @@ class NetworkPlan:
 class Network:
     """The TensorOps that make one step: models, losses and updates. Its framework is that of its models.
 
-    On TensorFlow the step runs as a graph, which `TensorOp` explains. On torch it runs op by op.
+    On TensorFlow the step runs as a graph, which `TensorOp` explains. On torch it runs op by op, and waits for a
+    GPU at most once. Logging, float16's loss scaling, NaNTrace, `Sometimes`, `OneOf`, several processes and a Trace
+    that reads an output add more waits.
 
     Args:
         ops: TensorOps and Schedulers of them.

@@ -1,5 +1,6 @@
 """The two fine-tuning examples, on the real pretrained models, which are downloaded where there is a network."""
 
+import json
 import runpy
 import signal
 import subprocess
@@ -54,10 +55,19 @@ def unbroken_and_resumed(name, folder, **arguments):
 
 def test_lora_lowers_the_perplexity_and_its_checkpoints_are_small(tmp_path):
     lines = [f"Order {number} ships on day {number % 7}" + ", by rail" * (number % 3) for number in range(40)]
-    (text := tmp_path / "orders.txt").write_text("\n\n".join(lines))
+    (text := tmp_path / "orders.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in lines))
     found = unbroken_and_resumed("finetune_lora.py", tmp_path, text=str(text), batch_size=2)
     assert found["perplexity"][8] < found["perplexity"][2]
     assert max(path.stat().st_size for path in (tmp_path / "broken").glob("checkpoint-*")) < 3e6
+
+
+def test_lora_reads_the_same_samples_from_text_and_from_jsonl(tmp_path):
+    (tmp_path / "a.txt").write_text("One\nline.\n\n\nTwo.\n")
+    (tmp_path / "a.jsonl").write_text('{"text": "One line.", "id": 1}\n{"text": "Two."}\n')
+    read_texts = runpy.run_path(str(EXAMPLES / "finetune_lora.py"))["read_texts"]
+    for name in ("a.txt", "a.jsonl"):
+        samples = read_texts(tmp_path / name)
+        assert [samples[place] for place in range(len(samples))] == [{"text": "One line."}, {"text": "Two."}]
 
 
 def test_the_resnet_tells_stripes_from_checks(tmp_path):

@@ -34,7 +34,7 @@ class LossOp(TensorOp):
     """The base of losses. `inputs` is (prediction, target). These rules hold for the built-in ones:
 
     - Shapes that would broadcast, such as (B, 1) against (B,), raise `ShapeError`. Binary `CrossEntropy` takes them.
-    - A label out of range raises `LabelError` at whichever step it appears, in a graph too.
+    - A label out of range raises a `LabelError` that names its sample, in a graph too. A GPU stays usable after it.
     - A prediction that should hold probabilities and does not raises an error in warm-up.
     - Where a probability is too small to carry a gradient, the logits of the softmax or sigmoid that has just made it
       are used, so a confidently wrong model recovers. Other probabilities are clipped as the framework clips them.
