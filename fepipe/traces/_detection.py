@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ class MeanAveragePrecision(Tallying):
     the order of the data. Every box is kept until the end of the epoch. Keypoints are not scored.
 
     Rows that Batch has padded with 0, a negative number or NaN are left out, and so are a detector's rows like them.
-    Either key may also hold a list with one table for each image.
+    Either key may also hold a list with one table for each image. A figure of 0 gets a warning if only one key's boxes
+    are in pixels, or if the two share no label.
 
     Args:
         num_classes: the highest label that there may be.
@@ -145,9 +147,29 @@ class MeanAveragePrecision(Tallying):
         else:
             labels, precision = _precision(whole, self.by_size)
             table[:, labels, : precision.shape[2]] = np.where(precision < 0, np.nan, precision)
+            if len(whole["pred"]) and not (precision > 0).any() and (mismatch := self._mismatch(whole)):
+                warn(f"{title(self)} is 0: {mismatch}")
         figures: list[object] = [_mean(table[ious, :, 0]) for ious in (slice(None), 0, 5)]
         figures += [_mean(table[..., size]) for size in (1, 2, 3) if self.by_size]
         return dict(zip(self.outputs, [*figures, table[..., 0].mean(0)], strict=False))
+
+    def _mismatch(self, whole: Tally) -> str | None:
+        """Say why no prediction could match. It is no error, since an untrained detector may predict anything."""
+        keys = {"true": self.true_key, "pred": self.pred_key}
+        true, pred = (np.unique(whole[side][:, _LABEL]).astype(int).tolist() for side in keys)
+        if set(true).isdisjoint(pred):
+            return (
+                f"{self.pred_key!r} has the labels {pred[:10]}, and none of them occurs in {self.true_key!r}, "
+                f"which has {true[:10]}. Check that both number the classes alike."
+            )
+        for small, large in () if self.mask_keys else permutations(keys):
+            # A detector's fractions may overshoot the image.
+            if np.abs(whole[small][:, :4]).max() <= 2 < np.median(whole[large][:, 2:4]):
+                return (
+                    f"the boxes of {keys[small]!r} look like fractions of the image, from 0 to 1, and those of "
+                    f"{keys[large]!r} like pixels. Give both in pixels."
+                )
+        return None
 
 
 def _mean(values: np.ndarray) -> float:

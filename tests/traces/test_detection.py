@@ -81,6 +81,25 @@ def test_it_is_nan_with_a_warning_where_it_is_not_defined():
 
 
 @pytest.mark.parametrize(
+    ("truth", "pred", "words"),
+    [
+        (TRUTH, [(-0.02, 0, 1.1, 0.5, 1, 0.9)], "is 0: the boxes of 'pred' look like fractions.*'bbox' like pixels"),
+        ([(0, 0, 0.5, 0.5, 1)], FOUND, "is 0: the boxes of 'bbox' look like fractions.*'pred' like pixels"),
+        (TRUTH, [(0, 0, 10, 10, 0, 0.9)], r"is 0: 'pred' has the labels \[0\].*'bbox', which has \[1\]"),
+    ],
+)
+def test_a_zero_from_other_units_or_other_labels_is_explained(truth, pred, words):
+    with pytest.warns(FepipeWarning, match=words):
+        assert one_image(truth, pred)["mAP"] == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_boxes_that_only_miss_get_no_warning():
+    assert one_image(TRUTH, [(50, 50, 1, 1, 1, 0.9), (0, 0, 10, 10, 2, 0.9)])["mAP"] == 0
+    assert one_image([(0, 0, 0.2, 0.2, 1)], [(0.5, 0.5, 0.2, 0.2, 1, 0.9)])["mAP"] == 0
+
+
+@pytest.mark.parametrize(
     ("truth", "pred", "error", "words"),
     [
         (TRUTH, [(0, 0, 10, 10, 0.9, 1)], LabelError, "label 0.9.*label, score"),
