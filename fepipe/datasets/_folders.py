@@ -209,9 +209,9 @@ class SiameseDirDataset(Dataset):
         classes = files.class_numbers_of(self._label_key)
         sizes = np.bincount(classes)
         if len(sizes) < 2 and self.percent_matching_data < 1:
-            raise DataError(f"Pairs that differ need two classes, but these {len(files)} files are all of one.")
+            raise DataError(f"Pairs that differ need two classes, but these {len(files)} files are in one class.")
         if sizes.max() < 2 and self.percent_matching_data > 0:
-            raise DataError(f"Pairs that match need a class with two files, but these {len(files)} are each alone.")
+            raise DataError(f"Pairs that match need a class with two files, but all {len(files)} classes have one.")
         self._files, self._classes = files, classes
         self._by_class = np.argsort(classes, kind="stable")
         self._starts = np.concatenate([[0], sizes.cumsum()])

@@ -78,7 +78,7 @@ class StoredDataset(Dataset):
         if isinstance(index, str):
             column = _column(index, value)
             if len(column) != len(self):
-                raise DataError(f"The key {index!r} needs {len(self)} values, one a sample, but got {len(column)}.")
+                raise DataError(f"The key {index!r} needs {len(self)} values, one per sample, but got {len(column)}.")
             self.stored_columns[index] = column
             return
         position = self._position(index)
@@ -175,7 +175,7 @@ class NumpyDataset(StoredDataset):
             columns[key] = _column(key, values)
         if len({len(column) for column in columns.values()}) > 1:
             lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in columns.items())
-            raise DataError(f"Every key needs one value a sample, but the lengths differ: {lengths}.")
+            raise DataError(f"Every key needs one value per sample, but the lengths differ: {lengths}.")
         super().__init__(columns)
 
 
@@ -184,7 +184,7 @@ def as_dataset(source: Any) -> Any:
     if not is_from("pandas", source):
         return source
     if not hasattr(source, "columns"):
-        raise ConfigError(f"A {type(source).__name__} is no dataset. Name it, as in NumpyDataset({{'x': values}}).")
+        raise ConfigError(f"A {type(source).__name__} is not a dataset. Wrap it, as in NumpyDataset({{'x': values}}).")
     return NumpyDataset(source)
 
 

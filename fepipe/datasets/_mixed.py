@@ -35,7 +35,9 @@ class MixedDataset(Dataset):
         if not isinstance(datasets, list | tuple) or not datasets:
             raise ConfigError(f"MixedDataset needs a list of datasets, but got {datasets!r:.60}.")
         if isinstance(weights, Mapping) or np.shape(weights) != (len(datasets),):
-            raise ConfigError(f"weights must be a list of {len(datasets)} numbers, one a dataset, but is {weights!r}.")
+            raise ConfigError(
+                f"weights must be a list of {len(datasets)} numbers, one per dataset, but is {weights!r}."
+            )
         self.datasets: list[Any] = [as_stream(as_dataset(member)) for member in datasets]
         self.weights = [checks.number("Each weight", weight, 1e-300, 1e300) for weight in weights]
         for number, member in enumerate(self.datasets):

@@ -33,7 +33,7 @@ class WeightedDataset(Revisited):
         super().__init__(dataset)
         if self.items_are_batches or self.items_come_in_turn:
             raise ConfigError(
-                f"A WeightedDataset needs single samples that it can draw in any order, which this "
+                f"A WeightedDataset needs single samples that it can read in any order, which this "
                 f"{type(dataset).__name__} does not give."
             )
         if weights is not None and balance is None:
@@ -56,7 +56,7 @@ class WeightedDataset(Revisited):
         if len(self) != len(self._weights):
             raise DataError(
                 f"A WeightedDataset has {len(self._weights)} weights, but its dataset now has {len(self)} samples. "
-                "Split the data first, and weigh the part that trains."
+                "Split the data first, and wrap only the training part."
             )
         return self._bounds_of_chances
 
@@ -71,5 +71,5 @@ def _checked(values: np.ndarray) -> np.ndarray:
     if (wrong := np.flatnonzero(np.isinf(weights) | (weights < 0))).size:
         raise DataError(f"weights must be finite and at least 0, but sample {wrong[0]} has {weights[wrong[0]]:g}.")
     if not weights.any():
-        raise DataError("weights are all 0, so no sample could be drawn.")
+        raise DataError("weights are all 0, so no sample could be chosen.")
     return weights

@@ -48,12 +48,12 @@ class Wrapper(Dataset):
         for number, member in enumerate(datasets):
             if is_stream(as_stream(member)) or getattr(member, "is_mix", False):
                 raise ConfigError(
-                    f"Member {number} of the {name} is a stream or a mix, and goes straight into a Pipeline. To train "
+                    f"Member {number} of the {name} is a stream or a MixedDataset, which cannot be nested. To train "
                     "on several sources, use one MixedDataset."
                 )
             if getattr(member, "is_read_in_blocks", False) and not isinstance(self, InterleaveDataset | ExtendDataset):
                 raise ConfigError(
-                    f"A {name} takes samples from anywhere, and for each would read a whole block of member {number}, "
+                    f"A {name} reads in random order, so each sample would cost a whole block of member {number}, "
                     "which is larger than its window_bytes. Give one dataset all the paths, or use MixedDataset. If "
                     "the data fits in memory, raise window_bytes."
                 )
@@ -68,11 +68,13 @@ class Wrapper(Dataset):
                 )
             if isinstance(member, ExtendDataset) and not isinstance(self, InterleaveDataset):
                 raise ConfigError(
-                    f"A {name} would ignore the spoof_length of member {number}. Extend the whole instead."
+                    f"A {name} would ignore the spoof_length of member {number}. Put the ExtendDataset outside it."
                 )
             is_weighted = isinstance(member, Dataset) and member.is_drawn_by_weight
             if is_weighted and not isinstance(self, InterleaveDataset | ExtendDataset):
-                raise ConfigError(f"A {name} would ignore the weights of member {number}. Weigh the whole instead.")
+                raise ConfigError(
+                    f"A {name} would ignore the weights of member {number}. Put the WeightedDataset outside it."
+                )
         self.datasets: list[Any] = list(map(as_dataset, datasets))
         self.items_come_in_turn = any(comes_in_turn(member) for member in datasets)
         self._measured: tuple[object, list[int]] = (None, [])

@@ -254,7 +254,7 @@ def test_a_column_may_be_a_tensor_with_gradients_but_not_a_sparse_one():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"train_data": pd.Series([1, 2], index=[1, 0])}, "Series is no dataset"),
+        ({"train_data": pd.Series([1, 2], index=[1, 0])}, "Series is not a dataset"),
         ({"train_data": {"x": pd.Series([1, 2])}}, "For columns, use NumpyDataset"),
         ({"train_data": (numbers(), numbers())}, "tuple of datasets"),
         ({"train_data": [(1, 2)], "keys": ("x", "x")}, "a name of its own"),

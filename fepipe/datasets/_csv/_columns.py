@@ -1,4 +1,4 @@
-"""Turn one column into truths, numbers or text: the first that fits all of its cells. No other column has a say."""
+"""Turn one column into booleans, numbers or text: the first that fits all of its cells. No other column has a say."""
 
 import itertools
 import re
@@ -38,7 +38,9 @@ class Typing:
             cast = values if self.dtype is None else values.astype(self.dtype)
         changed = np.isinf(cast) != np.isinf(values) if cast.dtype.kind == "f" else cast != values
         if changed.any():
-            raise self._refusal(changed.argmax(), f"is no {self.dtype}. Pass another dtype=, or fill_na= for gaps")
+            raise self._refusal(
+                changed.argmax(), f"does not fit in {self.dtype}. Pass another dtype=, or fill_na= for empty cells"
+            )
         return cast
 
     def _text(self) -> Iterable[str]:
@@ -93,7 +95,7 @@ class Typing:
             words = {x: row for row, x in enumerate(self.cells) if not (x.isdecimal() or is_missing(x) or fits(x))}
             few = len(words) == 1 or (share >= 0.75 and (len(words) < 10 or "." in str(sample) or share == 1))
             if words and (few or self.dtype is not None):
-                ways = f"Pass na_values= if it means no value, {self.as_text} for text, or skiprows= for no sample"
+                ways = f"Pass na_values= if it means missing, {self.as_text} for text, or skiprows= to drop the row"
                 raise self._refusal(min(words.values()), f"does not fit among numbers. {ways}")
 
     def _refusal(self, row: Any, problem: str) -> DataError:

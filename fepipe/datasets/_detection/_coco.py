@@ -20,7 +20,7 @@ _SIZES_CHECKED = 100
 def _id(value: Any) -> int | str:
     """Tools write one id as 7, 7.0 or "7"."""
     if value is None or isinstance(value, list | dict):
-        raise ValueError(f"{value!r:.40} is no id")
+        raise ValueError(f"{value!r:.40} is not an id")
     return int(value) if (value.isdecimal() if isinstance(value, str) else value % 1 == 0) else str(value)
 
 

@@ -78,7 +78,7 @@ def draw_masks(text: str) -> np.ndarray:
                 continue
             masks[number] = codes.decode(code)
             if codes.encode(np.asfortranarray(masks[number]))["counts"] != codes.merge([code, code])["counts"]:
-                raise ValueError("its runs do not cover the image")
+                raise ValueError("its run lengths do not cover the image")
         except ValueError as error:
             raise DataError(f"The mask of object {number} in {path} is damaged: {error}") from error
     return masks

@@ -19,7 +19,7 @@ from fepipe.errors import DataError
 _NOT_LABELS = {"classes", "labels", "readme", "train", "val", "valid", "test"}
 _READINGS = (
     "A box has 5: the class, the centre's x and y, the width and the height. Pass polygons=True for outlines, or "
-    "keypoint_shape=(count, 2 or 3) for keypoints. A sixth is a detector's confidence, which is no label"
+    "keypoint_shape=(count, 2 or 3) for keypoints. A sixth is a detector's confidence, and must be removed"
 )
 
 
@@ -99,7 +99,7 @@ class YOLODataset(DetectionDataset):
         image_dir: the images of one split.
         label_dir: by default, the same path with "labels" for its last "images", or else the images' own folder.
         class_names: a list, a dict by label, a text file with one on each line, or a data.yaml. With them, a label
-            that has no name is refused.
+            that has no name raises an error.
         polygons: lines of more than 5 numbers are outlines, as for segmentation or rotated boxes.
         masks: draw these outlines as "mask". It implies `polygons`.
         keypoint_shape: (count, 2) or (count, 3), as `kpt_shape` in data.yaml. It adds "keypoint" and "skeleton".

@@ -222,7 +222,7 @@ class TarFormat(IndexedFormat):
         except EOFError as error:
             raise BrokenRowError(max(len(run.rows) - 1, 0), f"the shard is cut off there: {error}.") from None
         except tarfile.HeaderError as error:
-            raise BrokenRowError(len(run.rows), f"it is cut off, damaged or no tar file ({error}).") from None
+            raise BrokenRowError(len(run.rows), f"it is cut off, damaged or not a tar file ({error}).") from None
         except tarfile.TarError as error:
             raise BrokenRowError(max(len(run.rows) - 1, 0), f"{error}.") from None
         if run.rows:

@@ -76,7 +76,7 @@ class ReadArray(FileReader):
             if start == b"\x93NUMPY":
                 return np.load(file)
             if not start.startswith(b"PK"):
-                raise DataError("it is no .npy, .npz or TIFF file. ReadImage reads pictures, and ReadMat .mat files.")
+                raise DataError("it is not .npy, .npz or TIFF. Use ReadImage for pictures, and ReadMat for .mat files.")
             with np.load(file) as arrays:
                 name = arrays.files[0] if self.name is None and len(arrays.files) == 1 else self.name or ""
                 _require_names([name], arrays.files, "name")
@@ -151,5 +151,5 @@ class ReadMat(FileReader):
                 value = variables[name]
                 is_plain = getattr(value, "dtype", np.dtype(object)).kind in "iuf" and "MATLAB_empty" not in value.attrs
                 if not is_plain or value.attrs["MATLAB_class"].decode() not in (*_MATLAB_NUMBERS, "logical"):
-                    raise DataError(f"{name!r} is no plain array of real numbers. Save the file with -v7.")
+                    raise DataError(f"{name!r} is not a plain array of real numbers. Save the file with -v7.")
             return [_native(variables[name][()].T) for name in self.mat_keys]

@@ -129,5 +129,5 @@ def test_matlab_7_3(tmp_path):
     with path.open("r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
     assert_array_equal(read_mat(path, "scan")[0], VOLUME, strict=True)
-    with pytest.raises(DataError, match="'name' is no plain array"):
+    with pytest.raises(DataError, match="'name' is not a plain array"):
         read_mat(path, "name")
