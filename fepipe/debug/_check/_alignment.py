@@ -40,7 +40,7 @@ def _torn_apart(before: Keys, after: Keys, keys: list[str]) -> str | None:
 def labels_stay_with_samples(probe: FullProbe) -> Findings:
     truths = {key: head for head in heads_of(probe) for key in head.call.batch_keys(head.true_key)}
     keys = sorted({*probe.source_keys, *truths})
-    shuffled = "It changes the order of the rows of {!r}, and not that of the other keys in the same way."
+    shuffled = "It reorders the rows of {!r}, but does not reorder the other keys to match."
     if key := _torn_apart(probe.first_batch, probe.first_run.values, keys):
         writer = next(call for call in probe.first_run.calls if key in call.outputs)
         yield found("labels-misaligned", shuffled.format(key), writer.node, key=key)
@@ -68,5 +68,5 @@ def every_sample_is_evaluated(probe: FullProbe) -> Findings:
     size, length = source.plan.batch_size, source.order.length
     if source.plan.drops_last and size and length % size:
         evidence = f"drop_last leaves the last {length % size} of {length:,} evaluation samples out of every metric."
-        fix = "Leave drop_last out of that Batch."
+        fix = "Remove drop_last from the Batch op for evaluation."
         yield found("samples-dropped", evidence, lone_node(source.plan.batch), fix=fix, level="warning")

@@ -20,9 +20,9 @@ _FEWEST_SAMPLES, _MOST_SAMPLES, _GRID = 32, 256, 32
 _MOVES = {
     "mirrored left to right": lambda masks: masks[:, :, ::-1],
     "mirrored top to bottom": lambda masks: masks[:, ::-1],
-    "turned by 90 degrees": lambda masks: np.rot90(masks, 1, (1, 2)),
-    "turned by 180 degrees": lambda masks: masks[:, ::-1, ::-1],
-    "turned by 270 degrees": lambda masks: np.rot90(masks, 3, (1, 2)),
+    "rotated by 90 degrees": lambda masks: np.rot90(masks, 1, (1, 2)),
+    "rotated by 180 degrees": lambda masks: masks[:, ::-1, ::-1],
+    "rotated by 270 degrees": lambda masks: np.rot90(masks, 3, (1, 2)),
 }
 
 
@@ -115,7 +115,7 @@ def _ops_that_forget(probe: FullProbe) -> Findings:
             if key in feeding(probe, "train") and np.ndim(changes[0].after.get(key, 0)) >= 2
         ]
         for name in read_keys(probe):
-            # A truth that is made later from the moved image moves with it, and a user's op may make up for a move.
+            # A target that is made later from the moved image moves with it, and a user's op may make up for a move.
             sources = origins(later, [name])
             is_adjusted = any(name in each.op.outputs and not _is_geometric(each) for each in later)
             if sources & set(node.op.outputs) or (is_adjusted and name not in dense):
@@ -194,7 +194,7 @@ def _batches_that_disagree(probe: FullProbe) -> Findings:
             count, move = max((_better_moved(grids, masks, moved(masks)), move) for move, moved in _MOVES.items())
             if count:
                 evidence = f"In {count} of {len(images)} samples, {name!r} fits {key!r} far better once it is {move}."
-                fix = "Flip and turn boxes and masks together with their image."
+                fix = "Flip and rotate boxes and masks together with their image."
                 yield found("labels-misaligned", evidence, key=name, fix=fix, level="warning")
                 return
 

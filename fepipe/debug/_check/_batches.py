@@ -139,7 +139,7 @@ def every_sample_counts(probe: FullProbe) -> Findings:
             moved = shifted(head.prediction), shifted(head.truth)
             # A mask goes with its sample, while a slice stays with its place.
             if 0 < counted.sum() < size and not np.isclose(head.loss(*moved), head.loss(head.prediction), rtol=1e-5):
-                evidence = f"Only {counted.sum()} of the {size} samples of a batch have a part in the loss."
+                evidence = f"Only {counted.sum()} of the {size} samples of a batch count in the loss."
                 yield found("samples-dropped", evidence, head.node, key=head.key)
 
 
@@ -157,5 +157,5 @@ def every_input_matters(probe: FullProbe) -> Findings:
             other = probe.run(alter=probe.replacing(call.node, key, others)).call_of(call.node)
             outputs = (filter(is_numbers, leaves(each.outputs)) for each in (call, other or call))
             if other and all(np.array_equal(*pair) for pair in zip(*outputs, strict=True)):
-                evidence = f"The model's output stays the same to the last bit when {key!r} comes from other samples."
+                evidence = f"The model's output stays bit-identical when {key!r} is taken from other samples."
                 yield found("input-ignored", evidence, call.node, key=key)

@@ -17,9 +17,9 @@ _WRONG_OUTPUT = ("not-probabilities", "output-range", "wrong-loss", *_BLOWS_UP)
 
 CODES = {
     "device-mismatch": CodeInfo(
-        "Move the model and its data to one device. Register every tensor that the model keeps."
+        "Move the model and its data to one device. Register the model's tensors as parameters or buffers."
     ),
-    "broadcast": CodeInfo("Give the prediction and the truth one shape.", symptoms=("wrong-loss", *_BLOWS_UP)),
+    "broadcast": CodeInfo("Give the prediction and the target the same shape.", symptoms=("wrong-loss", *_BLOWS_UP)),
     "samples-dropped": CodeInfo(
         "Keep the batch axis as it is in every reshape and slice.", symptoms=("wrong-loss", "samples-mixed", *_BLOWS_UP)
     ),
@@ -33,13 +33,13 @@ CODES = {
     ),
     "sees-ahead": CodeInfo("Give the attention a causal mask.", symptoms=("target-leak",)),
     "mask-wrong": CodeInfo(
-        "Give the model the padding mask, in the sense that it expects.",
+        "Give the model the padding mask. Check whether it expects 1 or 0 for padding.",
         symptoms=("positions-ignored", "input-ignored", "non-finite", *_STALLS),
     ),
     "padding-in-loss": CodeInfo("Give padding the label that the loss ignores, such as -100.", "warning"),
     "positions-ignored": CodeInfo("Add position embeddings, along the sequence's axis.", "warning", _STALLS),
     "softmax-axis": CodeInfo(
-        "Normalise over the classes. For one unit, use a sigmoid.",
+        "Take the softmax over the classes. For a single unit, use a sigmoid.",
         symptoms=("loss-mismatch", "double-activation", "samples-mixed", *_WRONG_OUTPUT),
     ),
     "loss-mismatch": CodeInfo(
@@ -72,7 +72,7 @@ CODES = {
         "Copy a stored sample before you change it in __getitem__.", "warning", ("preprocessing-mismatch",)
     ),
     "repeated-randomness": CodeInfo(
-        "Draw from np.random in a NumpyOp, or from the framework in a TensorOp, and set no seed there.",
+        "Use np.random in a NumpyOp, or the framework's random functions in a TensorOp, and set no seed there.",
         "warning",
         ("preprocessing-mismatch",),
     ),
@@ -104,18 +104,16 @@ CODES = {
     ),
     "data-leak": CodeInfo("Split the data before anything is copied, and remove duplicates."),
     "target-leak": CodeInfo("Take the target, and whatever is made from it, out of the inputs.", "warning"),
-    "sorted-by-label": CodeInfo(
-        "Shuffle the whole of the training data.", "warning", ("skewed-classes", *_LEARNS_BADLY)
-    ),
+    "sorted-by-label": CodeInfo("Shuffle all of the training data.", "warning", ("skewed-classes", *_LEARNS_BADLY)),
     "skewed-classes": CodeInfo(
-        "Check the labels. If they are right, balance the batches with BatchDataset, or weigh the classes.",
+        "Check the labels. If they are right, balance the batches with BatchDataset, or weight the classes.",
         "warning",
         ("labels-misaligned", *_STALLS),
     ),
     "labels-misaligned": CodeInfo("Shuffle, sort and move samples and their labels together.", symptoms=_STALLS),
     "update-in-eval": CodeInfo("Give the UpdateOp mode='train'."),
     "train-mode-in-eval": CodeInfo(
-        "Put the model in eval mode to evaluate, and hand `training` on to functional dropout.",
+        "Put the model in eval mode to evaluate, and pass `training` on to functional dropout.",
         symptoms=("samples-mixed",),
     ),
     "eval-mode-in-training": CodeInfo(
@@ -126,11 +124,11 @@ CODES = {
         symptoms=("samples-mixed", "constant-init", *_BLOCKS),
     ),
     "samples-mixed": CodeInfo(
-        "Keep the batch on axis 0: use a transpose where a reshape stands, and batch_first=True on torch.",
+        "Keep the batch on axis 0: transpose instead of reshaping, and pass batch_first=True on torch.",
         symptoms=_STALLS,
     ),
     "dropout-too-strong": CodeInfo(
-        "The rate is the share that is dropped, not kept. Use 0.1 to 0.5.", "warning", ("init-scale", *_BLOCKS)
+        "The dropout rate is the share that is dropped, not kept. Use 0.1 to 0.5.", "warning", ("init-scale", *_BLOCKS)
     ),
     "gradients-not-cleared": CodeInfo("Call optimizer.zero_grad() after each optimizer.step()."),
     "gradients-discarded": CodeInfo(
@@ -138,15 +136,15 @@ CODES = {
     ),
     "clipping-misplaced": CodeInfo("Clip once, after the last backward() and scaler.unscale_(), and before step()."),
     "schedule-misused": CodeInfo(
-        "Step the scheduler in the unit that it was made for: once an update, or once an epoch.", "warning", _STALLS
+        "Step the scheduler as often as it was made for: either once an update, or once an epoch.", "warning", _STALLS
     ),
     "optimizer-remade": CodeInfo("Make the optimizer once, before the loop.", "warning"),
     "weights-remade": CodeInfo(
         "Make each layer once, in __init__, and only call it in forward.", symptoms=("not-updated", *_STALLS)
     ),
     "frozen-changed": CodeInfo("Clear its gradient when you freeze it, or take it out of the optimizer."),
-    "constant-init": CodeInfo("Draw the first weights at random, as layers do by default.", symptoms=_BLOWS_UP),
-    "frozen-head": CodeInfo("Make the last layer trainable.", symptoms=_STALLS),
+    "constant-init": CodeInfo("Initialise the weights at random, as layers do by default.", symptoms=_BLOWS_UP),
+    "frozen-head": CodeInfo("Unfreeze the last layer.", symptoms=_STALLS),
     "init-scale": CodeInfo("Use the default initialisation, or He's or Glorot's.", "warning", _BLOWS_UP),
     "dead-units": CodeInfo(
         "Lower the learning rate, start the biases at 0, or use a leaky ReLU or GELU.", "warning", _BLOCKS
@@ -157,16 +155,16 @@ CODES = {
     "vanishing-gradients": CodeInfo(
         "Use ReLU or GELU for sigmoid and tanh, and add normalisation or residual connections.", "warning", _BLOCKS
     ),
-    "input-ignored": CodeInfo("Use the input in the model's forward pass, or stop giving it.", symptoms=_BLOCKS),
+    "input-ignored": CodeInfo("Use the input in the model's forward pass, or stop passing it.", symptoms=_BLOCKS),
     "no-gradient": CodeInfo(
-        "Remove the detach, stop_gradient, argmax or NumPy call on the way. If it is meant, freeze these weights.",
+        "Remove the detach, stop_gradient, argmax or NumPy call on the way. If it is intended, freeze these weights.",
         symptoms=_STALLS,
     ),
     "term-ignored": CodeInfo(
         "Compute the term from tensors, with no detach, item(), argmax or NumPy call on the way.", "warning"
     ),
     "not-updated": CodeInfo(
-        "Make the optimizer from this very model, after its last layer is in place.", symptoms=_STALLS
+        "Make the optimizer from this same model object, after its last layer is in place.", symptoms=_STALLS
     ),
     "loss-reduction": CodeInfo(
         "Average every term of the loss over the batch, once.", "warning", ("non-finite", *_LEARNS_BADLY)
@@ -178,9 +176,9 @@ CODES = {
     ),
     "rate-too-low": CodeInfo("Raise the learning rate, and check the optimizer's other settings.", "warning", _STALLS),
     "cannot-overfit": CodeInfo("Look for a bottleneck, or a step that loses what tells the samples apart.", "warning"),
-    "wrong-metric": CodeInfo("Give the metric the truth and the prediction in the form that it expects."),
+    "wrong-metric": CodeInfo("Give the metric the target and the prediction in the form that it expects."),
     "kept-graph": CodeInfo("Keep loss.item() or loss.detach() instead."),
     "eval-with-gradients": CodeInfo("Evaluate under torch.no_grad() or torch.inference_mode().", "warning"),
-    "replicas-drifted": CodeInfo("Change weights only through an UpdateOp, or in the same way on every rank."),
+    "replicas-drifted": CodeInfo("Change weights only through an UpdateOp, or in the same way in every process."),
     "step-failed": CodeInfo("Correct this first: most checks need a step that runs."),
 }

@@ -38,7 +38,10 @@ def _oddity(key: str, values: np.ndarray, first: Event, are_floats: bool) -> tup
     if size > max(2, 5 * rms(spreads)):
         return f"{key!r} lies {size:.3g} from 0, and varies by only {rms(spreads):.3g}", False
     if sizes[faintest] < 1e-3 * np.median(sizes) or spreads.max() > max(10, 1000 * spreads[faintest]):
-        return f"The features of {key!r} have spreads from {spreads[faintest]:.3g} to {spreads.max():.3g}", False
+        return (
+            f"The features of {key!r} have standard deviations from {spreads[faintest]:.3g} to {spreads.max():.3g}",
+            False,
+        )
     return None
 
 
@@ -82,9 +85,9 @@ def _gain_from_standardising(probe: FullProbe, key: str, values: np.ndarray, fir
     except Exception as error:
         raise NotRunError(f"the step does not take {key!r} standardised") from error
     if abs(own.start) > 2 * abs(other.start):
-        return f"Standardised, the first loss is {other.start:.3g} in place of {own.start:.3g}."
+        return f"Standardised, the first loss is {other.start:.3g} instead of {own.start:.3g}."
     if not is_fresh(probe):  # It may have been trained on such inputs.
         return None
     if other.fall > 0.02 and (own.fall < other.fall / 3 or own.end - other.end > 0.3 * abs(other.start)):
-        return f"Standardised, a short fit brings the loss to {other.end:.3g} in place of {own.end:.3g}."
+        return f"Standardised, a short fit brings the loss to {other.end:.3g} instead of {own.end:.3g}."
     return None

@@ -30,7 +30,7 @@ def _sets_a_seed(op: object) -> bool:
 def draws_differ(probe: FullProbe) -> Findings:
     for call in probe.first_run.calls:
         if _repeats_its_draws(probe, call):
-            evidence = "It sets a seed, and so draws the same numbers in every step."
+            evidence = "It sets a seed, so it gets the same random numbers in every step."
             yield found("repeated-randomness", evidence, call.node, key=call.node.op.outputs[0])
     if is_loader(probe.source()):
         source = probe.loader()
@@ -40,12 +40,12 @@ def draws_differ(probe: FullProbe) -> Findings:
                 f"The dataset holds a {type(generators[0][0]).__name__}, and each worker of the DataLoader starts "
                 "every epoch from the same copy of it."
             )
-            yield found("repeated-randomness", evidence, fix="Draw from np.random or torch, which each worker seeds.")
+            yield found("repeated-randomness", evidence, fix="Use np.random or torch, which each worker seeds.")
         return
     for node, changes in changes_by_op(probe, "train").items():
         op = next((inner.op for inner in walk([node]) if _sets_a_seed(inner.op)), None)
         if op is not None and op.mode == {"train"} and not random_keys(changes):
-            evidence = "It sets a seed, and so draws the same numbers on every visit to a sample."
+            evidence = "It sets a seed, so it gets the same random numbers each time a sample is read."
             yield found("repeated-randomness", evidence, lone_node(op), key=next(iter(op.outputs), None))
 
 

@@ -65,7 +65,7 @@ def crashed_on(batch: Keys, error: BaseException) -> Finding:
     finding = crashed(error)
     if finding.code in ("not-probabilities", "loss-mismatch") and (keys := _keys_with_nan(batch)):
         evidence = f"The batch holds NaN in {quoted(keys)}, and the step fails: {finding.evidence}"
-        return replace(finding, code="non-finite", evidence=evidence, key=keys[0], fix="Fill the gaps in the data.")
+        return replace(finding, code="non-finite", evidence=evidence, key=keys[0], fix="Fill in the missing values.")
     return finding
 
 

@@ -43,7 +43,7 @@ def _unexplained(features: np.ndarray, truth: np.ndarray, are_classes: bool) -> 
 
 
 def _leaks(features: np.ndarray, truth: np.ndarray, are_classes: bool) -> np.ndarray | None:
-    """Mark the features that give the truth away."""
+    """Mark the features that give the target away."""
     open_shares = _unexplained(features, truth, are_classes)
     # The past of a smooth series comes close too, but by degrees.
     leaks = open_shares <= max(100 * open_shares.min(), 1e-12)
@@ -60,7 +60,7 @@ def _leaks(features: np.ndarray, truth: np.ndarray, are_classes: bool) -> np.nda
         return None
     elif any(np.array_equal(np.float32(column), np.float32(truth)) for column in features[:, leaks].T):
         return leaks
-    # Where the other features say nothing of the truth, the task is simply to read this one.
+    # Where the other features say nothing of the target, the task is simply to read this one.
     return leaks if association(feature_rows([features[:, ~leaks]]), targets.astype(np.float64)) >= CLEAR else None
 
 
@@ -161,7 +161,7 @@ def no_extreme_values(probe: FullProbe) -> Findings:
                 listed = ", ".join(f"{value:.6g} in {_sample_name(probe, *place)}" for place, value in places)
                 evidence = (
                     f"{_feature_name(key, column.shape[1:], number)} lies between {np.nanmin(rest):.3g} and "
-                    f"{np.nanmax(rest):.3g}, but for {counted(len(far), 'sample')} of the {len(values):,} that were "
+                    f"{np.nanmax(rest):.3g}, except in {counted(len(far), 'sample')} of the {len(values):,} that were "
                     f"read: it is {listed}."
                 )
                 yield found("extreme-values", evidence, key=key)

@@ -184,7 +184,7 @@ def fit(
         adam_rate: use a new Adam with this rate, in place of the models' optimizers.
         enough: asked every few steps; ends the fit early.
         others: further batches, which take turns with the one that the fit is judged on.
-        clipped: False leaves the definition's clipping out.
+        clipped: False leaves the Estimator's clipping out.
     """
     updates = probe.trained_losses[key]
     batch = probe.first_batch if batch is None else batch
@@ -220,7 +220,7 @@ def fit(
 
 @shared
 def own_fit(probe: FullProbe, key: str, factor: float = 1.0) -> Fit:
-    """The fit that several checks share: the first batch, with the definition's own optimizer."""
+    """The fit that several checks share: the first batch, with the Estimator's own optimizer."""
     return fit(probe, key, factor=factor)
 
 
@@ -247,9 +247,9 @@ def is_pretrained(probe: FullProbe) -> bool:
 
 
 def diverges(probe: FullProbe, key: str) -> Fit | None:
-    """Return a gentler fit that does better, if the loss leaps up at the definition's own rate."""
+    """Return a gentler fit that does better, if the loss leaps up at the Estimator's own rate."""
     own = own_fit(probe, key)
-    # A model that has converged starts near 0, so its loss on the wrong samples' truths gives the scale.
+    # A model that has converged starts near 0, so its loss on the wrong samples' targets gives the scale.
     by_chance = [abs(head.loss(shifted(head.prediction))) for head in every_head(probe) if key in head.losses]
     scale = max(abs(own.start), max(by_chance, default=0.0))
     peak = max([*own.losses, own.end])

@@ -1,4 +1,4 @@
-"""Find the ops that compare a prediction with a truth, and learn by experiment what each expects and gets."""
+"""Find the ops that compare a prediction with a target, and learn by experiment what each expects and gets."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -109,7 +109,7 @@ class Head:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the truth holds the numbers of classes."""
+        """Whether the target holds the numbers of classes."""
         return self.truth.size != self.prediction.size and bool((self.truth == np.round(self.truth)).all())
 
     @cached_property
@@ -130,7 +130,7 @@ class Head:
         return [] if np.nan_to_num(alone).any() else [label]
 
     def is_scored(self, truths: np.ndarray) -> np.ndarray:
-        """Mark the truths that the loss does not ignore. The first batch may lack the label that an op declares."""
+        """Mark the targets that the loss does not ignore. The first batch may lack the label that an op declares."""
         declared = getattr(self.node.op, "ignore_label", None)
         scored = np.isin(truths, self._ignored if declared is None else [declared], invert=True)
         return scored & (truths >= 0) if self.is_sparse else scored
@@ -146,12 +146,12 @@ class Head:
 
     @property
     def labels(self) -> np.ndarray:
-        """The truths, each at the place whose prediction it scores."""
+        """The targets, each at the place whose prediction it scores."""
         return np.roll(self.truth, -self.shift, 1) if self.shift else self.truth
 
     @cached_property
     def targets(self) -> np.ndarray | None:
-        """The truth in the rows and columns of the prediction, or None if it cannot be put so. Ignored ones are 0."""
+        """The target in the rows and columns of the prediction, or None if it cannot be put so. Ignored ones are 0."""
         if self.truth.size == self.prediction.size:
             return self.as_rows(np.where(self.is_scored(self.truth), self.truth, 0).reshape(self.prediction.shape))
         if self.axis is None or not self.is_sparse:
@@ -263,7 +263,7 @@ class Head:
 
     @property
     def varies(self) -> bool:
-        """Whether the samples' truths differ, as a GAN's do not."""
+        """Whether the samples' targets differ, as a GAN's do not."""
         return self.targets is not None and len(self.truth) > 1 and bool((self.truth != self.truth[:1]).any())
 
     def skill(self, run: Recording) -> float:
@@ -422,13 +422,13 @@ def heads_of(probe: FullProbe) -> list[Head]:
     """Return those that something trains on."""
     if heads := [head for head in every_head(probe) if head.losses]:
         return heads
-    raise NotRunError("no loss compares one prediction with a truth")
+    raise NotRunError("no loss compares one prediction with a target")
 
 
 def require_known_kinds(probe: FullProbe) -> None:
     """Call this last in a check that passes over the losses that it does not know."""
     if unknown := [head for head in heads_of(probe) if head.kind is None]:
-        raise NotRunError(f"the loss on {unknown[0].key!r} is of no known kind")
+        raise NotRunError(f"the loss on {unknown[0].key!r} is not of a kind that fepipe recognises")
 
 
 @shared

@@ -163,9 +163,9 @@ def input_normalization(probe: FullProbe) -> Findings:
     is_signed = -1 <= low < -0.98 and 0.98 < high <= 1 and most < 0.6
     if least > 3 or most < 0.05 or is_unit or is_signed:
         evidence = (
-            f"The first layer gets values from {low:.3g} to {high:.3g}. After it they spread "
-            f"{least if least > 1 else most:.2g} times as far as the running statistics of {layer!r} say they did in "
-            "pretraining."
+            f"The first layer gets values from {low:.3g} to {high:.3g}. Its outputs spread "
+            f"{least if least > 1 else most:.2g} times as widely as the running statistics of {layer!r} say they did "
+            "in pretraining."
         )
         key = next(_arranged_inputs(probe, first))[2]
         yield found("wrong-normalization", evidence, **first.place, key=key)

@@ -15,7 +15,7 @@ _MOST_VALUES_OF_A_CODE = 3
 
 
 def _data_of(outer: OpCall) -> Iterator[tuple[str, int, np.ndarray]]:
-    """Yield the arrays that an op gets from the data, last first, since truths tend to come last."""
+    """Yield the arrays that an op gets from the data, last first, since targets tend to come last."""
     for key in reversed([key for key in outer.inputs if key not in outer.learned_keys()]):
         parts = reversed(list(enumerate(leaves(outer.inputs[key]))))
         yield from ((key, part, values) for part, values in parts if is_numbers(values) and values.size)

@@ -81,7 +81,7 @@ def _expected(kind: LossKind, rows: np.ndarray, measured: np.ndarray, targets: n
 
 
 def _bends_as_a_softmax(gradients: Mapping[bool, tuple[np.ndarray, np.ndarray]]) -> bool:
-    """The difference of two gradients is free of the truth, and so of any weighting of a smoothed one."""
+    """The difference of two gradients is free of the target, and so of any weighting of a smoothed one."""
     if len(gradients) < 2:
         return False
     (first, by_first), (second, by_second) = gradients.values()
@@ -95,7 +95,7 @@ def kind_of(
 
     Args:
         gradients: rows of predictions and of their gradients, by whether the predictions are probabilities.
-        targets: the truth of each row, with NaN where it is not scored.
+        targets: the target of each row, with NaN where it is not scored.
         has_pole: it may be a logarithm of probabilities.
     """
     pairs = {}
@@ -103,7 +103,7 @@ def kind_of(
         on_shares = kind.takes == "probabilities"
         if (tried := gradients.get(on_shares)) is not None and (has_pole or not on_shares):
             pairs[kind] = tried[1], _expected(kind, *tried, targets)
-    # Far from the truth, a Dice or cosine loss points the same way. Only this one is a straight line.
+    # Far from the target, a Dice or cosine loss points the same way. Only this one is a straight line.
     if len(gradients) == 2 and not np.allclose(gradients[True][1], gradients[False][1], rtol=1e-2, atol=0):
         del pairs[_LINEAR]
     scores = {kind: _agreement(*pair) for kind, pair in pairs.items()}

@@ -15,7 +15,7 @@ CLEAR = 4
 
 
 def truth_column(probe: FullProbe, head: Head, mode: str = "train") -> np.ndarray | None:
-    """The batch's column that a head's truth comes from, if that is one label or a few numbers for each sample."""
+    """The batch's column that a head's target comes from, if that is one label or a few numbers for each sample."""
     keys = head.call.batch_keys(head.true_key)
     column = probe.column(keys.pop(), mode) if len(keys) == 1 else None
     return None if column is None or column.ndim > 2 else column.reshape(len(column), -1)
@@ -48,7 +48,7 @@ def class_balance(probe: FullProbe) -> Findings:
         scored_in_a_batch = sizes[0] * len(labels) / sizes[-1]
         by_chance = float((shares**scored_in_a_batch).sum())
         if scored_in_a_batch >= 4 and np.mean(pure) >= 0.3 and by_chance < 0.01 and sum(pure) > 1:
-            evidence = f"{sum(pure)} of the first {len(pure)} batches hold one class alone"
+            evidence = f"{sum(pure)} of the first {len(pure)} batches hold only one class"
             yield found("sorted-by-label", f"{evidence}, out of {len(names)} classes.", **head.truths_place)
         elif len(names) == 1 and keeps_order:
             evidence = f"The first {len(labels):,} samples are all of class {names[0]}."
@@ -79,7 +79,7 @@ def read_keys(probe: FullProbe) -> list[str]:
 
 
 def input_keys(probe: FullProbe) -> list[str]:
-    """A model that computes its own loss is given the truth too, which is no input in this sense."""
+    """A model that computes its own loss is given the target too, which is no input in this sense."""
     truths = {key for head in every_head(probe) for key in head.call.batch_keys(head.true_key)}
     return [key for key in probe.source_keys if key not in truths]
 
@@ -100,7 +100,7 @@ def feature_rows(columns: list[np.ndarray]) -> np.ndarray:
 
 
 def association(features: np.ndarray, truths: np.ndarray) -> float:
-    """By how many standard deviations similar samples have more similar truths than chance would give them."""
+    """By how many standard deviations similar samples have more similar targets than chance would give them."""
     truths = truths[: len(features)] - truths[: len(features)].mean(0)
     alike, linear = truths @ truths.T, features @ features.T
     distances = np.add.outer(np.diag(linear), np.diag(linear)) - 2 * linear

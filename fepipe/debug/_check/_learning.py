@@ -60,7 +60,7 @@ def penalty_leaves_room(probe: FullProbe) -> Findings:
     for key, updates in probe.trained_losses.items():
         heads = [head for head in every if key in head.losses]
         if len(heads) != 1:
-            raise NotRunError("the loss is not made from one prediction and its truth")
+            raise NotRunError("the loss is not made from one prediction and its target")
         require_fresh(probe)
         own = finite_fit(probe, key)
 
@@ -78,7 +78,7 @@ def penalty_leaves_room(probe: FullProbe) -> Findings:
             evidence = f"The penalty's gradient has a norm of {sizes[0]:.3g}, and the task's {sizes[1]:.3g}. {change}."
             yield found("penalty-dominates", evidence, updates[0], key=key)
         elif own.shrinking > 0.8 and not diverges(probe, key):
-            yield found("penalty-dominates", f"{change}, while the weights do little but shrink.", updates[0], key=key)
+            yield found("penalty-dominates", f"{change}, while the weights mostly just shrink.", updates[0], key=key)
 
 
 @register_check
@@ -86,7 +86,7 @@ def can_overfit(probe: FullProbe) -> Findings:
     heads = [head for head in every_head(probe) if head.losses and head.varies and head.key not in probe.first_batch]
     heads = [head for head in heads if head.call.batch_keys(head.true_key)]
     if not heads:
-        raise NotRunError("no loss op compares a model's own output with truths that differ within a batch")
+        raise NotRunError("no loss op compares a model's own output with targets that differ within a batch")
     for key in dict.fromkeys(head.losses[0] for head in heads if head.losses[0] in probe.trained_losses):
         own = [head for head in heads if key in head.losses]
 
@@ -96,7 +96,7 @@ def can_overfit(probe: FullProbe) -> Findings:
         if skill(finite_fit(probe, key).after) > _ENOUGH_SKILL:
             continue
         if not any(weight.trainable for head in own for weight in head.last_weights):
-            raise NotRunError("the last layer is frozen, which limits how sure a prediction can get")
+            raise NotRunError("the last layer is frozen, which limits how confident a prediction can get")
         if cause := next((each for each in probe.findings if may_cause(each.code, "cannot-overfit")), None):
             raise NotRunError(f"{cause.code} would explain a failure")
         batch = _few_samples(probe, own[0])
@@ -108,7 +108,7 @@ def can_overfit(probe: FullProbe) -> Findings:
                 break
         else:
             evidence = (
-                f"After {_MOST_STEPS} steps of Adam on {batch_length(batch)} samples, at each of three rates, the "
+                f"After {_MOST_STEPS} steps of Adam on {batch_length(batch)} samples, at three learning rates, the "
                 f"predictions have come at most {max(best, 0):.0%} of the way from chance to perfect."
             )
             node = probe.model_node(model_of(probe.trained_losses[key][0]))
@@ -116,7 +116,7 @@ def can_overfit(probe: FullProbe) -> Findings:
 
 
 def _few_samples(probe: FullProbe, head: Head) -> Keys:
-    """Take a few samples, with as many different truths as there are. A model may need the whole batch."""
+    """Take a few samples, with as many different targets as there are. A model may need the whole batch."""
     size = batch_length(probe.first_batch)
     if size <= _FEW_SAMPLES or len(head.truth) != size:
         return probe.first_batch

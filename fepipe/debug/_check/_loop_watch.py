@@ -161,7 +161,9 @@ class _LoopWatcher(Subscriber):
                 evidence = f"The model is in training mode in {counted(len(wrong), 'call')} that nothing is trained on."
                 self._find("train-mode-in-eval", evidence, layer=wrong[0].mode_layer, source=wrong[0].source)
             if _repeats(recorded) >= fewest:
-                evidence = f"A graph is recorded and never used in {counted(len(recorded), 'call')}. That costs memory."
+                evidence = (
+                    f"Gradients are tracked but never used in {counted(len(recorded), 'call')}. That costs memory."
+                )
                 self._find("eval-with-gradients", evidence, source=recorded[0].source)
 
     def _finish(self) -> None:

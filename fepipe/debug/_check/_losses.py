@@ -42,8 +42,8 @@ def broadcasting(probe: FullProbe) -> Findings:
         seen = any(event.shape == grown for event in probe.first_run.events_of(head.call))
         if seen or np.isclose(given, head.loss(shifted(trial)), rtol=1e-4):
             evidence = (
-                f"{head.key!r} {prediction.shape} and {head.true_key!r} {truth.shape} grow to {grown}, so each "
-                f"prediction meets every sample's truth. That gives {given:.4g} in place of {aligned:.4g}."
+                f"{head.key!r} {prediction.shape} and {head.true_key!r} {truth.shape} broadcast to {grown}, so each "
+                f"prediction meets every sample's target. That gives {given:.4g} instead of {aligned:.4g}."
             )
             yield found("broadcast", evidence, head.node, key=head.key, loss=head.node)
 
@@ -63,11 +63,11 @@ def _loss_given(probe: FullProbe, head: Head, key: str, prediction: np.ndarray) 
 def perfect_beats_shuffled(probe: FullProbe) -> Findings:
     heads = _scored_heads(probe)
     if not (judged := [head for head in heads if head.varies and _comes_straight_from_a_model(head)]):
-        raise NotRunError("no loss op compares a model's own output with truths that differ within a batch")
+        raise NotRunError("no loss op compares a model's own output with targets that differ within a batch")
     for head in judged:
         forms = [head.takes] if head.kind else _possible_forms(head)
         if not head.kind and head.reach.low >= 0 and head.reach.high > 1 and np.isin(head.truth, (0, 1)).all():
-            continue  # It is a distance, and a contrastive loss wants a small one where its truth is 1.
+            continue  # It is a distance, and a contrastive loss wants a small one where its target is 1.
         # Beside other heads, one may be meant to work against the model, as in domain adaptation.
         alone = [key for key in head.losses if sum(key in other.losses for other in heads) == 1]
         scores = []
@@ -83,7 +83,7 @@ def perfect_beats_shuffled(probe: FullProbe) -> Findings:
 
 
 def _possible_forms(head: Head) -> list[str | None]:
-    """Where the loss is of no known kind, the truth and the prediction's range say what a perfect one may be."""
+    """Where the loss is of no known kind, the target and the prediction's range say what a perfect one may be."""
     truths = head.truth[head.is_scored(head.truth)]
     if head.truth.size == head.prediction.size and ((truths < 0) | (truths > 1)).any():
         return ["values"]
@@ -103,7 +103,7 @@ def loss_is_stable(probe: FullProbe) -> Findings:
         sure = np.round(np.clip(head.targets, 0, 1))
         confident = head.from_rows(sure if head.takes == "probabilities" else 120 * sure - 60)
         if not (np.isfinite(head.loss(confident)) and np.isfinite(head.gradient(confident)).all()):
-            evidence = "The loss or its gradient is not finite once a prediction is both right and sure."
+            evidence = "The loss or its gradient is not finite once a prediction is both right and confident."
             logs = (event.place for event in probe.first_run.events_of(head.call) if event.name == "log")
             place = next(logs, {"node": head.node})
             yield found("non-finite", evidence, level="warning", key=head.key, **place)
@@ -138,16 +138,16 @@ def loss_reduction(probe: FullProbe) -> Findings:
         sums = [call for call, growth in growths.items() if abs(growth - 2) < 0.01]
         means = [call for call, growth in growths.items() if abs(growth - 1) < 0.01]
         for call, growth in growths.items():
-            doubling = f"When each sample is there twice, {call.node.op.outputs[0]!r} grows {growth:.3g}-fold"
+            doubling = f"With each sample in the batch twice, {call.node.op.outputs[0]!r} grows {growth:.3g}-fold"
             if call in sums and means:
                 steady = means[0].node.op.outputs[0]
-                evidence = f"{doubling} and {steady!r} stays, so their balance follows the batch size."
+                evidence = f"{doubling} and {steady!r} does not, so their balance depends on the batch size."
             elif call in sums and diverges(probe, key):
-                evidence = f"{doubling}: it is a sum, which makes each step {size} times as long as a mean would."
+                evidence = f"{doubling}: it is a sum, which makes each update {size} times as large as a mean would."
             elif abs(growth - 0.5) < 0.01:
                 evidence = f"{doubling}: it is divided by the batch size twice."
             elif 1.05 < growth < 1.99 and (call in heads or _is_linear_in_the_batch(probe, call, growth, size)):
-                evidence = f"{doubling}: it adds a sum to a mean, so their balance follows the batch size."
+                evidence = f"{doubling}: it adds a sum to a mean, so their balance depends on the batch size."
             else:
                 continue
             yield found("loss-reduction", evidence, call.node, key=call.node.op.outputs[0])
@@ -169,27 +169,27 @@ def metrics(probe: FullProbe) -> Findings:
     for trace in (trace for trace in traces if hasattr(trace, "score_batch") and not users_classes(type(trace))):
         place: dict[str, Any] = {"op": type(trace).__name__, "source": trace.declared_at, "key": trace.pred_key}
         if trace.true_key in learned and trace.pred_key not in learned:
-            evidence = f"The keys are swapped: the truth, {trace.true_key!r}, is the model's."
+            evidence = f"The keys are swapped: the target, {trace.true_key!r}, is the model's output."
             yield found("wrong-metric", evidence, **place)
         elif trace.pred_key in run.values and trace.pred_key not in learned and not probe.network.postprocessing:
             yield found("wrong-metric", f"The prediction {trace.pred_key!r} does not depend on any model.", **place)
         elif (head := heads.get((trace.pred_key, trace.true_key))) is not None:
             yield from _score_of_perfection(probe, head, copy.copy(trace), place)
     if own := [trace for trace in traces if users_classes(type(trace)) and learned.intersection(trace.inputs)]:
-        raise NotRunError(f"fepipe's were tried, but {type(own[0]).__name__} is yours, and is not fired")
+        raise NotRunError(f"{type(own[0]).__name__} is your own Trace, and only fepipe's metrics are tried")
 
 
 def _score_of_perfection(probe: FullProbe, head: Head, metric: Any, place: dict[str, Any]) -> Findings:
     # Predictions that are only just right show a threshold meant for probabilities being used on logits.
     targets = head.as_rows(head.perfect("values"))
-    # A smoothed or mixed truth may give no class half of its weight.
+    # A smoothed or mixed target may give no class half of its weight.
     is_right = targets == targets.max(1, keepdims=True) if head.kind and head.kind.one_class else targets > 0.5
     barely = head.from_rows(np.where(is_right, 0.3, -0.3)) if head.takes == "logits" else head.perfect()
     predictions = head.perfect(), barely, shifted(head.perfect())
     try:
         sure, right, wrong = (metric.score_batch(probe.system, head.truth, each) for each in predictions)
     except DataError as error:
-        yield found("wrong-metric", f"It refuses perfect predictions: {error}", **place)
+        yield found("wrong-metric", f"It raises an error on perfect predictions: {error}", **place)
         return
     if np.array_equal(sure, wrong) and not np.array_equal(head.truth, shifted(head.truth)):
         yield found("wrong-metric", f"Perfect predictions and those of other samples both score {sure}.", **place)

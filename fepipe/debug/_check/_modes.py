@@ -89,6 +89,8 @@ def batch_norm(probe: FullProbe) -> Findings:
         elif first > 0 and 0 < values <= channels:
             yield found("batch-norm", "It sees one value for each channel, which it turns into 0.", **place)
         elif second < 0.15 * first and not probe.system.is_running and has_momentum:
-            evidence = "Its running statistics are all but replaced by each batch, so evaluation rests on the last one."
+            evidence = (
+                "Its running statistics are almost replaced by each batch, so evaluation depends on the last one."
+            )
             fix = "torch's momentum is the new batch's share (0.1), and Keras's is the old value's (0.99)."
             yield found("batch-norm", evidence, level="warning", fix=fix, **place)

@@ -1,4 +1,4 @@
-"""Checks of how a prediction, its truth and their loss fit together."""
+"""Checks of how a prediction, its target and their loss fit together."""
 
 import numpy as np
 
@@ -54,10 +54,10 @@ def loss_suits_task(probe: FullProbe) -> Findings:
                 evidence = f"A squared or absolute error is taken on one-hot labels of {columns} classes."
                 yield found("loss-mismatch", evidence, level="warning", **head.truths_place)
         elif targets.min() < -0.01 or targets.max() > 1.01:
-            evidence = f"Cross-entropy needs truths from 0 to 1, but has {targets.min():.3g} to {targets.max():.3g}."
+            evidence = f"Cross-entropy needs targets from 0 to 1, but has {targets.min():.3g} to {targets.max():.3g}."
             yield found("loss-mismatch", evidence, **head.truths_place)
         elif several and columns > 1 and (kind.one_class or _ends_in_a_softmax(head)):
-            evidence = f"{several:.0%} of the truths name several classes, but the classes share a probability of 1."
+            evidence = f"{several:.0%} of the targets name several classes, but the classes share a probability of 1."
             yield found("loss-mismatch", evidence, **head.truths_place)
     require_known_kinds(probe)
 
@@ -87,7 +87,9 @@ def last_activation(probe: FullProbe) -> Findings:
             elif reach.low == 0 and reach.high > 1:
                 yield found("relu-before-logits", f"{span}, but {loss} needs negative logits too.", **head.place)
             elif reach.low < 0 and reach.high - reach.low <= 2:
-                yield found("output-range", f"{span}, which as logits is never a clear answer.", **head.place)
+                yield found(
+                    "output-range", f"{span}. Logits in that range never give a confident answer.", **head.place
+                )
         elif head.takes == "log-probabilities":
             if head.axis is not None and not head.shares_one(lambda rows: np.exp(np.minimum(rows, 9))):
                 evidence = f"{loss} expects log-probabilities, but the exponentials of {head.key!r} do not sum to 1."
@@ -122,7 +124,7 @@ def target_range(probe: FullProbe) -> Findings:
     for head in heads_of(probe):
         if head.takes not in ("values", None) or head.truth.size != head.prediction.size:
             continue
-        # Where the truth reaches the loss unchanged, that of every batch that was read can be judged.
+        # Where the target reaches the loss unchanged, that of every batch that was read can be judged.
         is_unchanged = head.call.makers[head.true_key] is None and head.call.inner is None
         column = probe.column(head.true_key) if is_unchanged else None
         truths = head.truth if column is None else column

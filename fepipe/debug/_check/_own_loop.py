@@ -29,13 +29,13 @@ from fepipe.ops._op import State
 from fepipe.ops.tensorop import LambdaOp, ModelOp, TensorOp, UpdateOp
 
 _BATCH_SIZE = 32
-_FORMS = "an iterable of (inputs, truth) or dict batches, such as a DataLoader, or one pair of arrays"
+_FORMS = "an iterable of (inputs, target) or dict batches, such as a DataLoader, or one pair of arrays"
 _NEEDS_LOSS = "check needs loss, unless the model returns a dict with an entry 'loss'."
 _WEIGHT = "sample_weight"
 
 
 def _keyed(prefix: str, value: object) -> Keys:
-    """Give each of several inputs or truths a key of its own, so that the checks can tell them apart."""
+    """Give each of several inputs or targets a key of its own, so that the checks can tell them apart."""
     if isinstance(value, Mapping):
         return {f"{prefix}_{name}": part for name, part in value.items()}
     if isinstance(value, tuple | list):
@@ -51,11 +51,11 @@ class _BatchFormat:
         self.is_keras = backend_of_model(model).name == "tf"
 
     def _parts_of_dict(self, batch: Mapping[str, object]) -> tuple[object, object, None]:
-        """The truth is what the model does not take, or else the labels that it scores itself."""
+        """The target is what the model does not take, or else the labels that it scores itself."""
         if not (names := named_inputs(self._model, batch)):
             raise ConfigError(
                 f"batches holds a dict of {quoted(batch)}, and the model has no input of such a name. Say which is "
-                "which, with (batch['...'], truth), or with (batch, truth) if the model takes the dict."
+                "which, with (batch['...'], target), or with (batch, target) if the model takes the dict."
             )
         rest = {name: value for name, value in batch.items() if name not in names}
         truth = batch["labels"] if "labels" in batch else next(iter(rest.values())) if len(rest) == 1 else rest

@@ -125,7 +125,7 @@ def ops_keep_the_data(probe: FullProbe) -> Findings:
                 if len(ruined) >= max(2, 0.25 * len(changes)):
                     before, after = _as_numbers(ruined[0].before[given]), ruined[0].after[key]
                     evidence = (
-                        f"It leaves {len(ruined)} of {len(changes)} samples all but constant. One had "
+                        f"It leaves {len(ruined)} of {len(changes)} samples almost constant. One had "
                         f"{_variety(before)} different values before it, and {_variety(after)} after."
                     )
                     yield found("data-ruined", evidence, node, key=key)
@@ -136,7 +136,7 @@ def evaluation_repeats(probe: FullProbe) -> Findings:
     for node, changes in changes_by_op(probe, "eval").items():
         # A new key of random numbers is a generator's noise, rather than an augmentation.
         if keys := [key for key in random_keys(changes) if node.op.inputs and key in feeding(probe, "eval")]:
-            evidence = "The same evaluation sample comes out differently from one visit to the next."
+            evidence = "The same evaluation sample comes out differently each time it is read."
             yield found("random-evaluation", evidence, node, key=keys[0])
 
 

@@ -189,7 +189,7 @@ class FullProbe(DataProbe):
         nodes, given = (self.nodes, given) if mode == "train" else self._outside_training(mode, given)
         plan = StepPlan(nodes, backend, "eval" if steady else mode, self.network.models)
         if missing := set(plan.inputs) - given.keys():
-            raise NotRunError(f"a Trace adds {quoted(missing)} to the batch, and none is fired")
+            raise NotRunError(f"a Trace adds {quoted(missing)} to the batch, and Traces are not run")
         notes = [] if lasting else [self.users_attributes(plan)]
         with preserved(*notes), dry_run(plan, weights=bool(self.models_held_by_users_ops), wanted=()) as step:
             for _ in range(2 if again else 1):

@@ -1,4 +1,4 @@
-"""Checks of the definition's own optimizer: its steps must lead downhill, and far enough in the time that it has."""
+"""Checks of the Estimator's own optimizer: its steps must lead downhill, and far enough in the time that it has."""
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def _described(probe: FullProbe, update: Node) -> str:
     model = model_of(update)
     told = {name: value for name, value in _settings(probe, update) if name in (*_TELLING, *_CLIPPING) and value}
     details = ", ".join(f"{name}={value}" for name, value in told.items())
-    title = f"{type(model.current_optimizer).__name__} at a rate of {get_lr(model):.3g}"
+    title = f"{type(model.current_optimizer).__name__} with a learning rate of {get_lr(model):.3g}"
     return f"{title} ({details})" if details else title
 
 
@@ -51,13 +51,13 @@ def rate_is_not_too_high(probe: FullProbe) -> Findings:
             raise NotRunError("a step is not finite")
         momenta = [value for name, value in _settings(probe, updates[0]) if name in ("momentum", "beta_1")]
         if any(isinstance(value, int | float) and value >= 1 for value in momenta):
-            evidence = f"{_described(probe, updates[0])} never forgets a gradient, so its steps cannot die down."
+            evidence = f"{_described(probe, updates[0])} has a momentum of 1 or more, so old gradients never fade."
             yield found("rate-too-high", evidence, updates[0], key=key, fix="Keep the momentum below 1, as with 0.9.")
         elif gentle := diverges(probe, key):
             peak = "is no longer finite" if own.failure else f"rises to {max(*own.losses, own.end):.3g}"
             evidence = (
-                f"On one batch at a rate of {get_lr(model_of(updates[0])):.3g}, the loss starts at {own.start:.3g} and "
-                f"{peak} within {STEPS} steps. With far shorter steps it falls to {gentle.end:.3g}."
+                f"On one batch at learning rate {get_lr(model_of(updates[0])):.3g}, the loss starts at "
+                f"{own.start:.3g} and {peak} within {STEPS} steps. At a far lower one it falls to {gentle.end:.3g}."
             )
             yield found("rate-too-high", evidence, updates[0], key=key)
         elif own.failure is None and _rewrites_a_layer(own):
@@ -85,9 +85,9 @@ def _damage(probe: FullProbe, own: Fit, gentle: Fit) -> str | None:
         after = probe.run(primitives=True)
     for old, new in zip(probe.first_run.events, after.events, strict=False):
         if old.firing is not None and new.firing is not None and new.firing.mean() < 0.2 * old.firing.mean():
-            return f"{1 - new.firing.mean():.0%} of the units of {new.layer!r} no longer fire"
+            return f"{1 - new.firing.mean():.0%} of the units of {new.layer!r} now stay at 0"
         if new.saturated > 0.9 > 2 * old.saturated:
-            return f"{new.saturated:.0%} of the values of a {new.name} in {new.layer!r} lie where it is flat"
+            return f"{new.saturated:.0%} of the values of a {new.name} in {new.layer!r} are saturated"
     return None
 
 
@@ -114,7 +114,7 @@ def _collapse(probe: FullProbe, key: str, update: Node) -> Findings:
         if better < late - 0.2 * abs(late) and gentle.fall > 0.1 and (damage := _damage(probe, own, gentle)):
             evidence = (
                 f"After {steps} steps of {_described(probe, update)}, {damage}, and the loss stands at {late:.3g}. "
-                f"With steps {1 / factor:.0f} times shorter it falls to {better:.3g}."
+                f"With a learning rate {1 / factor:.0f} times lower it falls to {better:.3g}."
             )
             yield found("rate-too-high", evidence, update, key=key)
             return
@@ -150,8 +150,8 @@ def _step_length(own: Fit) -> float:
 def rate_is_not_too_low(probe: FullProbe) -> Findings:
     for key, (update, *_) in probe.trained_losses.items():
         if _climbs(probe, key, own_fit(probe, key)):
-            evidence = f"{_described(probe, update)} steps up the gradient, so the loss rises however short the steps."
-            fix = "Leave out maximize=True, and check the sign of the rate."
+            evidence = f"{_described(probe, update)} climbs the gradient, so the loss rises even with tiny steps."
+            fix = "Leave out maximize=True, and check the sign of the learning rate."
             yield found("rate-too-low", evidence, update, key=key, fix=fix, level="error", is_root=True)
             continue
         if get_lr(model_of(update)) >= _LOWEST_RATE:
@@ -187,11 +187,11 @@ def _stall(probe: FullProbe, key: str, update: Node) -> Findings:
         if faster.fall > goal:
             evidence = (
                 f"{_described(probe, update)} lowers the loss by {max(own.fall, 0):.3%} in {len(own.losses)} steps, "
-                f"which makes {promised:.1%} in {planned:,}. Plain Adam at {rate} lowers it by {faster.fall:.0%} in "
-                f"{len(faster.losses)}."
+                f"or about {promised:.1%} in {planned:,} steps. Plain Adam with a learning rate of {rate} lowers it "
+                f"by {faster.fall:.0%} in {len(faster.losses)} steps."
             )
             if own.shrinking > 0.8:
-                yield found("penalty-dominates", f"{evidence} The weights do little but shrink.", update, key=key)
+                yield found("penalty-dominates", f"{evidence} The weights mostly just shrink.", update, key=key)
             else:
                 yield found("rate-too-low", evidence, update, key=key)
             return

@@ -64,7 +64,7 @@ class LossCall:
     """One call of a loss of the framework's.
 
     Attributes:
-        arguments: what it got as its prediction and as its truth, with the samples on an axis of their own.
+        arguments: what it got as its prediction and as its target, with the samples on an axis of their own.
         events: how many primitives the step had run by then.
     """
 

@@ -66,14 +66,14 @@ def _verdict(head: Head, match: _Match, place: int, effect: np.ndarray, is_alone
     first, own = int(np.argmax(effect > NOISE)), int(effect.argmax())
     token = f"Prediction {place} is scored on token {place + match.offset} of the input"
     if first > place:
-        evidence = f"{token}, and the last token that it sees lies {first - place} before that, where 1 is right."
+        evidence = f"{token}, but the last token that it sees lies {first - place} before that, instead of 1."
         return found("labels-shifted-twice", evidence, **head.truths_place)
     if own == place:
         # A model that sees all tokens may be an autoencoder, and one that corrects a text changes some.
         is_causal = first == place
         if match.share < 0.995 or not (is_causal or effect[own] > 3 * np.delete(effect, own).max()):
             return None
-        evidence = f"{token}, which is the very token that it is made from, so the model learns to copy."
+        evidence = f"{token}, which is the same token that it is made from, so the model learns to copy."
         return found("labels-not-shifted", evidence, level="error" if is_causal else "warning", **head.truths_place)
     if match.offset and 0 < own - place <= 2:
         evidence = f"{token}, and changes with that token, so the model can read the answer."
@@ -230,5 +230,5 @@ def order_matters(probe: FullProbe) -> Findings:
         if moved.sum() < _FEWEST_LABELS or (by_order := sequences.effect_of_order(tokens, order)) > NOISE:
             continue
         if max(effect.max() for effect in sequences.effect(tokens, moved)) > 1000 * max(by_order, 1e-7):
-            evidence = "With the tokens of each text in reverse order, the model predicts the very same."
+            evidence = "With the tokens of each text in reverse order, the model predicts exactly the same."
             yield found("positions-ignored", evidence, **attention.place)

@@ -42,7 +42,7 @@ def _with_no_floor(head: Head) -> Findings:
     if perfect < head.loss(shifted(truth)) and (sunk := _sinks_below(head, -30 * max(abs(perfect), 1))):
         loss, prediction = sunk
         evidence = (
-            f"The loss has no floor. It is {perfect:.3g} where {head.key!r} equals the truth, and {loss:.3g} for "
+            f"The loss has no minimum. It is {perfect:.3g} where {head.key!r} equals the target, and {loss:.3g} for "
             f"values from {prediction.min():.3g} to {prediction.max():.3g}, which the model can give."
         )
         fix = "The loss expects probabilities. Apply a sigmoid or a softmax before it."
@@ -56,13 +56,15 @@ def _content_with_a_constant(head: Head, low: float, high: float) -> Findings:
     for constant in (low, high):
         loss = head.loss(np.full_like(truth, constant))
         if perfect < wrong and loss <= min(perfect, head.loss(truth)) + 1e-6 * (wrong - perfect):
-            evidence = f"Perfect predictions score {perfect:.3g}, and {constant:.3g} everywhere scores {loss:.3g}."
-            fix = "Let the loss count both kinds of mistake: a missed yes, and a wrong one."
+            evidence = (
+                f"Perfect predictions score {perfect:.3g}, and always predicting {constant:.3g} scores {loss:.3g}."
+            )
+            fix = "Let the loss count both kinds of mistake: false negatives and false positives."
             yield found("wrong-loss", evidence, head.node, fix=fix, key=head.key, loss=head.node)
 
 
 @register_check
-def loss_is_least_at_the_truth(probe: FullProbe) -> Findings:
+def loss_is_least_at_the_target(probe: FullProbe) -> Findings:
     """Rewards and a critic's signs rightly give a loss with no floor, so only classes and masks are judged."""
     for head in heads_of(probe):
         targets = head.targets
@@ -102,8 +104,8 @@ def loss_arguments(probe: FullProbe) -> Findings:
         losses = head.call.losses or [each.inner for each in inner if each.inner and not outer]
         losses = [loss for loss in losses if "entropy" in loss.name.lower()]
         if losses and all(same(loss.arguments[0].ravel(), head.truth.ravel()) for loss in losses):
-            evidence = f"{losses[0].name} gets the truth, {head.true_key!r}, in the place of the prediction."
-            fix = "Swap the arguments: torch takes the prediction first, and Keras the truth."
+            evidence = f"{losses[0].name} gets the target, {head.true_key!r}, in the place of the prediction."
+            fix = "Swap the arguments: torch takes the prediction first, and Keras the target."
             yield found("loss-mismatch", evidence, source=losses[0].source, fix=fix, **head.truths_place)
 
 

@@ -108,7 +108,7 @@ def gradient_flow(probe: FullProbe) -> Findings:
     gradients = _gradients(probe)
     saturated = [e for e in probe.first_run.events if e.saturated > 0.9 and e.call.runs_model and is_fresh(probe)]
     for event in saturated[:1]:
-        evidence = f"{event.saturated:.0%} of the values of this {event.name} lie where it is flat."
+        evidence = f"{event.saturated:.0%} of the values of this {event.name} are saturated."
         yield found("vanishing-gradients", evidence, **event.place)
     for node in probe.updates:
         matrices = [w for w in probe.trained(node) if len(w.shape) > 1 and id(w.live) in gradients]
@@ -149,7 +149,7 @@ def gradients_reach_the_weights(probe: FullProbe) -> Findings:
         shaken = {w: w.values() + probe.rng.normal(0, 1, w.shape) for w in missed}
         with probe.with_weights(shaken):
             changed = probe.run().loss(key)
-        # A step that does not repeat to the bit is no evidence.
+        # A step that does not repeat exactly is no evidence.
         matter = changed != probe.first_run.loss(key) == probe.run().loss(key)
         if matter or len(missed) == len(probe.trained(node)):
             evidence = f"The loss {key!r} gives no gradient to {listed(missed)}, which are trainable."
@@ -186,8 +186,8 @@ def hand_written_gradients(probe: FullProbe) -> Findings:
         # Rounding has no slope and a reversal the slope 1, and both are meant to pass on another.
         if not any(results) and not results[0].note and np.abs(results[0].numerical - np.array([0, 1])).min() > 1e-6:
             evidence = (
-                f"The backward pass of {name} gives a slope of {results[0].analytic:.4g} where its forward pass has "
-                f"{results[0].numerical:.4g}, by central differences in float64."
+                f"The backward pass of {name} gives a derivative of {results[0].analytic:.4g} where its forward pass "
+                f"has {results[0].numerical:.4g}, by finite differences in float64."
             )
             yield found("wrong-gradient", evidence, **event.place)
 

@@ -133,7 +133,7 @@ class Evaluation(Tool):
             evidence = f"The model is in training mode in {calls} that nothing is trained on."
             self._tell(found("train-mode-in-eval", evidence, layer=passes.mode_layer, source=passes.source))
         if passes.records and passes.count >= _PASSES_OF_AN_EVALUATION:
-            evidence = f"A graph is recorded and never used in {calls}. That costs memory."
+            evidence = f"Gradients are tracked but never used in {calls}. That costs memory."
             self._tell(found("eval-with-gradients", evidence, source=passes.source))
         if passes.inputs.rows and (passes.source, passes.loader) not in own.evaluated:
             own.evaluated.add((passes.source, passes.loader))

@@ -95,7 +95,7 @@ class Fits(TapeTool):
             return
         for code, is_trainable, fate in (
             ("not-updated", True, "stay as they are"),
-            ("frozen-changed", False, "go on learning"),
+            ("frozen-changed", False, "keep learning"),
         ):
             if own := [w for w in model.weights if w.trainable == is_trainable != (id(w) in self._trained[model])]:
                 evidence = (

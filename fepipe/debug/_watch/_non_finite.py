@@ -119,8 +119,8 @@ class NonFinite(Tool):
             finding = found("non-finite", plain, source=source)
         if finding is None and what == "A gradient" and this_rank().count > 1:
             if this_rank().number == 0:
-                evidence = f"{plain} It came from another rank, which tells of its origin."
-                self.run.add(found("non-finite", evidence, source=source, fix="See that rank's finding."))
+                evidence = f"{plain} It came from another process (rank), which reports its origin."
+                self.run.add(found("non-finite", evidence, source=source, fix="See that process's finding."))
             return
         self.run.add(finding or found("non-finite", f"{plain} Run again on a copy, the step is finite.", source=source))
 
@@ -135,7 +135,7 @@ class NonFinite(Tool):
             report = replace(
                 report,
                 cause=f"{report.weight!r} stopped being finite in an update, though the gradients were finite.",
-                remedy="Lower the learning rate, and look at the optimizer's epsilon, above all in float16.",
+                remedy="Lower the learning rate, and check the optimizer's epsilon, especially in float16.",
             )
             headline = f"NaN or infinity in {report.weight!r} of layer {report.layer!r}"
         else:

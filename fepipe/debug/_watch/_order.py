@@ -112,11 +112,11 @@ class Order(Tool):
     def _judge_clipping(self, own: _Gradients, event: Clipping) -> None:
         fresh = [each for each in own.held if not each.users]
         if not event.weights:
-            evidence = "It is given no weights, as by a generator that has been used up."
+            evidence = "It is given no weights, as happens with a generator that is used up."
         elif not fresh:
             evidence = "No gradient is waiting for a step at that point, so the clipping has no effect."
         elif fresh[-1].is_scaled and not own.is_unscaled:
-            evidence = "The gradients still carry the GradScaler's factor, so they are cut to almost nothing."
+            evidence = "The gradients still carry the GradScaler's factor, so they are clipped to almost nothing."
         else:
             fresh[-1].clipped_at = event.source or "?"
             return

@@ -54,7 +54,7 @@ def _cuts(calls: Sequence[Call], losses: Sequence[Value]) -> set[Value]:
 
 
 def _is_reshaped(value: Value) -> bool:
-    """Tell whether it is one piece of the batch in another shape or dtype, which the checks then know as its truth."""
+    """Tell whether it is one piece of the batch in another shape or dtype, which the checks then know as its target."""
     size = prod(value.shape)
     while value.call is not None and len(value.call.inputs or ()) == 1 and prod(value.shape) == size:
         if not _RESHAPING.fullmatch(value.call.name.removesuffix("_as").lower()):

@@ -27,7 +27,7 @@ from fepipe.ops._op import State
 from fepipe.ops.tensorop import TensorOp, UpdateOp
 from fepipe.ops.tensorop._base import OpOfModel
 
-TIME_IS_UP = "the time for the checks was up"
+TIME_IS_UP = "the time limit for the checks was reached"
 _MOST_MODEL_CALLS = 64
 
 

@@ -327,7 +327,7 @@ class FirstNaN(_Replaying):
         with self._rehearsing(stretch, listener, True), preserved(Attributes(self.run.result, "steps")):
             for self.run.result.steps, call in stretch.calls:
                 if time.monotonic() > deadline or self.run.is_interrupted:
-                    return "the time for the search was up"
+                    return "the time limit for the search was reached"
                 try:
                     call()
                 except Exception as error:

@@ -123,7 +123,7 @@ class Samples(Tool):
             self._tell("dataset-changes", evidence, self._source)
         if (moved := _renumbered(own.answers)) and self.run.loss_has_fallen():
             pairs = ", ".join(f"{label} for {answer}" for label, answer in list(moved.items())[:6])
-            evidence = f"The model has learned, yet in this evaluation it steadily takes class {pairs}."
+            evidence = f"The model has learned, yet in this evaluation it consistently mistakes class {pairs}."
             fix = "Number the classes once, and use that numbering in every split."
             self._tell("labels-misaligned", evidence, self._source, fix=fix, level="warning")
         if own.answers.total() >= 4 * _FEWEST_OF_A_CLASS:

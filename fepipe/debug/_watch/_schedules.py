@@ -65,7 +65,9 @@ class Schedules(Tool):
             if not own.steps:
                 if own.moves == 1 and not (self._may_skip_steps or optimizer.state or own.start):
                     fix = "Call scheduler.step() after optimizer.step()."
-                    self._tell(own, "It is stepped before the optimizer, so its first rate is never used.", fix)
+                    self._tell(
+                        own, "It is stepped before the optimizer, so its first learning rate is never used.", fix
+                    )
                 own.start, own.moves = own.scheduler.last_epoch, 0  # The script may have resumed.
             own.rate = self.backend.optimizers.get_lr(optimizer)
             own.peak = max(own.peak, own.rate)
@@ -105,22 +107,24 @@ class Schedules(Tool):
         planned = getattr(scheduler, "total_steps", None)
         is_by_epoch = moves < steps / 2
         if not moves and (self.loop.epochs > 1 or is_over) and not self._has_stand_in(own):
-            self._tell(own, f"{often}, so the rate has stayed at {own.rate:.3g}.", "Call scheduler.step().")
+            self._tell(own, f"{often}, so the learning rate has stayed at {own.rate:.3g}.", "Call scheduler.step().")
         elif hasattr(scheduler, "patience"):
             if own.first_best == scheduler.best and own.rate < own.peak / 2 and self.run.loss_has_fallen():
                 evidence = (
-                    f"With mode={scheduler.mode!r}, its figure has never bettered the first, {scheduler.best:.3g}."
+                    f"With mode={scheduler.mode!r}, its metric has never improved on the first, {scheduler.best:.3g}."
                 )
                 fix = "Use mode='max' for an accuracy, and 'min' for a loss."
-                self._tell(own, f"{evidence} The rate is down to {own.rate:.3g}, though the loss has fallen.", fix)
+                self._tell(
+                    own, f"{evidence} The learning rate is down to {own.rate:.3g}, yet the loss has fallen.", fix
+                )
         elif own.idle > steps / 2 and not (is_by_epoch and own.peak and self.run.loss_has_fallen()):
-            self._tell(own, f"{often}, and {own.idle} of those had next to no learning rate. It is {own.rate:.3g} now.")
+            self._tell(own, f"{often}, and {own.idle} of those had a learning rate near 0. It is {own.rate:.3g} now.")
         elif length and moves > 2 * length + 1:
-            self._tell(own, f"{often}, but T_max is {length}, so the rate has fallen and risen again.")
+            self._tell(own, f"{often}, but T_max is {length}, so the learning rate has fallen and risen again.")
         elif is_over and is_by_epoch and planned and moves < planned / 2:
             self._tell(own, f"{often}, but was made for {planned} steps.")
         elif is_over and is_by_epoch and own.rate == own.peak < base / 2:
-            self._tell(own, f"{often}, and the warm-up has reached {own.rate:.3g} of {base:.3g}.")
+            self._tell(own, f"{often}, and the learning rate has warmed up to {own.rate:.3g} of {base:.3g}.")
 
     def _has_stand_in(self, own: _Schedule) -> bool:
         """Another scheduler may act on the same optimizer, or the script may set the rate itself."""

@@ -144,7 +144,9 @@ class TapeEvaluation(TapeTool):
         own.trained.are_all |= self.loop.fit is not None and not own.trained.is_closed  # An epoch has ended.
         own.random_passes += event.training is True and any(event.modes.values())
         if own.random_passes == _RUNNING and event.training is True:
-            evidence = f"The model has training=True in {counted(_RUNNING, 'call')} running that nothing is trained on."
+            evidence = (
+                f"The model has training=True in {counted(_RUNNING, 'call')} in a row that nothing is trained on."
+            )
             layer, fix = next(iter(event.modes)), "Call it with training=False to evaluate."
             self.run.add(found("train-mode-in-eval", evidence, layer=layer, source=event.source, fix=fix))
         line = users_line()  # `evaluate` runs the graph that `fit` has traced.

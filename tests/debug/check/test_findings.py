@@ -174,7 +174,7 @@ def test_a_missing_key_is_named_and_one_that_a_trace_adds_is_no_fault():
     assert (finding.code, "MissingKeyError" in finding.evidence) == ("step-failed", True)
     result = check(estimator(before=[scale], traces=[Adds(outputs="factor")]))
     assert result.findings == []
-    assert result.skipped["gradient-flow"] == "a Trace adds 'factor' to the batch, and none is fired"
+    assert result.skipped["gradient-flow"] == "a Trace adds 'factor' to the batch, and Traces are not run"
 
 
 def test_a_network_with_no_model_is_refused():

@@ -128,7 +128,7 @@ def test_a_profile_counts_the_passes_of_a_model_that_is_never_called_itself(data
 
 def test_a_loss_of_no_known_kind_does_not_pass_the_checks_that_need_its_kind(data):
     result = checked(*HEALTHY["cosine"](*data))
-    assert result.skipped["last-activation"] == "the loss on 'y_pred' is of no known kind"
+    assert result.skipped["last-activation"] == "the loss on 'y_pred' is not of a kind that fepipe recognises"
     assert "last-activation" not in result.passed
 
 

@@ -145,7 +145,7 @@ def test_steps_ends_the_block_and_every_hook_comes_off():
         small_loop(100, lambda loss: losses.append(loss.item()))
     assert result.steps == len(losses) == 5
     assert [loss for _, loss in next(iter(result.losses.values()))] == losses
-    assert result.skipped["units-differ"] == "the time for the checks was up"
+    assert result.skipped["units-differ"] == "the time limit for the checks was reached"
     assert before == (torch.Tensor.backward, torch.optim.Optimizer.__init__, nn.utils.clip_grad_value_)
     assert not torch.overrides.has_torch_function([torch.ones(1)])
     assert not nn.modules.module._global_forward_pre_hooks
