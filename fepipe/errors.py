@@ -95,7 +95,7 @@ class WorkerError(FepipeError, RuntimeError):
 
 
 class RankError(FepipeError, RuntimeError):
-    """Another rank of the job has failed, or the ranks' weights have drifted apart."""
+    """Another process (rank) of the job has failed, or the processes' weights have drifted apart."""
 
 
 class CheckpointError(FepipeError, RuntimeError):
@@ -107,4 +107,4 @@ class ExportError(FepipeError, RuntimeError):
 
 
 class FepipeWarning(UserWarning):
-    """Something is probably wrong, and the run can go on."""
+    """Something is probably wrong, and the run can continue."""

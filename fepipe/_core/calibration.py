@@ -19,7 +19,7 @@ def probabilities(scores: np.ndarray, from_logits: bool) -> np.ndarray:
     if from_logits:
         return np.asarray(softmax(scores, -1) if scores.shape[-1] > 1 else expit(scores))
     if (outside := (scores < 0) | (scores > 1 + 1e-6)).any():
-        raise DataError(f"The score {scores[outside][0]:g} is no probability. For logits, pass from_logits=True.")
+        raise DataError(f"The score {scores[outside][0]:g} is not a probability. For logits, pass from_logits=True.")
     return scores.clip(max=1)
 
 

@@ -118,7 +118,7 @@ def private_generators(owner: object, depth: int = 5) -> Generators:
     if len(found) > _MOST_SEEDED:
         warn(
             f"{type(owner).__name__} holds {len(found):,} random generators, too many to seed for every sample, so its "
-            "draws cannot be replayed and depend on the workers. One generator gives each sample its own draws too."
+            "random numbers cannot be replayed and depend on the workers. Use one generator: it is seeded per sample."
         )
         return []
     return found

@@ -16,7 +16,7 @@ def require_mark(ignore_label: int | None) -> None:
     """Raise unless the label can be told from a real truth among shares."""
     if ignore_label in (0, 1):
         raise ConfigError(
-            f"ignore_label={ignore_label} cannot mark a place in a one-hot or binary truth, where 0 and 1 mean no and "
+            f"ignore_label={ignore_label} cannot mark a place in a one-hot or binary target, where 0 and 1 mean no and "
             "yes. Give the loss class numbers, or mark those places with another label, such as -100."
         )
 

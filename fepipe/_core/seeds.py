@@ -18,11 +18,11 @@ _loose_keys = random.Random()
 
 @dataclass(frozen=True)
 class SampleRef:
-    """The name of one visit to one sample. With the Pipeline's seed, it fixes every random draw of that visit.
+    """Names one reading of one sample. With the Pipeline's seed, it fixes every random number of that reading.
 
     Attributes:
         fit: how many calls of `fit` came before.
-        position: the visit's number within the epoch, from 0, counted before any filter.
+        position: its place within the epoch, from 0, counted before any filter.
         index: the sample's place in its dataset.
         path: the file that the sample names, if it names one.
         other_paths: any further files that it names, such as a mask.

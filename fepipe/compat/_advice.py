@@ -41,7 +41,7 @@ _IDIOMS = (
     ),
     (
         r"No module named 'tensorflow_probability'",
-        "FastEstimator brought TensorFlow Probability along, and fepipe does not. Install it, or draw from "
+        "FastEstimator brought TensorFlow Probability along, and fepipe does not. Install it, or use "
         "keras.random, which has beta, gamma and binomial.",
     ),
     (
@@ -74,7 +74,7 @@ _IDIOMS = (
     (r"No module named '(torchvision|wget)", "FastEstimator brought this package along. Install it with pip."),
     (r"No module named 'skimage", "FastEstimator brought this package along. Run pip install scikit-image."),
     (r"of type 'Variable', not tf\.Tensor or tf\.Variable", "Give TensorFlow the .value of each Keras variable."),
-    (r"'Network' object is not callable", "Call the Network's transform to look at a batch, and fit to train."),
+    (r"'Network' object is not callable", "Call the Network's transform to inspect a batch, and fit to train."),
     (
         r"No module named 'albumentations'",
         "fepipe does not use Albumentations. Take BboxParams and KeypointParams from fepipe.ops.numpyop.",

@@ -58,7 +58,8 @@ _FINDER = _Finder()
 def install() -> None:
     """Make `import fastestimator` give fepipe, here and in the Pipeline's workers. A second call does nothing.
 
-    From then on, an uncaught error that comes from an idiom of TensorFlow 2.15 also says what to change.
+    Call it before the first import of `fastestimator`, which it replaces if that is installed. From then on, an
+    uncaught error that comes from an idiom of TensorFlow 2.15 also says what to change.
     """
     if _FINDER in sys.meta_path:
         return

@@ -73,7 +73,7 @@ LACKING = {
         "strip_suffix warn": "It is a small helper of FastEstimator's own code. Plain Python does the same.",
     },
     "Estimator": _SCHEDULED_ITEMS,
-    "Network": {"run_step": "Call transform to look at a batch, and Estimator.fit to train."},
+    "Network": {"run_step": "Call transform to inspect a batch, and Estimator.fit to train."},
     "Pipeline": {**_SCHEDULED_ITEMS, "get_epochs_with_data": "Call get_modes for each epoch."},
     "System": {"reset reset_for_test update_batch_idx update_global_step": _LOOP_OWNS_IT},
     "Trace": {"get_outputs": "Read its outputs."},

@@ -86,7 +86,7 @@ class _Lenient(BestWatcher):
         if not self.mode & self.system.pipeline.get_modes():
             return warn(f"{title(self)} will do nothing, since the Pipeline has no {min(self.mode)}_data.")
         if not (self._asked or _declared_directions(self.system, self._key)):
-            warn(f"{title(self)} takes a lower {self._key!r} for better. Pass {self._ARGUMENT}='min' or 'max'.")
+            warn(f"{title(self)} assumes a lower {self._key!r} is better. Pass {self._ARGUMENT}='min' or 'max'.")
             self._asked = "min"
         return super().on_prepare(cleanup)
 

@@ -134,7 +134,7 @@ def _replayed(trial: Any, saved: Trial) -> Trial:
 
 
 class PruningTrace(BestWatcher):
-    """Report a figure to an Optuna trial after each evaluation, and end a run that the study's pruner gives up.
+    """Report a metric to an Optuna trial after each evaluation, and end a run that the study's pruner gives up.
 
     The run stops as with EarlyStopping, and `fit` then raises `optuna.TrialPruned`, which an OptunaSearch and Optuna's
     own `optimize` both catch. Trials are compared at the same epoch, or in a run by steps at the same step.
@@ -163,7 +163,7 @@ class PruningTrace(BestWatcher):
         if study is not None and study.direction.name[:3].lower() != self._direction:
             raise ConfigError(
                 f"{title(self)} follows {self._key!r}, which is best at its {self._direction}, but the study is to "
-                f"{study.direction.name.lower()}. It would prune the best trials. Follow the figure that you return."
+                f"{study.direction.name.lower()}. It would prune the best trials. Follow the metric that you return."
             )
 
     def on_epoch_end(self, data: Data) -> None:

@@ -73,7 +73,7 @@ class _Table:
         self.params = {key: scale for key, scale in kept.items() if len(scale.levels) > 1} or kept
         self.results = {key: scale for key, scale in self.results.items() if key not in ignored and scale.is_numeric}
         if not self.params or not self.results:
-            raise DataError("There is nothing to plot: it takes a trial with a parameter, and a number as its result.")
+            raise DataError("There is nothing to plot: no trial has both a parameter and a number as its result.")
         self.field = (
             state.get("optimize_field") if state.get("optimize_field") in self.results else next(iter(self.results))
         )

@@ -58,5 +58,5 @@ def read(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"Cannot read a search from {path}: {error!r}.") from error
     if not is_whole or state.get("format", FORMAT) != FORMAT:
-        raise CheckpointError(f"{path} is no search that this release of fepipe has written.")
+        raise CheckpointError(f"{path} is not a search file of this release of fepipe.")
     return state

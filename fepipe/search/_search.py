@@ -33,7 +33,7 @@ def score(result: Mapping[str, Any], field: str | None) -> float:
     if has_diverged(result):
         return math.nan
     if field is None and len(result) != 1:
-        raise ConfigError(f"eval_fn returns {quoted(result)}. Say which to go by, with optimize_field=.")
+        raise ConfigError(f"eval_fn returns {quoted(result)}. Say which to optimize, with optimize_field=.")
     field = next(iter(result)) if field is None else field
     if field not in result:
         raise ConfigError(f"eval_fn returns {quoted(result)}, and no {field!r}.{did_you_mean(field, result)}")
@@ -104,7 +104,7 @@ class Search:
     def process_results(self, result: object) -> dict[str, Any]:
         """Return a result as a dict of plain values. A lone number becomes {"value": number}."""
         if result is None:
-            raise DataError("eval_fn returned None. Return the figure to go by, or a dict of figures.")
+            raise DataError("eval_fn returned None. Return the number to optimize, or a dict of numbers.")
         return dict(map_leaves(_plain, result if isinstance(result, Mapping) else {"value": result}))
 
     def evaluate(self, **kwargs: Any) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class Search:
         return list(self.search_summary)
 
     def get_best_results(self, best_mode: str | None = None, optimize_field: str | None = None) -> Trial:
-        """Return the best trial. One that was pruned, or whose figure is not finite, is never best."""
+        """Return the best trial. One that was pruned, or whose result is not finite, is never best."""
         mode = checks.one_of("best_mode", best_mode or self.best_mode, ("min", "max"))
         ended = [trial for trial in self.search_summary if not trial.get("pruned")]
         costs = [cost(score(trial["result"], optimize_field or self.optimize_field), mode) for trial in ended]
@@ -179,7 +179,7 @@ class Search:
         trials: list[Trial] = state["search_summary"]
         changes += [f"it has tried {each}" for each in map(settings_of, trials) if not self._could_try(each)]
         if changes:
-            raise CheckpointError(f"{path} is of another search: {changes[0]}. Choose another folder or name.")
+            raise CheckpointError(f"{path} belongs to another search: {changes[0]}. Choose another folder or name.")
         return trials
 
     def save(self, save_dir: PathLike) -> None:

@@ -104,7 +104,7 @@ class LRScheduler(PerDSTrace):
             scale = self._take_back_cuts()
             by_name = self._clock.kind is not self._clock.POSITIONAL_ONLY
             rate = self.lr_fn(**{self._clock.name: time}) if by_name else self.lr_fn(time)
-            rate = checks.number(f"The rate from lr_fn({self._clock.name}={time})", plain(rate), 0)
+            rate = checks.number(f"The learning rate from lr_fn({self._clock.name}={time})", plain(rate), 0)
             set_lr(self.model, rate * scale)
 
     def _take_back_cuts(self) -> float:
@@ -143,8 +143,9 @@ class LRScheduler(PerDSTrace):
             is_rival = isinstance(other, LRScheduler) and other is not self and other.model is self.model
             if is_rival and not (self.ds_id and other.ds_id):
                 raise ConfigError(
-                    f"{title(self)} and {title(other)} would both set the rate of {self.model.model_name!r}. Keep "
-                    "one, and join torch's schedulers with its SequentialLR or ChainedScheduler."
+                    f"{title(self)} and {title(other)} would both set the learning rate of "
+                    f"{self.model.model_name!r}. Keep one, and join torch's schedulers with its SequentialLR or "
+                    "ChainedScheduler."
                 )
 
     def on_batch_begin(self, data: Data) -> None:

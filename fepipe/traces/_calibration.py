@@ -175,7 +175,7 @@ class PBMCalibrator(_KeepsScores):
         if not tallies or (found := self._shares_and_hits(tally)) is None:
             return
         if constant := np.flatnonzero(found[1].all(1) | ~found[1].any(1)).tolist():
-            warn(f"{title(self)} cannot scale the columns {constant}, whose class no sample has, or every sample has.")
+            warn(f"{title(self)} cannot scale the columns {constant}: their class has no samples, or all of them.")
         self._settle(self.system)
         table = {"classes": list(map(calibration.fitted, *found)), "from_logits": bool(self._logits)}
         table["class_axis"] = self._class_axis

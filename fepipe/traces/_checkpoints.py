@@ -79,7 +79,7 @@ def _latest_whole(folder: Path) -> Found:
             warn(f"{reason} The checkpoint before it, {path.name}, is used instead.")
         return path, state
     if damaged:
-        raise CheckpointError(f"{damaged[0]} No checkpoint there is whole. To start again, empty the folder.")
+        raise CheckpointError(f"{damaged[0]} No checkpoint there is intact. To start again, empty the folder.")
     if (folder / "key.txt").is_file() and any((folder / name).is_dir() for name in "AB"):
         raise CheckpointError(
             f"{folder} holds FastEstimator's checkpoints, which cannot be resumed. Give RestoreWizard another "

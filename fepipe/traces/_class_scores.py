@@ -1,4 +1,4 @@
-"""Read a truth and a prediction as one label, and a logit for every class, for each sample."""
+"""Read a target and a prediction as one label, and a logit for every class, for each sample."""
 
 import math
 from collections.abc import Sequence

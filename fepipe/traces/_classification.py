@@ -277,7 +277,7 @@ class MeanIoU(_ClassMetric):
     of them.
 
     Args:
-        num_classes: refuse any class beyond these. By default, there are as many as the prediction has.
+        num_classes: any class beyond these is an error. By default, there are as many as the prediction has.
         kwargs: `from_logits`, `ignore_label` and `class_axis`, as in Accuracy.
     """
 

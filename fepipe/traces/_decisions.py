@@ -1,4 +1,4 @@
-"""Read a truth and a prediction as one class number each for every sample, pixel or token."""
+"""Read a target and a prediction as one class number each for every sample, pixel or token."""
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class ClassAxis:
 
     def align(self, y_true: np.ndarray, y_pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return labels, and scores with a row for each label and the classes on the last axis."""
-        shapes = f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}."
+        shapes = f"A target of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}."
         if y_pred.ndim == 1 or (y_pred.dtype.kind != "f" and y_true.shape in (y_pred.shape, (*y_pred.shape, 1))):
             y_pred = y_pred[..., None]
             axes = [-1]
@@ -58,18 +58,18 @@ class ClassAxis:
             return y_true.reshape(_without(y_pred.shape, axis)), np.moveaxis(y_pred, axis, -1)
         if not (fitting := [axis for axis in axes if _holds_columns(y_true.shape, y_pred.shape, axis)]):
             raise ShapeError(
-                f"{shapes} The truth needs the prediction's shape less its class axis, or the same shape if it is "
-                "one-hot. Check that the truth's key comes first."
+                f"{shapes} The target needs the prediction's shape without its class axis, or the same shape if it is "
+                "one-hot. Check that the target's key comes first."
             )
         if not (one_hot := [axis for axis in fitting if _is_one_hot(y_true, axis, self._ignored)]):
             for mark in (y_true.min(), y_true.max()):
                 if mark not in (0, 1) and any(_is_one_hot(y_true, axis, mark) for axis in fitting):
                     raise LabelError(
-                        f"The truth is one-hot, but has rows that are filled with {mark:g}. If that marks what is not "
+                        f"The target is one-hot, but has rows that are filled with {mark:g}. If that marks what is not "
                         f"to be scored, pass ignore_label={mark:g}."
                     )
             raise LabelError(
-                f"The truth has shape {y_true.shape}, so it is read as one-hot, but its entries do not add up to 1 "
+                f"The target has shape {y_true.shape}, so it is read as one-hot, but its entries do not add up to 1 "
                 "over the classes. For several independent yes-or-no labels, give the prediction an extra last axis "
                 "of length 1."
             )

@@ -105,7 +105,7 @@ class EMATrace(WeightKeeper):
     def load_state_dict(self, state: StateDict) -> None:
         if state["model"] != self.system.network.models.index(self.model):
             raise CheckpointError(
-                f"The saved average is not that of {self.model.model_name!r}. Keep the Traces' order."
+                f"The saved average does not fit {self.model.model_name!r}. Keep the Traces in order."
             )
         self._average.show(False)
         self._average = WeightAverage(self.model, self.decay)

@@ -116,7 +116,7 @@ class Tallying(EpochFigure):
         self._tallies: dict[str, Tally] = {}
 
     def _settle(self, system: System) -> None:
-        """Take from the definition how the inputs are to be read."""
+        """Take from the Network how the inputs are to be read."""
 
     def _tally_of(self, values: Mapping[str, object]) -> Tally:
         raise NotImplementedError
@@ -183,7 +183,7 @@ class Tallying(EpochFigure):
 
 
 class Metric(Tallying):
-    """Compares a truth with a prediction."""
+    """Compares a target with a prediction."""
 
     def __init__(
         self,
@@ -208,7 +208,7 @@ class Metric(Tallying):
         self._settled_for: System | None = None
 
     def _settle(self, system: System) -> None:
-        """Take from the definition how the prediction is to be read."""
+        """Take from the Network how the prediction is to be read."""
         if system is self._settled_for:
             return
         self._ignored = self._ignored_label(system)
@@ -236,7 +236,7 @@ class Metric(Tallying):
         return said_by_losses(self, system, self.pred_key, name)
 
     def _ignored_label(self, system: System) -> int | None:
-        """Return this metric's argument, or else that of the losses on the same prediction and truth."""
+        """Return this metric's argument, or else that of the losses on the same prediction and target."""
         if self.ignore_label is not None:
             return self.ignore_label
         return ignored_by_losses(self, system, self.pred_key, self.true_key)

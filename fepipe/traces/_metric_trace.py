@@ -72,7 +72,7 @@ class MetricTrace(EpochFigure):
         directions = {key: way for key, way in ways.items() if way is not None}
         super().__init__(inputs, list(ways), mode, ds_id, direction=direction or directions)
         if not self.inputs:
-            raise ConfigError("MetricTrace needs inputs: the keys of the prediction and the truth.")
+            raise ConfigError("MetricTrace needs inputs: the keys of the prediction and the target.")
         self.output_name = output_name
         self.per_ds = checks.flag("per_ds", per_ds)
         # For the whole epoch and for each named dataset: a state from each rank, of which the last is added to.

@@ -18,7 +18,7 @@ from fepipe.traces._metric import Tally, Tallying, alongside, losses_of
 class Perplexity(Tallying):
     """The exponential of the mean cross-entropy over all tokens of an epoch. The logits stay on their device.
 
-    A loss with label smoothing or class weights raises an error, since its exponential is no perplexity.
+    A loss with label smoothing or class weights raises an error, since its exponential would not be a perplexity.
 
     Args:
         loss_key: the batch's mean cross-entropy, as CrossEntropy or a Hugging Face model gives it. A batch weighs as
@@ -46,7 +46,7 @@ class Perplexity(Tallying):
             for name in ("label_smoothing", "class_weights"):
                 if getattr(op, name, None):
                     raise ConfigError(
-                        f"{title(op)} has {name}, so the exponential of {self.loss_key!r} is no perplexity. Give "
+                        f"{title(op)} has {name}, so the exponential of {self.loss_key!r} is not a perplexity. Give "
                         "Perplexity the output of a second CrossEntropy, which has none."
                     )
         self._checked_for = system

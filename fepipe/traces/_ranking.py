@@ -61,7 +61,7 @@ class AUCScore(Metric):
     def on_prepare(self, cleanup: ExitStack) -> None:
         if self.sample_weight is not None and (runs_in(self, "train") or self.system.strategy.share is not None):
             raise ConfigError(
-                f"The sample_weight of {title(self)} goes by the data's order, which is lost in train mode and among "
+                f"The sample_weight of {title(self)} follows the data's order, which is lost in train mode and among "
                 "several ranks. Use it in eval or test mode, on one process."
             )
 
@@ -69,7 +69,7 @@ class AUCScore(Metric):
         if y_true.shape == y_pred.shape and y_true.ndim == 2 and y_true.shape[1] > 1 and self.multi_class == "raise":
             # 0 and 1 mean no and yes here, and so mark nothing.
             rows = np.asarray(self._scored(y_true).any(1) | (self._ignored in (0, 1)))
-            require_labels(np.where(rows[:, None], y_true, 0), 2, "each column of the truth says yes or no")
+            require_labels(np.where(rows[:, None], y_true, 0), 2, "each column of the target says yes or no")
             return {"truth": [y_true[rows].astype(bool)], "scores": [y_pred[rows]]}
         labels, scores = self._axis.align(y_true, y_pred)
         columns = scores.shape[-1]

@@ -25,7 +25,7 @@ class _Regression(Metric):
         shape = _long_axes(y_true)
         if shape != _long_axes(y_pred):
             raise ShapeError(
-                f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. "
+                f"A target of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. "
                 f"{type(self).__name__} needs one predicted value for each true one."
             )
         return y_true.reshape(shape).astype(np.float64), y_pred.reshape(shape).astype(np.float64)

@@ -256,7 +256,7 @@ class RestoreWizard(RunKeeper):
         if changes and not self.allow_changed_settings:
             raise CheckpointError(
                 f"{reason}: {'; '.join(changes)}. Put that back, or give RestoreWizard allow_changed_settings=True to "
-                "go on with the script's values."
+                "continue with the script's values."
             )
 
     def _with_whole_evaluation(self, state: StateDict) -> tuple[StateDict, StateDict]:
@@ -291,7 +291,7 @@ class RestoreWizard(RunKeeper):
         load_progress(system, result)
         system.progress.position = Position(system.epochs.stop)
         self._result = result
-        self._say(f"this call of fit has already ended, with the weights in {path}; the next call goes on")
+        self._say(f"this call of fit has already ended, with the weights in {path}; the next call resumes")
 
     def on_begin(self, data: Data) -> None:
         system = self.system
@@ -380,7 +380,7 @@ class RestoreWizard(RunKeeper):
     def on_stop(self, data: Data) -> None:
         path = self._save()
         if self.system.strategy.signal:
-            self._say(f"saved step {self.system.global_step} to {path}; run the same command to go on")
+            self._say(f"saved step {self.system.global_step} to {path}; run the same command to resume")
 
     def on_end(self, data: Data) -> None:
         system = self.system

@@ -213,7 +213,7 @@ class BestModelSaver(BestWatcher):
             if self.load_best_final and not self.system.strategy.is_sharded:
                 load_model(self.model, path)
         elif self.load_best_final:
-            raise CheckpointError(f"The best weights cannot be loaded: {written} is gone, or holds others by now.")
+            raise CheckpointError(f"The best weights cannot be loaded: {written} is gone, or has been overwritten.")
 
     def state_dict(self) -> StateDict:
         # A model's default name, and so the file's, may be another when the run is resumed.

@@ -107,8 +107,8 @@ class Dice(Metric):
                     return self._within(truth[:, self._ignored, None] <= self.threshold, truth, pred)
                 return self._within(self._scored(truth), truth, pred)
         raise ShapeError(
-            f"A truth of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. Dice needs masks "
-            f"with channels on axis {axis}, and a truth of that shape or with a class for each pixel."
+            f"A target of shape {y_true.shape} does not match a prediction of shape {y_pred.shape}. Dice needs masks "
+            f"with channels on axis {axis}, and a target of that shape or with a class for each pixel."
         )
 
     def _within(self, scored: np.ndarray, truth: np.ndarray, pred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -123,7 +123,7 @@ def test_lower_is_better_where_nothing_says(fe):
 
     stopper = fe.trace.adapt.EarlyStopping("score", patience=2)
     run = estimator(fe, lambda _: [Rising(outputs="score", mode="eval"), stopper], epochs=6, modes=2)
-    with pytest.warns(FepipeWarning, match="takes a lower 'score' for better"):
+    with pytest.warns(FepipeWarning, match="assumes a lower 'score' is better"):
         run.fit()
     assert (stopper.best, run.system.epoch_idx) == (1, 3)
 

@@ -123,7 +123,7 @@ def test_a_run_that_is_resumed_with_another_folder_finds_its_best_weights(tmp_pa
 
 
 def test_other_weights_are_never_loaded_as_the_best(tmp_path):
-    with pytest.raises(CheckpointError, match="holds others by now"):
+    with pytest.raises(CheckpointError, match="has been overwritten"):
         saving(tmp_path, At(11, lambda _: (tmp_path / "net_best_score.pt").write_bytes(b"other")))
 
 

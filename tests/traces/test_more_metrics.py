@@ -163,8 +163,8 @@ def test_perplexity_weighs_by_tokens(backend, batch_size):
     ("settings", "message"),
     [
         ({"average_loss": False}, "mean loss"),
-        ({"class_weights": {0: 2}}, "no perplexity"),
-        ({"label_smoothing": 0.1}, "no perplexity"),
+        ({"class_weights": {0: 2}}, "not a perplexity"),
+        ({"label_smoothing": 0.1}, "not a perplexity"),
     ],
 )
 def test_perplexity_refuses_other_losses(settings, message):

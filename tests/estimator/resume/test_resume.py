@@ -278,7 +278,7 @@ class TestDamage:
         crashed("torch", tmp_path, 9)
         for path in tmp_path.glob("*.safetensors"):
             path.write_bytes(b"")
-        with pytest.raises(CheckpointError, match="No checkpoint there is whole"):
+        with pytest.raises(CheckpointError, match="No checkpoint there is intact"):
             make("torch", tmp_path).fit()
 
     def test_fastestimators_checkpoints_are_named_and_left_alone(self, tmp_path):
