@@ -197,7 +197,8 @@ class ParquetDataset(ShardedDataset):
 
     A run reads only the columns that its ops and Traces use. Numbers keep their dtype, and lists of numbers become
     arrays. A struct is a dict. A null, which is how pandas writes NaN, is None. `ReadImage` decodes a column of bytes,
-    or a Hugging Face `Image` column. The [rules for shards][fepipe.datasets] apply, and these:
+    or a Hugging Face `Image` column.
+    The [rules for shards][fepipe.datasets--rules-for-shards] apply, and these:
 
     - pandas' nameless index is left out. Hive partition columns, as in `label=3/part-0.parquet`, are not read.
     - A few pages of each column are in memory for each open row group, and a page can hold 1,024 values. So write
@@ -223,7 +224,8 @@ class ParquetDataset(ShardedDataset):
 class JSONLDataset(ShardedDataset):
     """Files with one JSON object a line, read as training goes, so that they may be larger than memory.
 
-    They may be compressed with gzip, bzip2, xz or Zstandard. The [rules for shards][fepipe.datasets] apply, and these:
+    They may be compressed with gzip, bzip2, xz or Zstandard.
+    The [rules for shards][fepipe.datasets--rules-for-shards] apply, and these:
 
     - The first use reads each shard through, to count its rows and take a checksum. Both are kept in
       `$FEPIPE_CACHE/shards`, by default under `~/.cache/fepipe`. Keep that folder between jobs.
@@ -251,8 +253,8 @@ class TarDataset(ShardedDataset):
     and "id" whole numbers, "json" its value, and "npy" and "npz" arrays. A last ".gz" is unpacked. All else stays
     bytes. Nothing is unpickled or written to disk. Write shards with `tar --sort=name`, or WebDataset's writer.
 
-    The [rules for shards][fepipe.datasets] apply. Compression and the first use are as for `JSONLDataset`. A file that
-    the run does not use is read, but not decoded.
+    The [rules for shards][fepipe.datasets--rules-for-shards] apply. Compression and the first use are as for
+    `JSONLDataset`. A file that the run does not use is read, but not decoded.
 
     Args:
         paths: a file, folder, glob or URL, or a list of these. "train-{000..127}.tar" stands for 128 names.
