@@ -74,7 +74,7 @@ def _computation(backend: Backend, model: Model, inputs: object, example: Arrays
 def _replacing_folder(target: Path) -> Iterator[Path]:
     """Yield the path of a folder to write, and swap it in if the block succeeds."""
     if target.exists() and (target.is_file() or {entry.name for entry in target.iterdir()} - _IN_SAVED_MODEL):
-        raise ConfigError(f"{target} holds something else than a SavedModel, and would be replaced. Choose a new path.")
+        raise ConfigError(f"{target} holds something other than a SavedModel and would be replaced. Choose a new path.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         yield Path(scratch, "new")

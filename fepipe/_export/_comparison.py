@@ -48,7 +48,7 @@ def require_same(own: Mapping[str, object], exported: Mapping[str, object], tole
             if found := _difference(np.asarray(pair[0]), np.asarray(pair[1]), tolerance):
                 raise ExportError(
                     f"The export does not give the model's own results: on a batch of {batch_length(own)}, {key!r} "
-                    f"{found}. Nothing was written. Look for a random draw outside training, Python that depends on "
+                    f"{found}. Nothing was written. Look for randomness outside training, Python that depends on "
                     "a tensor's size or on earlier calls, or an op whose settings were changed after it was made. "
                     f"If it is only rounding, raise tolerance= from {tolerance:g}."
                 )

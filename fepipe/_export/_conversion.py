@@ -122,7 +122,7 @@ def checked(
                 results = list(map(run, tried))
         except Exception as error:
             raise ExportError(
-                f"The model cannot be turned into a graph with an open batch axis, so nothing was written. "
+                f"The model cannot be turned into a graph that takes any batch size, so nothing was written. "
                 f"{_gist(error)}\nA graph holds only tensor operations: look for Python that reads a tensor's values "
                 "or its length, as `if x.sum() > 0`, `len(x)`, `.item()`, `.numpy()` and `generate` do, or for a layer "
                 "or dtype that the format lacks."

@@ -49,7 +49,7 @@ class BenchmarkResult:
             [op.op, ", ".join(op.inputs), ", ".join(op.outputs), f"{op.ms_per_visit:.4f}", op.visits, f"{op.share:.1%}"]
             for op in self.ops
         ]
-        table = format_table(["op (unfused)", "inputs", "outputs", "ms/visit", "visits", "time"], rows, (3, 4, 5))
+        table = format_table(["op (unfused)", "inputs", "outputs", "ms/call", "calls", "time"], rows, (3, 4, 5))
         return f"{rate}\n{table}" if rows else rate
 
     def __repr__(self) -> str:

@@ -210,8 +210,8 @@ class Dispatcher:
         elif self._pool.is_ready(self._shared):
             if _values(self._pool.result(self._pool.submit(self._shared, task))) != _values(chunk):
                 raise FepipeError(
-                    "A worker made other values than this process did, so an op or the dataset depends on more than "
-                    "its inputs and the seeded generators. To use workers all the same, pass num_process=N."
+                    "A worker's results differ from this process's, so an op or the dataset depends on more than "
+                    "its inputs and the seeded generators. To use workers anyway, pass num_process=N."
                 )
             self._in_workers = self._record.workers_proved = True
 

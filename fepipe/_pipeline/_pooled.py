@@ -169,7 +169,7 @@ class BucketedPass(PooledPass):
                 raise DataError(f"bucket_by needs a sequence, but {key!r} is {facts_of(value)} in {name_sample(row)}.")
             if getattr(value, "ndim", 1) > 1 and len(value) == 1 and value.shape[1] > 1 and value.dtype.kind in "iu":
                 raise DataError(
-                    f"bucket_by goes by the first axis, but {key!r} has the shape {value.shape} in {name_sample(row)}. "
+                    f"bucket_by uses the first axis, but {key!r} has the shape {value.shape} in {name_sample(row)}. "
                     "Give each sample flat tokens, as a tokenizer does without return_tensors."
                 )
             if self._max_tokens and len(value) > self._max_tokens:

@@ -61,7 +61,7 @@ def _compare(source: object, stream: Iterable[object], name: str, gather: Gather
         return True
     finding = "some of the same samples, in another order" if overlap else "other samples each time that it is read"
     raise ConfigError(
-        f"{name} gives the ranks {finding}, so they can neither share it out nor be sure that each has its own part. "
+        f"{name} gives the ranks {finding}, so they can neither divide it nor be sure that each has its own part. "
         "Give its shuffling one seed on all ranks. If each rank is meant to use what it gets, pass "
         "StreamDataset(stream, split_by_rank=True) to the Pipeline."
     )

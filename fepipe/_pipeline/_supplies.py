@@ -90,7 +90,7 @@ def _warn_of_poor_mixing(dataset: ShardedDataset) -> None:
         and len(dataset.block_edges()) <= _FEWEST_BLOCKS_TO_MIX
     ):
         warn(
-            f"{dataset.shards[0]} can only be read in long runs, so its rows are shuffled within "
+            f"{dataset.shards[0]} can only be read in large blocks, so its rows are shuffled within "
             f"{dataset.window_bytes >> 20} MiB of about {len(dataset) * dataset.row_bytes / 2**20:,.0f}. Write smaller "
             "row groups or more shards, or pass window_bytes: all that memory allows, or any size if the rows are in "
             "random order already."

@@ -161,7 +161,7 @@ class _NoDraws(Subscriber):
             yield
         if node and (tally.draws > before or (not is_pure(node.op) and drawn_since_seeding())):
             raise ConfigError(
-                f"{node} is random, and a Cache comes after it, so every epoch would see the same draws. "
+                f"{node} is random, and a Cache comes after it, so every epoch would get the same random choices. "
                 "Move the Cache before that op."
             )
 

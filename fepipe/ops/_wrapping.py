@@ -20,7 +20,8 @@ def members(wrapper: Op, ops: object, base: type[OpT]) -> list[OpT]:
     if any(isinstance(op, list | tuple) for op in to_list(ops)):
         raise ConfigError(f"{name} takes single ops, but was given a list. To run several as one, use Fuse([...]).")
     found: list[OpT] = []
-    for op in declared_ops(ops, base, name, f"Use the {name} of the other family."):
+    advice = f"fepipe.ops.numpyop and fepipe.ops.tensorop each have their own {name}; use the other one."
+    for op in declared_ops(ops, base, name, advice):
         if isinstance(op, Scheduler):
             raise ConfigError(f"A Scheduler cannot stand inside {name}. Schedule the whole {name} instead.")
         found.append(op)

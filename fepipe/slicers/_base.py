@@ -21,7 +21,7 @@ def like(model: Tensor, array: np.ndarray) -> Tensor:
 def require_scores(key: str, value: np.ndarray) -> None:
     if value.dtype.kind not in "fc":
         raise DataError(
-            f"{key!r} is {value.dtype}, and a mean of class numbers would be another class. Join the scores, and take "
+            f"{key!r} is {value.dtype}, and a mean of class numbers means nothing. Join the scores, and take "
             "their arg-max in the Network's pops. Cast counts to float."
         )
 
@@ -71,7 +71,7 @@ class Slicer(Op):
 
     def _require_axes(self, axes: Sequence[int], rank: int) -> None:
         if len({axis % rank for axis in axes if -rank <= axis < rank}) < len(axes):
-            raise ShapeError(f"{title(self)} needs the axes {list(axes)}, but a value has {rank} with the batch's.")
+            raise ShapeError(f"{title(self)} needs the axes {list(axes)}, but a batch has {rank} axes.")
 
 
 class AxisSlicer(Slicer):

@@ -135,7 +135,7 @@ class GeometricOp(BatchedOp):
 
     def _require(self, *roles: str) -> None:
         if self._keys.keys().isdisjoint(roles):
-            raise ConfigError(f"{type(self).__name__} needs {' or '.join(f'{role}_in' for role in roles)} to go by.")
+            raise ConfigError(f"{type(self).__name__} needs {' or '.join(f'{role}_in' for role in roles)} to guide it.")
 
     def _sample_with(
         self, interpolation: int, border: int = Sampling.border, value: FillValue = None, mask_value: FillValue = None
@@ -213,7 +213,7 @@ class GeometricOp(BatchedOp):
         size = image_size(*shapes[0])
         for key, shape in shapes[1:]:
             if image_size(key, shape) != size:
-                turned = " One is turned: was it drawn before an EXIF rotation?" if shape[1::-1] == size else ""
+                turned = " One is turned: was it made before an EXIF rotation?" if shape[1::-1] == size else ""
                 raise ShapeError(
                     f"{shapes[0][0]!r} is {described(size)}, but {key!r} is {described(shape)}. They are moved "
                     f"together, so they must be of one size, with any channels last.{turned}"

@@ -57,7 +57,7 @@ class KeypointParams:
             raise ConfigError(f"flip_pairs may name a row only once, but is {self.flip_pairs!r}.")
         if rows and self.remove_invisible:
             raise ConfigError(
-                "flip_pairs goes by row numbers, which remove_invisible=True would shift. Leave that out."
+                "flip_pairs uses row numbers, which remove_invisible=True would shift. Leave that out."
             )
 
 

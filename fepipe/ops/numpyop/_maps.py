@@ -35,8 +35,8 @@ def require_channels_last(key: str, shape: Shape) -> None:
     if len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _FEWEST_TELLING_PIXELS:
         raise ShapeError(
             f"{key!r} has the shape {shape}, which image ops read as {described(shape)} with {shape[2]} channels. "
-            "Move the channels last with ChannelTranspose(axes=(1, 2, 0)). If the image really is that flat, stand it "
-            "on end with axes=(1, 0, 2)."
+            "Move the channels last with ChannelTranspose(axes=(1, 2, 0)). If the image really is that flat, swap its "
+            "rows and columns with axes=(1, 0, 2)."
         )
 
 

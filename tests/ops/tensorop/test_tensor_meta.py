@@ -125,7 +125,7 @@ def test_what_a_graph_cannot_hold_is_explained(op, words):
 
 def test_the_shared_rules_hold():
     for make, words in [
-        (lambda: Sometimes(numpyop.Minmax("x", "x")), "other family"),
+        (lambda: Sometimes(numpyop.Minmax("x", "x")), "each have their own Sometimes"),
         (lambda: Sometimes(Delete("x")), "Put the Delete after"),
         (lambda: Sometimes(add(1), 2), "prob"),
         (lambda: OneOf(add(1), add(1, "y")), "agree on inputs"),
