@@ -56,9 +56,7 @@ class KeypointParams:
         if len(set(rows)) < len(rows):
             raise ConfigError(f"flip_pairs may name a row only once, but is {self.flip_pairs!r}.")
         if rows and self.remove_invisible:
-            raise ConfigError(
-                "flip_pairs uses row numbers, which remove_invisible=True would shift. Leave that out."
-            )
+            raise ConfigError("flip_pairs uses row numbers, which remove_invisible=True would shift. Leave that out.")
 
 
 def _pairs(params: KeypointParams) -> list[Sequence[int]]:
