@@ -1,4 +1,4 @@
-"""Make the manual's pictures from real runs: `python docs/pictures.py`. It needs torch and Chromium.
+"""Make the manual's pictures from real runs: `python docs/pictures.py [NAME]`. It needs torch and Chromium.
 
 Set CHROMIUM to the browser's path if it is not `chromium`.
 """
@@ -14,14 +14,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageOps
 from scipy.ndimage import median_filter
 from sklearn.datasets import load_sample_image
 
 import fepipe as fe
 from fepipe.datasets import NumpyDataset
 from fepipe.errors import NonFiniteError
-from fepipe.ops.numpyop import HueSaturationValue, NumpyOp, RandomResizedCrop, Rotate
+from fepipe.ops.numpyop import HueSaturationValue, LambdaOp, RandomResizedCrop, Rotate
 from fepipe.traces import DiagnosticsTrace, MislabelTrace, NaNTrace, ProfileTrace, ReportTrace
 
 DOCS = Path(__file__).resolve().parent
@@ -70,12 +70,15 @@ def diagnosis() -> None:
 
 def inspect() -> None:
     ops = [
-        RandomResizedCrop(160, 160, scale=(0.3, 0.5), image_in="x"),
+        RandomResizedCrop(224, 224, scale=(0.4, 0.6), image_in="x"),
         Rotate(40, image_in="x"),
         HueSaturationValue("x", "x", hue_shift_limit=60),
     ]
-    photos = NumpyDataset({"x": load_sample_image("flower.jpg")[None]})
+    photos = NumpyDataset({"x": load_sample_image("china.jpg")[None]})
     fe.Pipeline(photos, batch_size=1, ops=ops, seed=1).inspect(0).show("shot.png")
+    image = ImageOps.expand(Image.open("shot.png").convert("RGB"), (0, 0, 0, 16), "white")
+    ImageDraw.Draw(image).text((12, image.height - 18), "Photo: danielbuechele on Flickr, CC BY 2.0", "gray")
+    image.save("shot.png")
     keep("inspect")
 
 
@@ -84,14 +87,9 @@ def graph() -> None:
     photograph("graph", picture.svg, 1400)
 
 
-class Denoise(NumpyOp):
-    def forward(self, data, state):
-        return median_filter(data, size=11)
-
-
 def profile() -> None:
     fast = get_estimator()
-    ops = [*fast.pipeline.ops, Denoise("x", "x")]
+    ops = [*fast.pipeline.ops, LambdaOp(lambda x: median_filter(x, size=11), "x", "x")]
     slow = fe.Pipeline(fast.pipeline.data["train"][""], batch_size=32, ops=ops, num_process=0)
     estimator = fe.Estimator(slow, fast.network, epochs=1, traces=[ProfileTrace()])
     estimator.fit()
@@ -112,7 +110,7 @@ def labels() -> None:
     spoiled[::20] = (spoiled[::20] + 3) % 10
     train["y"] = spoiled
     estimator.fit()
-    trace.ranking.show("shot.png", count=12)
+    trace.ranking.show("shot.png", count=6)
     keep("labels")
 
 
@@ -121,13 +119,15 @@ def report() -> None:
     estimator = get_estimator(epochs=6, traces=[NaNTrace(), DiagnosticsTrace(), ProfileTrace(start=8), page])
     estimator.system.log_steps = 10
     estimator.fit()
-    photograph("report", page.report.html, 1100, 900)
+    photograph("report", page.report.html, 1100, 875)
 
 
-if __name__ == "__main__":
-    (DOCS / "pictures").mkdir(exist_ok=True)
+PICTURES = {make.__name__: make for make in (diagnosis, inspect, graph, profile, spike, labels, report)}
+
+if __name__ == "__main__" and len(sys.argv) == 2:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         get_estimator = script("index.md", "train.py")["get_estimator"]
-        for make in (diagnosis, inspect, graph, profile, spike, labels, report):
-            if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                make()
+        PICTURES[sys.argv[1]]()
+elif __name__ == "__main__":
+    for name in PICTURES:  # In one process, the models would be named "model1", "model2" and so on.
+        subprocess.run([sys.executable, __file__, name], check=True)

@@ -82,6 +82,13 @@ class TextTable:
         )
 
 
+class Preformatted:
+    """The base of results that a notebook shows as they print."""
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
 class Tabular:
     """The base of results that show as tables."""
 

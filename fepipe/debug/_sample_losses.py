@@ -111,7 +111,7 @@ class SampleLosses:
         slack = _ROUNDING * abs(whole) + 1e-6
         if not (each.min() - slack <= whole <= each.max() + slack or abs(each.sum() - whole) <= slack):
             raise ConfigError(
-                f"{key!r} of {node} is no mean or sum over the samples: it is {whole:.4g} for the batch, and from "
+                f"{key!r} of {node} is not a mean or sum over the samples: it is {whole:.4g} for the batch, and from "
                 f"{each.min():.4g} to {each.max():.4g} for its samples alone. Have the op give one value for each "
                 "sample, of which the UpdateOp takes the mean."
             )

@@ -50,7 +50,16 @@ class _HookingTrace(Trace):
 
 
 class DiagnosticsTrace(_HookingTrace):
-    """Collect statistics of every output, gradient and parameter for a few steps, and say which layers look sick.
+    """Find the layers that are dead, saturated, exploding or starved of gradient.
+
+    For a few steps it collects statistics of every layer's output, its gradient and every parameter, and then prints a
+    `DiagnosticsSummary`. Float16's loss scale is divided out. `ModelDiagnostic` tells the cost and the dump's format.
+
+    Two environment variables do the like for any Estimator, with no change to its script. `0`, `false`, `no`, `off` and
+    an empty value leave them off.
+
+    - `DUMP_DIAGNOSTICS=1` collects five steps, prints the dump, writes the summary to standard error, and stops.
+    - `INF_CHECK=1` logs each output and gradient that is not finite, in the order in which they arise.
 
     Args:
         model: one model or a list. By default, all of the Network's.

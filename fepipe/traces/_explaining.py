@@ -125,7 +125,34 @@ def _short(value: object) -> object:
 
 
 class Saliency(_Explainer):
-    """Draw the pixels on which the predicted class rests, with `fepipe.debug.SaliencyNet`, whose arguments it shares.
+    """Draw the pixels on which the predicted class rests: the gradient of its score, plain, smoothed and integrated.
+
+    The picture has a row for each of an epoch's first samples. It is written under `outputs`, for ImageSaver or
+    ImageViewer, and `maps` holds the heat maps as arrays. The model must give scores of shape (batch, classes). It runs
+    as in evaluation, and is left as it was. By default a picture takes about 730 passes, so lower `smoothing` and
+    `integrating`, or schedule the Trace. `fepipe.debug.SaliencyNet` describes the first three arguments, and gives the
+    same maps outside a run.
+
+    ```python
+    from torch import nn
+
+    import fepipe as fe
+    from fepipe.datasets import digits
+    from fepipe.ops.numpyop import ExpandDims, Minmax
+    from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
+    from fepipe.traces import GradCAM, ImageSaver, Saliency
+
+    layers = nn.Conv2d(1, 128, 5, padding=2), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+    model = fe.build(lambda: nn.Sequential(*layers), "adam")
+    pipeline = fe.Pipeline(*digits.load_data(), batch_size=32, ops=[Minmax("x", "x"), ExpandDims("x", "x", axis=0)])
+    ops = [ModelOp(model, "x", "p"), CrossEntropy(("p", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
+    traces = [
+        Saliency(model, "x", "p", class_key="y", samples=3, smoothing=10, integrating=(20, 0)),
+        GradCAM("x", model=model, layer="1", labels="y", preds="p", n_samples=3),
+        ImageSaver(("saliency", "gradcam"), "pictures"),
+    ]
+    fe.Estimator(pipeline, fe.Network(ops), epochs=1, traces=traces).fit()
+    ```
 
     Args:
         class_key: the true labels, to show.
@@ -184,10 +211,12 @@ class Saliency(_Explainer):
 
 
 class GradCAM(_Explainer):
-    """Draw Grad-CAM: a layer's channels, each weighted by its mean gradient, summed, and cut off below 0.
+    """Draw the regions of an image that raise the predicted class's score (Grad-CAM). Saliency has an example.
 
-    Give `model` and `layer` to explain the predicted class, or `grads` and `activations` from ops of your own. With
-    `grads` alone it draws their mean over the channels.
+    The map is a layer's channels, each weighted by its mean gradient, summed, and cut off below 0. Give `model` and
+    `layer` to explain the predicted class, which takes one pass. To explain anything else, such as a detector's box,
+    take the gradient with GradientOp and give `grads` and `activations`. With `grads` alone it draws their mean over
+    the channels.
 
     Args:
         images: the key of the images, which are also what `model` takes.

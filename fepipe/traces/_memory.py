@@ -12,9 +12,11 @@ from fepipe.schedule import _items_ever
 
 
 class MemoryTrace(Trace):
-    """Log the memory in use, warn when it grows steadily, and name the likely holder.
+    """Log the memory in use, warn when it grows steadily, and name the variable that probably holds it.
 
-    At each logging step it logs "memory(MiB)", and for each GPU its allocated, reserved and peak memory.
+    At each logging step it logs "memory(MiB)", and for each GPU its allocated, reserved and peak memory. Growth is
+    found as by `fepipe.debug.LeakFinder`, which does the same in any loop. The search begins at the Traces, ops, models
+    and datasets. What a `Cache` op keeps is not counted, and workers and evaluation steps are not watched.
 
     Args:
         every: read the memory once in this many training steps. A verdict takes at least 14 readings.

@@ -1,4 +1,4 @@
-"""The Trace that looks for wrong labels."""
+"""The Trace that looks for wrong labels. It keeps six numbers for each sample, and a user's dataset's file names."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -50,14 +50,28 @@ def _kept(data: Data, key: str) -> Any:
 class MislabelTrace(Trace):
     """Rank the training samples by how likely their labels are to be wrong. Training is left as it is.
 
-    A sample's margin is its label's logit less the highest other. Its mean over the run is low where the rest of the
-    data teaches the model another class (the area under the margin of Pleiss et al., 2020).
+    At its end `fit` prints the ten most suspect samples, writes the whole ranking to a CSV file, and draws the worst.
+    After an error or Ctrl-C nothing is written, and `ranking` has the steps so far.
+
+    A sample's margin is its label's logit less the highest other logit. Its mean over the run is low where the rest of
+    the data teaches the model another class (the area under the margin of Pleiss et al., 2020). Hard and ambiguous
+    samples rank high too, so read from the top until the labels look right.
+
+    - Named, interleaved, mixed and sharded datasets are ranked together, and several processes pool their samples. A
+      resumed run gives the same ranking as an unbroken one. Each call of `fit` starts afresh.
+    - A skipped step or a prediction that is not finite does not count. Margins rise during training, so a sample that
+      was read only early, as with weighted sampling or short epochs, ranks too high.
+    - Each row needs an index. A loader, stream, generator, `BatchDataset` or `Pack` raises an error, and so does a
+      Scheduler of several datasets under one name.
+    - Each sample needs one fixed label. Soft labels, a label for each token or pixel, and a label that changes raise an
+      error. With `MixUpBatch` or `CutMixBatch`, schedule the Trace for epochs that do not mix.
 
     Args:
         true_key: one label for each sample: a class number, or a row that is one-hot or smoothed.
         pred_key: logits or probabilities, with a column for each class, or one for two classes.
         path: the CSV file that `fit` ends by writing, or None for no file. The grid goes beside it, as a PNG. An
-            earlier run's move into the folder "earlier".
+            earlier run's files move into the folder "earlier". Text that a spreadsheet would run as a formula gets a
+            leading apostrophe.
         show: how many of the worst samples the grid has. 0 is for no grid.
         class_names: for the file and the pictures: a list by label, or a LabeledDirDataset's `mapping`.
         from_logits: by default as the loss of the same prediction says, or else as its values show.

@@ -42,7 +42,7 @@ class Hit:
         facts: each key's shape, dtype, range and counts of NaN and infinity.
         values: copies, as NumPy arrays, of the keys that take at most 1 MiB.
         path: the saved batch, if there is one.
-        rows: where the condition gave a truth value for each sample, the places in the batch of those that met it.
+        rows: where the condition gave a bool for each sample, the places in the batch of those that met it.
         matches: those samples.
     """
 
@@ -60,21 +60,40 @@ class Hit:
 
 
 class MonitorResult(Trace):
-    """Print keys after each batch for which a condition holds.
+    """Print chosen values in the middle of a run, after each batch for which a condition holds.
+
+    A key with a colon names a value that no op writes. For a layer "fc1" and a loss "ce":
+
+    | Key | Value |
+    |---|---|
+    | "fc1:output" | the layer's output, before any in-place layer writes to it |
+    | "fc1:gradient" | the gradient of this batch's loss by that output, without float16's loss scale |
+    | "fc1:weights" | a dict of the layer's weights, before this step's update |
+    | "fc1:weight_gradients" | a dict of their gradients for this batch, before accumulation and clipping |
+    | "ce:samples" | the loss that each sample would have as a batch of its own |
+
+    - A layer goes by its dotted name, or by an ending that only one name has. With several models, the model's name
+      comes first. A layer that is called several times in a step gives a list.
+    - The values are tensors on the CPU, and half precision becomes float32. Training stays bit-identical, except under
+      XLA and for a compiled torch model, which runs uncompiled in steps whose outputs or gradients are kept.
+    - With several UpdateOps, a gradient is that of the loss which trains the layer's own model.
+    - A layer that was not called has no output, and one with nothing trainable before it has no gradient.
+      `"fc1:gradient" in data` tells.
+    - A layer inside a branch or loop of a TensorFlow graph, such as an RNN's cell, needs `fit(eager=True)`.
+    - For "ce:samples", a loss op of your own or a sum of losses runs again on each sample, with the state that it has
+      after the step. A loss that is not a mean or sum over the samples, such as a contrastive one, raises an error. So
+      does one that is computed inside the model.
 
     Args:
-        inputs: the keys to print, or "*" for all. `when` can read these, and the Network's inputs and losses. For a
-            layer "fc1" there are also "fc1:output", "fc1:gradient" (of the loss by that output), "fc1:weights" and
-            "fc1:weight_gradients". For a loss "ce", "ce:samples" is each sample's loss.
-        when: `lambda data, system: ...`, such as `data["ce"] > 5`. It gives one truth value, or one for each sample,
+        inputs: the keys to print, or "*" for all. `when` can read these, and the Network's inputs and losses.
+        when: `lambda data, system: ...`, such as `data["ce"] > 5`. It gives one bool, or one for each sample,
             as `data["ce:samples"] > 5` does. By default, every batch counts.
         max_hits: how many of the latest hits are kept.
         save_dir: write every key of each such batch into this folder, as a file for `numpy.load` with no pickles.
         debug: call `breakpoint()` at each hit, with `data`, `system` and `hit` in scope.
 
     Attributes:
-        hits: the latest hits since `fit` began, oldest first. Each has `step`, `mode`, `ds_id`, `epoch`, `batch_idx`,
-            `samples`, `facts`, `values` and `path`. Its `matches` are the samples that met the condition, at `rows`.
+        hits: a Hit for each of the latest such batches since `fit` began, oldest first.
         hit_count: how many there were in all.
     """
 
@@ -170,7 +189,7 @@ class MonitorResult(Trace):
             return bool(answer.any()), np.flatnonzero(answer).tolist()
         if answer.size != 1:
             raise ConfigError(
-                f"when must give one truth value for the batch, or one for each of its {size} samples, but gave "
+                f"when must give one bool for the batch, or one for each of its {size} samples, but gave "
                 f"{answer.dtype} of the shape {answer.shape}. Compare and reduce it, as in "
                 "(fepipe.backends.to_number(data['y_pred']) > 9).any(axis=1)."
             )

@@ -30,14 +30,28 @@ _RECENT_STEPS = 50
 
 
 class NaNTrace(Guard):
-    """Hold back any step whose losses, gradients or buffers are not finite, and find where the value first appeared.
+    """Catch a NaN or an infinity, and find the sample, op, layer and line where it first appears.
 
-    The check on each step is cheap. Only when it fails are the same samples run again, with the same draws.
+    Every step gets a cheap check of its losses, gradients, buffers and new weights, and an update that is not finite is
+    held back. The step then runs again, with the same samples, random numbers and dropout masks, to follow the value to
+    its origin. The samples that cause it are found by replacing the others with a harmless one, half at a time. An
+    attention mask's infinity is not blamed, nor is a loss scaler's ordinary overflow.
+
+    - If the update itself overflows, the weights are lost, and the report says so.
+    - Plain `tf.random`, generators, and ops that have state but no `state_dict` cannot be replayed. The report then
+      says that the fault does not repeat.
+    - `np.random` and `random` inside the Network, and ops that write into their batch, are replayed only if they
+      already do so in an epoch's first two steps.
+    - A loader's or generator's samples go by their position in the epoch. Where an item of the dataset is a whole
+      batch, as in `BatchDataset`, a sample goes by its row, and `inspect` and `--pdb` show the batch's first sample.
+    - In a NumpyOp, the line is that of NumPy's first warning, which may be a harmless one.
+    - A prediction that feeds no loss is not checked.
+    - Under float16, a NaN gradient counts as an overflow until the loss scale has fallen to 1.
 
     Args:
-        action: "stop" raises NonFiniteError with the report. "skip" warns, drops the step and goes on.
+        action: "stop" raises NonFiniteError with the report. "skip" warns, drops the step and continues.
         max_skips: stop after more than this many skipped steps in a row.
-        save_dir: leave a capsule here for each incident, for `fepipe replay`.
+        save_dir: for each incident, leave a capsule here: a file with the failed step, for `fepipe replay`.
         max_capsules: how many of its capsules a run keeps. The oldest go first.
 
     Attributes:

@@ -52,9 +52,11 @@ def _kernel_table(rows: list[tuple[str, int, float]], steps: int) -> str:
 
 
 class ProfileTrace(Trace):
-    """Time a window of steps, part by part, and name the bottleneck. After the window it costs nothing.
+    """Find where the time of a training step goes, and name the bottleneck.
 
-    In a run by steps, a step is an update with all its batches, and evaluations in between are left out.
+    It times a window of steps, part by part, and after that costs nothing. Steps that compile or start workers are left
+    out. The parts add up to the wall time; work on other threads or in workers is listed separately, as overlapped. In
+    a run by steps, a step is an update with all its batches, and evaluations in between are left out.
 
     Args:
         start: the first step of the window. A run that ends before it is profiled on the steps that it had.

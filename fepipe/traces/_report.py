@@ -13,12 +13,18 @@ from fepipe.traces._own_files import OwnFiles, make_folder
 
 
 class ReportTrace(Trace):
-    """Write `fepipe.debug.report` at the end of `fit` and `test`, also after an error or Ctrl-C.
+    """Write the run's HTML report at the end of `fit` and `test`, also after an error or Ctrl-C.
+
+    It does nothing during the steps. `fepipe.debug.report` lists what the page holds; after `test` it has the results
+    of `fit` too. If the file cannot be written, that error is raised, or added as a note to the run's own.
+
+    If warm-up fails, no Trace has begun, so no page is written. Catch the error and call `report(estimator, path,
+    error=error)`.
 
     Args:
-        path: the .html file. An earlier run's moves into the folder "earlier".
+        path: the .html file. An earlier run's file moves into the folder "earlier".
         show: in a notebook, also show the page.
-        samples: also put records of the data into the page, as `report` does.
+        samples: also put samples of your data into the page, as `report` does.
 
     Attributes:
         report: the latest Report, or None.

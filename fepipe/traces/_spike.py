@@ -50,14 +50,31 @@ class _Ordinary:
 
 
 class SpikeTrace(Guard):
-    """Notice a loss or gradient norm that jumps out of the run's own recent spread, and find out why.
+    """Notice when the loss or the gradient norm jumps, and find out why. A NaN is left to NaNTrace.
 
-    The step is held back and run again on other batches, which tells a bad batch from weights that had gone bad before.
+    The step is held back, and batches that were ordinary a few steps ago run again. If they now jump too, the weights
+    had gone bad, and the report names the layer that has moved most. Otherwise it names the samples without which the
+    jump is gone. Up to four of those are made again with other random numbers, which tells bad data from a bad
+    augmentation. That needs samples with an index, and no op that changes them after `Batch`.
+
+    What counts as a jump follows from the latest 64 steps, for each UpdateOp and dataset:
+
+    - A loss must lie 3 times as far above the median as the second highest does, and 6 standard deviations above it on
+      a log scale. For the gradient norm the factor is 20.
+    - A rise of under 2% of the run's first loss never counts. A bad sample or bad weights must add half of the first
+      loss, and weights twice that loss just after the learning rate has gone up. With several losses, as in a GAN, a
+      rise must be 20 times the first loss.
+    - In the first 12 steps, a batch must give about 100 times the usual loss.
+    - After 3 bad batches in a row, the data is taken to have changed, and the limits start afresh. After bad weights,
+      no more of those are reported for 100 steps.
+
+    `tf.random` cannot be replayed, so a step that is reported and then taken gets new numbers from it. Those from
+    `keras.random` stay the same.
 
     Args:
         action: "report" warns, and then takes the step as if nothing had happened. "skip" warns, and drops the step if
-            the batch is at fault. "stop" raises SpikeError with the report.
-        save_dir: leave a capsule here for each report, for `fepipe replay`.
+            the batch is at fault. "stop" raises SpikeError, with the weights as they were before the step.
+        save_dir: for each report, leave a capsule here: a file with that step, for `fepipe replay`.
         max_capsules: how many of its capsules a run keeps. The oldest go first.
 
     Attributes:

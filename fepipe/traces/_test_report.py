@@ -22,7 +22,7 @@ from fepipe.traces._report import ReportTrace
 
 
 class TestCase:
-    """One requirement of a TestReport.
+    """One requirement of a TestReport, such as `TestCase("Accuracy is above 90%", lambda accuracy: accuracy > 0.9)`.
 
     Args:
         criteria: its parameters name keys, whose values it gets as NumPy arrays or numbers. It returns True to pass.
@@ -57,7 +57,8 @@ class TestCase:
 class TestReport(ReportTrace):
     """Judge the cases during `test`, and write the run's report as `test_report.html`, with `test_report.json`.
 
-    A case that fails raises nothing: it is counted in the log's "tests_failed", and `passed` is False.
+    A case that fails raises nothing: it is counted in the log's "tests_failed", and `passed` is False. Both
+    files list its failing samples.
 
     Args:
         save_path: the folder.

@@ -105,8 +105,10 @@ class _Tracker(Trace):
 class LabelTracker(_Tracker):
     """Follow the mean of a value for each label. At the end it writes a Summary for each, which ImageSaver draws.
 
+    Like InstanceTracker, it counts the samples of all processes, and keeps its history through a resume.
+
     Args:
-        metric: a key with a number for each sample, or a loss's name and ":samples".
+        metric: a key with a number for each sample, or a loss's name and ":samples", as in "ce:samples".
         label_mapping: {name: label}. Other labels are left out.
         bounds: "std", "range", None, or several of them: the bar around each mean.
         outputs: by default "<metric>_by_<label>".
@@ -143,7 +145,7 @@ class InstanceTracker(_Tracker):
         metric: as for LabelTracker.
         n_max_to_keep: how many samples to draw whose last value is highest or NaN, and `n_min_to_keep` lowest.
         list_to_keep: further samples to draw.
-        epoch_frequency: look only in every so many epochs.
+        epoch_frequency: record only one in this many epochs.
     """
 
     def __init__(

@@ -190,7 +190,7 @@ def test_a_faulty_tensor_op_fails_that_test_alone(backend):
         (of_x(lambda x: backends.reduce_sum(x * x, axis=1) ** 0.5), "finite", "the gradient of 'out' by 'x'"),
         (of_x(lambda x: x * detach(x)), "gradient", "finite differences give"),
         (of_x(lambda x: x - mean(x, axis=0)), "independence", "row 0 of 'out' changes"),
-        (of_x(lambda x, t: mean((x[:, :1] - t[:, 0]) ** 2), ("x", "t")), "independence", "no mean or sum"),
+        (of_x(lambda x, t: mean((x[:, :1] - t[:, 0]) ** 2), ("x", "t")), "independence", "not a mean or sum"),
     ]
     if backend == "torch":  # TensorFlow's tensors cannot be written to.
         faults.append((of_x(lambda x: x.mul_(2)), "input", "writes into 'x' (20 of 20 values)"))

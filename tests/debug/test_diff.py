@@ -199,7 +199,7 @@ def get_estimator(width=2):
     command = [sys.executable, "-m", "fepipe", "diff", "a.py", "b.py", "--width", "3"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("The runs part in step 1: the output of layer '1', in ModelOp.")
+    assert done.stdout.startswith("The runs first differ in step 1: the output of layer '1', in ModelOp.")
     assert all(part in done.stdout for part in ("(4, 3)", "ReLU()", "Tanh()", "a.py:8", "b.py:8"))
 
 
@@ -213,7 +213,7 @@ def test_a_layer_that_only_one_side_has_is_set_against_nothing():
 
     text = str(diff(with_layers(), with_layers(nn.Tanh())))
     assert "Tanh()" in text
-    assert "a     has nothing in this place" in text
+    assert "a     has no such value" in text
 
 
 def test_rounding_that_grows_through_a_deep_model_is_told_from_a_changed_layer():

@@ -259,7 +259,7 @@ def test_a_value_that_a_step_lacks_says_why(capsys):
         ("cee:samples", None, MissingKeyError, "Did you mean 'ce'"),
         ("y:samples", None, ConfigError, "a TensorOp that writes it"),
         ("p:samples", None, ConfigError, "'p' is not a loss"),
-        ("spread:samples", None, ConfigError, "no mean or sum over the samples"),
+        ("spread:samples", None, ConfigError, "not a mean or sum over the samples"),
         ("l2:samples", None, ConfigError, "L2Regularizaton.*uses a model"),
         ("ce", lambda data, system: data["a:output"], MissingKeyError, "Add it to MonitorResult's inputs"),
         ("ce:samples", lambda data, system: data["ce:samples"], ConfigError, r"float32 of the shape \(8,\)"),

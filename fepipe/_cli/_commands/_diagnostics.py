@@ -15,7 +15,8 @@ def configure(parser: ArgumentParser) -> None:
     choices = parser.add_subparsers(title="reports", metavar="REPORT", required=True)
 
     def add(report: Callable[..., list[str]], *arguments: str) -> ArgumentParser:
-        command = choices.add_parser(report.__name__, help=report.__doc__, description=report.__doc__)
+        about = report.__doc__ or ""
+        command = choices.add_parser(report.__name__, help=about.partition("\n")[0], description=about)
         command.add_argument("-o", "--output-file", metavar="PATH", help="write here (default: standard output)")
         command.set_defaults(report=report, arguments=arguments)
         return command

@@ -1,1 +1,1 @@
-"""Statistics of every tensor in a model, in the text format of nndiagnostics. docs/diagnostics.md describes them."""
+"""Statistics of every tensor in a model. The functions, the text format and the reports follow nndiagnostics 0.1.9."""

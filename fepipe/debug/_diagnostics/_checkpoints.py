@@ -85,7 +85,12 @@ def _direction(array: np.ndarray) -> np.ndarray:
 
 
 def compare_epochs(checkpoint1: PathLike, checkpoint2: PathLike, summarize: bool = False) -> list[str]:
-    """Show how far each weight has turned between two torch, Keras or fepipe checkpoints."""
+    """Show each weight's RMS, and how far it has turned between two checkpoints, whatever its scale.
+
+    It reads torch state dicts, .weights.h5, .keras and RestoreWizard's checkpoints, and runs no code from them. Both
+    must name their weights alike. A weight that one file lacks or whose shape changed is listed, and one that was or
+    became all 0 differs by 1.
+    """
     first, second = _read_weights(checkpoint1), _read_weights(checkpoint2)
     if first.keys().isdisjoint(second):
         raise CheckpointError(

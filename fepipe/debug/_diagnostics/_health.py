@@ -1,6 +1,5 @@
-"""Judge from the statistics which layers look sick."""
+"""Judge from the statistics which layers look unhealthy."""
 
-import html
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ import numpy as np
 from fepipe._core.table import format_table
 from fepipe.backends._protocol import Layer
 from fepipe.debug._diagnostics._statistics import TensorDiagnostic
+from fepipe.debug._listing import Preformatted
 
 _LIMITS = {"tanh": (-1, 1), "softsign": (-1, 1), "sigmoid": (0, 1), "hardsigmoid": (0, 1)}
 _NEAR_A_LIMIT = 0.025
@@ -29,7 +29,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class LayerFinding:
-    """One layer that looks sick.
+    """One layer that looks unhealthy.
 
     Attributes:
         problem: "exploding", "dead", "saturated" or "starved".
@@ -65,8 +65,19 @@ class LayerStatistics:
 
 
 @dataclass(frozen=True)
-class DiagnosticsSummary:
-    """`findings` has the worst first, and `layers` is in the order that they ran."""
+class DiagnosticsSummary(Preformatted):
+    """The layers that look unhealthy, as `findings`, and each layer's figures in running order, as `layers`.
+
+    Findings are ranked as below, since a dead or saturated layer starves those before it. They are hints: a confident
+    final sigmoid is saturated too.
+
+    - Exploding: an output's RMS is over 1e4, a parameter's gradient's is over 100, or either is not finite.
+    - Dead: over 60% of its units were always 0, or always negative with no gradient.
+    - Saturated: over 60% of a tanh's, sigmoid's or softsign's values lie within 2.5% of its range from a limit. It must
+      be a layer, or a Keras layer's `activation`.
+    - Starved: a weight matrix's gradient is under 1e-4 of the model's largest and 1e-3 of the weights, or under 1e-8 of
+      the weights.
+    """
 
     findings: list[LayerFinding]
     layers: list[LayerStatistics]
@@ -81,9 +92,6 @@ class DiagnosticsSummary:
         rows = [(each.layer, each.problem, each.evidence) for each in self.findings]
         advice = {each.problem: f"If {each.problem}: {each.advice}." for each in self.findings}
         return "\n".join([format_table(("layer", "looks", "evidence"), rows), *advice.values()])
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
 
 
 def _activation_of(layer: Layer) -> str:

@@ -104,10 +104,14 @@ class InfCheck(ModelListener):
 
 
 def register_inf_check_hooks(model: Model) -> InfCheck:
-    """Log a warning on the root logger for each output or gradient that holds a NaN or an infinity."""
+    """Log a warning on the root logger for each output or gradient that holds a NaN or an infinity.
+
+    It tests the elements, so a sum that overflows raises no alarm. Gradients come in the order of the backward pass: a
+    container, its layers, their parameters. On Keras all parameters come last.
+    """
     return InfCheck(model).attach()
 
 
 def maybe_register_inf_check_hooks(model: Model) -> InfCheck | None:
-    """Do so if the environment variable INF_CHECK is on."""
+    """Call `register_inf_check_hooks` if the environment variable INF_CHECK is on."""
     return register_inf_check_hooks(model) if is_switched_on("INF_CHECK") else None

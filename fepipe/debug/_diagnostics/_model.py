@@ -26,6 +26,28 @@ _KIND = "file of diagnostics"
 class ModelDiagnostic(ModelListener):
     """Collects statistics of every output, gradient and parameter, until `remove` or the end of a `with` block.
 
+    Memory does not grow with the steps, but a watched step is slow: the sums are taken in float64 on the CPU. On
+    TensorFlow it runs eagerly, which may round differently from a graph, and `GradientTape.gradient` is wrapped.
+
+    The dump is in the text format of nndiagnostics 0.1.9, and `fepipe diagnostics` makes reports from it:
+
+        module=enc.fc.output, type=Linear, dim=1, size=3, rms [0.61 0.58 0.7], norm=1.1, mean=0.63, rms=0.632
+
+    Tensors are `LAYER.output`, `LAYER.grad` (for that output), `PARAMETER.param_value` and `PARAMETER.param_grad`. The
+    model itself is `<top-level>`; with several models, each name begins with its model's. Nested tuples, lists and
+    dicts are recorded too. A line holds one statistic for each index on one axis, over all other axes and all steps. A
+    long vector is shown as 11 percentiles.
+
+    | Statistic | Meaning |
+    |---|---|
+    | `value`, `abs`, `rms`, `stddev` | mean, mean absolute value, root mean square, standard deviation |
+    | `max`, `min`, `positive` | the extremes, and the share above 0 |
+    | `rms-sort` | percentiles of the RMS along the axis |
+    | `eigs` | roots of the eigenvalues of the uncentred covariance, for an axis of one length up to `max_eig_dim` |
+
+    Unlike in nndiagnostics, vectors are NumPy arrays, `save` writes fepipe's stored format, and `type=` is the bare
+    class name. NaN, half precision, in-place layers, sparse gradients and outputs whose rank changes all work.
+
     Attributes:
         diagnostics: each tensor's TensorDiagnostic, by its name in the dump.
         loss_scales: what each model's loss is multiplied by under float16, by its `id`. Gradients are divided by it.
@@ -115,12 +137,15 @@ def load_diagnostics(path: PathLike) -> Statistics:
 
 
 def attach_diagnostics(model: Model, opts: TensorDiagnosticOptions | None = None) -> ModelDiagnostic:
-    """Start collecting statistics from a torch or Keras model. Its results do not change."""
+    """Start collecting statistics from a torch or Keras model, in any training loop. Its results do not change.
+
+    Run a few steps inside `with attach_diagnostics(model) as diagnostics:`, and then print `diagnostics.summary()`.
+    """
     return ModelDiagnostic(model, opts).attach()
 
 
 def maybe_attach_diagnostics(model: Model, max_eig_dim: int = 512, ddp_unwrap: bool = True) -> ModelDiagnostic | None:
-    """Do so if the environment variable DUMP_DIAGNOSTICS is on.
+    """Call `attach_diagnostics` if the environment variable DUMP_DIAGNOSTICS is on.
 
     Args:
         ddp_unwrap: look at `model.module`, where that is a model, as in DistributedDataParallel.

@@ -1,4 +1,8 @@
-"""Short reports from dumps and logs. Each returns its rows of text."""
+"""Short reports from dumps and logs. Each returns its rows of text.
+
+A dump may stand inside a log, with prefixes, colours, Windows line ends or in UTF-16. A ratio to 0 is `inf`, or 1.0 if
+both are 0.
+"""
 
 import math
 import re
@@ -37,7 +41,10 @@ def _begins_a_pass(name: str, earlier: list[str]) -> bool:
 
 
 def show_infinite(file: PathLike = "-") -> list[str]:
-    """Show the first warning of each bad step in an INF_CHECK log, or each non-finite tensor in a dump."""
+    """Show the first warning of each bad step in an INF_CHECK log, or each non-finite tensor in a dump.
+
+    Consecutive bad steps are told apart by the order of their names.
+    """
     rows: list[str] = []
     this_pass: list[str] = []
     tensors = set()
@@ -67,14 +74,18 @@ def _latest(file: PathLike, statistic: str) -> list[Line]:
 
 
 def show_rms(file: PathLike = "-") -> list[str]:
-    """Show the root mean square of each layer's output."""
+    """Show the root mean square of each layer's output. Each member of a tuple gets a row, such as lstm[1][0]."""
     outputs = ((_OUTPUT.fullmatch(line.name), line) for line in _latest(file, "rms") if line.axis == 0)
     found = {match[1] + match[2]: line.rms for match, line in outputs if match}
     return [f"{name} {rms:.4g}" for name, rms in sorted(found.items())]
 
 
 def show_eigs(file: PathLike = "-") -> list[str]:
-    """Show how far a few directions dominate each axis of each tensor."""
+    """Show how far a few directions dominate each axis of each tensor.
+
+    An axis shorter than 4 gets zeros for the eigenvalues that it lacks. For one that the dump shows as percentiles, the
+    90th and 80th stand for the second and third largest values.
+    """
     rows = []
     norm_of_mean = 0.0
     length = 1

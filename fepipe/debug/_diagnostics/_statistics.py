@@ -115,7 +115,7 @@ class TensorDiagnostic:
         self._axes: list[dict[int, _Totals]] = []
 
     def accumulate(self, x: object, class_name: str | None = None) -> None:
-        """Add one sight of the tensor. A scalar counts as a vector of length 1, and an empty tensor as nothing."""
+        """Add one value of the tensor. A scalar counts as a vector of length 1, and an empty tensor as nothing."""
         array = np.atleast_1d(to_number(x[0] if isinstance(x, tuple) and len(x) == 1 else x))
         if not np.can_cast(array.dtype, np.float64):
             raise DataError(f"{self.name} must hold real numbers to have statistics, but holds {array.dtype}.")

@@ -1,1 +1,1 @@
-"""Where two runs part."""
+"""Where two runs first differ."""

@@ -17,17 +17,17 @@ from fepipe.errors import ConfigError
 
 _WIDTH = 110
 _LOUD_ROUNDING = 0.1
-_DRAWS = "If the definitions are the same, something draws without a seed, or keeps state from run to run."
+_DRAWS = "If the scripts are the same, something is random with no seed, or keeps state between runs."
 
 
 @dataclass(repr=False)
 class DiffResult:
-    """Where two runs part. Print it for the two values and both lines.
+    """Where two runs first differ. Print it for the two values and both lines.
 
     Attributes:
         same: no value differs by more than rounding. The fields that say where are then None.
         steps: how many steps both runs had to compare.
-        step: that in which they part, or 0 for weights that differ from the start.
+        step: that in which they first differ, or 0 for weights that differ from the start.
         stage: "order" for other samples in the batch, "batch", "weights", "forward", "gradient", "update", or
             "statistics" for a buffer such as a running mean.
         op: the class name of the op, `layer` the layer's dotted name, and `key` the key or weight that differs.
@@ -79,13 +79,17 @@ def _hint(found: Parting, first: Record, second: Record) -> str:
         seeds = (
             f"The Pipelines have the seeds {first.seed} and {second.seed}. Give both one, or call enable_deterministic."
         )
-        return seeds if first.seed != second.seed else "The datasets' lengths, batch sizes, filters or samplers differ."
+        return (
+            seeds
+            if first.seed != second.seed
+            else "The datasets' lengths, batch sizes, filters or samplers differ, or only one run has called fit before."
+        )
     if found.stage == "weights":
         return "Call enable_deterministic before each model is built, or load both from one file."
     if found.stage == "gradient":
         return "The forward passes agree, so look for a detach, a frozen weight, a penalty or a hand-written gradient."
     if found.stage == "update":
-        return "The gradients agree, so look at the optimizers, their rates and the clipping."
+        return "The gradients agree, so look at the optimizers, their learning rates and the clipping."
     if found.stage == "statistics":
         return "Training agrees, but evaluation will not. Look at the momentum: torch's 0.1 is Keras's 0.9."
     if entry is not None and entry.layer and entry.name == "input":
@@ -100,7 +104,7 @@ def _hint(found: Parting, first: Record, second: Record) -> str:
 
 def _side(entry: Entry | None, other: Entry | None) -> list[str]:
     if entry is None:
-        return ["has nothing in this place"]
+        return ["has no such value"]
     theirs = other.note.split("; ") if other else []
     settings = ", ".join(part for part in entry.note.split("; ") if part not in theirs)
     return [entry.value.preview, *textwrap.wrap(settings, _WIDTH - 8), *source_lines(entry.source, _WIDTH)]
@@ -120,7 +124,7 @@ def _text(found: Parting, entry: Entry, first: Record, second: Record) -> str:
         sides["by"] = [f"{found.distance:.2g} of their size, where rounding explains up to {found.tolerance:.2g}"]
     sides["hint"] = textwrap.wrap(_hint(found, first, second), _WIDTH - 8)
     lines = labelled(sides, 6)
-    return "\n".join([f"The runs part {when}: {_what(found.stage, entry)}.", *lines])
+    return "\n".join([f"The runs first differ {when}: {_what(found.stage, entry)}.", *lines])
 
 
 def compare(first: Record, second: Record) -> DiffResult:
@@ -161,7 +165,21 @@ def _record(name: str, run: Estimator | PathLike, steps: int) -> Record:
 def diff(a: Estimator | PathLike, b: Estimator | PathLike, *, steps: int = 5) -> DiffResult:
     """Take the first training steps of two runs, and find the first value in which they differ by more than rounding.
 
-    Both Estimators are left as they were. No Trace is fired, but an LRScheduler sets its rate.
+    Use it to check a refactor, a port between torch and Keras, or mixed precision against float32. It compares the
+    batch after each op, each layer's output, the gradients and the update, and after the first step also running
+    statistics. Both Estimators are left as they were. No evaluation runs and no Trace is fired, but an LRScheduler sets
+    its learning rate. The `report` of either Estimator then draws the distance of each value.
+
+    - Keys are matched by name. Layers and weights are matched by their values, so they may be renamed, regrouped or
+      laid out otherwise. One that only one side has is passed over.
+    - For a port, both sides need the same first weights, and no dropout, since the frameworks' random numbers differ.
+      Weights, layers and images are then compared by their sorted values alone.
+    - A forward value may differ by 100 roundings of float32, or 8 of half precision if either run uses that, and a
+      gradient or update by 8 times as much. From the second step on, a difference must also be 10 times the largest so
+      far.
+    - Rounding also grows within a step, so a layer may differ by 3 times the most before it, and a large model's
+      gradients by what a few flipped ReLUs explain. In a deep model at half precision that can hide a real difference,
+      and the result then says so.
 
     Args:
         a: an Estimator, or a file that `record` wrote. `b` is the same, and may be on the other framework.

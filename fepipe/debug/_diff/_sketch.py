@@ -1,4 +1,7 @@
-"""A value of any size in a few kilobytes, from which its distance to another can be told."""
+"""A value of any size in a few kilobytes, from which its distance to another can be told.
+
+It is kept as 512 numbers in sorted order, and 512 that keep their places.
+"""
 
 from dataclasses import dataclass
 

@@ -41,8 +41,8 @@ def _by_sample(table: np.ndarray) -> np.ndarray:
     merged = table[starts]
     for row in np.flatnonzero(table[:, LABEL] != merged[samples, LABEL])[:1]:
         raise LabelError(
-            f"Sample {table[row, INDEX]:.0f} had the label {merged[samples[row], LABEL]:.0f} in one visit and "
-            f"{table[row, LABEL]:.0f} in another, so it has no one label to judge. An op or the dataset draws its "
+            f"Sample {table[row, INDEX]:.0f} had the label {merged[samples[row], LABEL]:.0f} once and "
+            f"{table[row, LABEL]:.0f} another time, so it has no one label to judge. An op or the dataset picks random "
             "labels or reorders its samples. Leave that out of the run that looks for wrong labels."
         )
     merged[:, TOTAL : VISITS + 1] = np.add.reduceat(table[:, TOTAL : VISITS + 1], starts)

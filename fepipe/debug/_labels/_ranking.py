@@ -39,7 +39,7 @@ class Suspect:
         index: its place in its dataset, which `ds_id` names.
         file: the file that it names, or the shard that holds it at `row`, or None.
         likely_label: the other class that the model has favoured most. It matters only if the given label is wrong.
-        margin: the given label's logit less the highest other, as a mean over its `visits`.
+        margin: the given label's logit less the highest other, as a mean over the `visits` times that it was read.
     """
 
     index: int
@@ -117,7 +117,7 @@ class Ranking(Tabular):
         return str(label) if self._names is None else self._names[label]
 
     def listing(self, count: int) -> TextTable:
-        """Return the table of the first so many."""
+        """Return the table of the `count` most suspect samples."""
         rows = [
             [
                 f"{each.ds_id} {each.index}".strip(),
@@ -160,14 +160,18 @@ class Ranking(Tabular):
         return ImageDisplay(image=image, text="\n".join(lines), title=f"given {given}, likely {likely}")
 
     def grid(self, count: int = 24) -> GridDisplay:
-        """Return a display of the first so many."""
+        """Return a display of the `count` most suspect samples."""
         if not (suspects := self[: checks.whole_number("count", count)]):
             raise DataError("No sample has been ranked yet. Call fit() first.")
         with preserved(OpStates(ops_in(self._pipeline.ops))):
             return GridDisplay(list(map(self._cell, suspects)))
 
     def show(self, save_path: PathLike | None = None, *, count: int = 24, verbose: bool = True) -> None:
-        """Draw the first so many, in a notebook or window, or into a file."""
+        """Draw the `count` most suspect samples, in a notebook or window, or into a file.
+
+        Each picture is the sample's first image in the Pipeline, before any augmentation. A sample with no image shows
+        its values.
+        """
         # Importing Matplotlib may draw from `random`.
         with preserved(RandomGenerators()):
             self.grid(count).show(save_path, verbose)

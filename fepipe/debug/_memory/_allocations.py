@@ -99,6 +99,9 @@ def allocations(
 ) -> Allocations:
     """Return the memory that each op allocates, in a dry run that changes nothing. Print the result.
 
+    A NumpyOp's is what `tracemalloc` sees. A kernel's private workspace is not seen, and the optimizer does not run.
+    `ModelProfiler` gives the memory of each layer.
+
     Args:
         subject: an Estimator, a Pipeline or a Network.
         data: for a Network, a batch or a Pipeline. For a Pipeline, a sample to use in place of its own data.

@@ -75,6 +75,14 @@ def _steady_rise(sizes: Sequence[int], least: float) -> tuple[int, int] | None:
 class LeakFinder:
     """Watch the memory of any loop: call `step()` once in each turn. It warns of steady growth and names the holder.
 
+    When the memory has risen through each quarter of a recent span, it notes the size of every container and array that
+    it can reach from your variables. If the growth continues, a warning names what grew with it, and says whether that
+    keeps the graphs of past steps. Growth with no holder is reported only from 8 times `min_growth_mib`, since
+    allocators creep in healthy runs.
+
+    Before the first reading, garbage is collected and glibc's free blocks go back to the system, since a leak would
+    fill those unseen. TensorFlow's pool of CPU memory cannot be handed back, so the tensors in it are counted as well.
+
     Args:
         every: read the memory once in this many steps. A verdict takes at least 14 readings.
         min_growth_mib: a smaller rise is passed over.

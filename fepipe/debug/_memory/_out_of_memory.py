@@ -1,4 +1,8 @@
-"""Add the largest activations, and what to try, to an out-of-memory error."""
+"""Add the largest activations, and what to try, to an out-of-memory error.
+
+Nothing is measured before the error: the activations are scaled up from a trial on two of the batch's samples. On a
+machine with a GPU, the traceback's local variables are cleared to make room for that trial.
+"""
 
 import traceback
 from collections.abc import Sequence
@@ -99,7 +103,7 @@ def _estimate(error: BaseException, plan: StepPlan, batch: Keys, epoch: int, siz
     refused = plan.backend.memory.bytes_refused(error) or 0
     # The system may grant a smaller request that it cannot meet, and then kill the process.
     if size > count and refused * count / size > free_memory() / 4:
-        return [f"One tensor of {in_units(refused)} was refused, which is too large even for {count} samples."]
+        return [f"One tensor of {in_units(refused)} could not be allocated, and is too large even for {count} samples."]
 
     def first(value: Any) -> object:
         return value[:count] if tuple(getattr(value, "shape", ()))[:1] == (size,) else value

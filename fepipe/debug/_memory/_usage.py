@@ -38,7 +38,10 @@ class MemoryUsage(Tabular):
 
 
 def memory_usage() -> MemoryUsage:
-    """Return the memory that the process and each GPU hold now, and their peaks. It loads no framework."""
+    """Return the memory that the process and each GPU hold now, and their peaks. It loads no framework.
+
+    TensorFlow does not tell what it has reserved. Systems other than Linux are read through psutil, which is untested.
+    """
     devices = [device for backend in loaded_backends() for device in backend.memory.devices()]
     return MemoryUsage(*_process_figures(), devices)
 

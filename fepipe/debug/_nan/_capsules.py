@@ -84,9 +84,11 @@ def replay(capsule: PathLike, estimator: Estimator, *, debugger: bool = False) -
     """Run a capsule's step again, eagerly, with the Estimator's present code. The Estimator is left as it was.
 
     The batch is made anew from the dataset where that is possible, so that a fix to the data or the Pipeline counts.
+    Make the Estimator with the arguments that the run had, or it may have other data, on which the step is clean too.
 
     Args:
-        debugger: if the step still fails, run it once more and open pdb in the guilty layer or op.
+        capsule: the file with a failed step that NaNTrace or SpikeTrace left in its `save_dir`.
+        debugger: if the step still fails, run it once more and open pdb in the layer or op that causes it.
     """
     checks.flag("debugger", debugger)
     stored = load_upgraded(capsule, "capsule")

@@ -22,7 +22,7 @@ _DOMAIN: dict[str, Diagnosis] = {
     "log": ("log was given zero or a negative number.", "Clip its input from below, or use log_softmax or log1p."),
     "sqrt": ("sqrt was given a negative number.", "Clip its input at a small positive number."),
     "rsqrt": ("rsqrt was given zero or a negative number.", "Add a small epsilon to its input."),
-    "div": ("A divisor is zero, or nearly so.", "Add a small epsilon to the divisor, or handle that case apart."),
+    "div": ("A divisor is zero, or nearly so.", "Add a small epsilon to the divisor, or handle that case separately."),
     "pow": (
         "A negative number was raised to a fraction, or zero to a negative power.",
         "Clip the base, or take its abs.",
@@ -134,8 +134,8 @@ def diagnose(
     if not report.repeated:
         return (
             f"{report.key!r} was not finite in the batch, but making the samples again does not show why. An op or "
-            "the dataset keeps state, is a generator, or draws in a way that cannot be replayed.",
-            "Draw from np.random or random, and keep no state from one sample to the next.",
+            "the dataset keeps state, is a generator, or has its own random numbers.",
+            "Take random numbers from np.random or random, and keep no state from one sample to the next.",
         )
     if report.weight is not None:
         return (
@@ -186,6 +186,6 @@ def diagnose(
         f"{report.primitive or report.op} overflowed on finite inputs.",
         "Keep its input smaller: clip it, or work with logarithms, as logsumexp and softplus do.",
     )
-    undefined = f"{report.primitive or report.op} is undefined for one of its inputs.", "Handle that case apart."
+    undefined = f"{report.primitive or report.op} is undefined for one of its inputs.", "Handle that case separately."
     is_undefined = _largest_input(report) < 10 and report.output and report.output.nan
     return own or outlier or unscaled or (undefined if is_undefined else overflow)

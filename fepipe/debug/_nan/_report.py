@@ -6,6 +6,7 @@ from typing import Any
 
 from fepipe._core.seeds import SampleRef, stored_ref
 from fepipe._core.values import Facts
+from fepipe.debug._listing import Preformatted
 from fepipe.debug._sites import labelled, listed, source_lines
 
 _MOST_SAMPLES = 4
@@ -25,18 +26,25 @@ def _joined(separator: str, *parts: str | None) -> str:
 
 
 @dataclass
-class NaNReport:
-    """Where a non-finite value first appeared. Print it for the short story.
+class NaNReport(Preformatted):
+    """Where a NaN or an infinity first appeared. Print it to read the diagnosis.
+
+    | `stage` | Means | Next step |
+    |---|---|---|
+    | "dataset" | the value was in the data | `pipeline.scan()` lists all such samples |
+    | "pipeline" | a NumpyOp made it | `pipeline.inspect(report.samples[0])` repeats the same random choices |
+    | "forward" | a layer or TensorOp made it | read `source` and `cause` |
+    | "backward" | a gradient is not finite, but its input is | keep the input off that point, as `sqrt` off 0 |
+    | "update" | the gradients are too large for the optimizer | lower the learning rate, or clip |
 
     Attributes:
-        stage: "dataset", "pipeline", "forward", "backward" or "update".
         op: the class name of the op. For a gradient, it is the op whose forward pass is being differentiated.
         key: the key that first held the value: the dataset's, or the op's output.
         layer: the layer's dotted name.
         primitive: "log", "sqrt", "div" and so on.
         source: "file:line" of the user's code, or of the op's declaration where only library code ran.
-        samples: the guilty samples alone. `others` are those of the batch that fail for another reason.
-        rows: where the guilty samples are in the batch.
+        samples: those that cause it. `others` are those of the batch that fail for another reason.
+        rows: where `samples` are in the batch.
         weight: the layer's weight or buffer that held the value before the step, if that is the fault.
         inputs: the shape, dtype, finite range and counts of NaN and infinity of each input, and `output` the same.
         reached: what the check found to be non-finite.
@@ -109,7 +117,7 @@ class NaNReport:
         return _joined(", ", row, sample.path, *sample.other_paths, packed)
 
     def sample_lines(self) -> list[str]:
-        """Return the lines of the story that name the guilty samples."""
+        """Return the lines of the report that name the samples that cause it."""
         found = len(self.samples)
         count = f"all {found}" if found >= self.batch_size > 1 else f"{found} of {self.batch_size}"
         count += " in the batch"

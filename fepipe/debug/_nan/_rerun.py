@@ -1,4 +1,4 @@
-"""Run a step that failed once more, eagerly and with the same draws, leaving everything as it is now."""
+"""Run a step that failed once more, eagerly and with the same random numbers, leaving everything as it is now."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -103,7 +103,7 @@ def _split(rerun: Rerun, first: Origin | None, rows: list[int], masks: Collectio
 
 
 def search(rerun: Rerun) -> tuple[NaNReport, Node | None] | None:
-    """Return the report and the guilty op, or None if the step is finite this time. No state changes."""
+    """Return the report and the op at fault, or None if the step is finite this time. No state changes."""
     incident = rerun.incident
     masks: list[str] = []
     outcome, reached, origin = _follow(rerun, incident.batch, masks)
@@ -158,14 +158,14 @@ def unrepeated(rerun: Rerun, reached: str) -> NaNReport:
     report = _blank_report(rerun, "backward" if reached.startswith("a gradient") else "forward", reached)
     report.repeated = False
     if rerun.unreplayable:
-        report.cause = "The step draws from tf.random, whose numbers cannot be replayed."
-        report.remedy = "Draw from keras.random instead, and the search will find the fault."
+        report.cause = "The step uses tf.random, whose numbers cannot be replayed."
+        report.remedy = "Use keras.random instead, and the search will find the fault."
     else:
         report.cause = (
-            "The same samples and draws gave finite values the second time. An op or layer may keep state or use a "
+            "The same samples and seed gave finite values the second time. An op or layer may keep state or use a "
             "generator of its own; a compiled or GPU kernel may round otherwise; or the hardware may be at fault."
         )
-        report.remedy = "Give stateful ops a state_dict, try fit(eager=True), or go on with NaNTrace(action='skip')."
+        report.remedy = "Give stateful ops a state_dict, try fit(eager=True), or continue with NaNTrace(action='skip')."
     return report
 
 

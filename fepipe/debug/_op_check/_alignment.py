@@ -232,11 +232,9 @@ def _with_format(trial: Trial, roles: Roles, box_format: str | None) -> Outcome:
         faults += next((each for each in readings if not any(fault for _, fault in each)), readings[0])
     for seed, fault in faults:
         if fault:
-            return failed(f"with seed={seed}, {fault}. Move them together, by the same draws.")
+            return failed(f"with seed={seed}, {fault}. Move them together, by the same random choices.")
     read_as = f", with boxes read as {box_format}" if box_format else ""
-    return passed(
-        f"{quoted([*roles.masks, *roles.boxes])} stayed on {roles.image!r} in {len(sightings)} draws{read_as}"
-    )
+    return passed(f"{quoted([*roles.masks, *roles.boxes])} stayed on {roles.image!r} in {len(sightings)} runs{read_as}")
 
 
 def keeps_annotations(trial: Trial, roles: Roles) -> Outcome:

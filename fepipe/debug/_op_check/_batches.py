@@ -48,9 +48,9 @@ def has_the_right_gradient(trial: Trial) -> Outcome:
     if result:
         return passed(f"it agrees with finite differences at {result.checked} of {result.total} elements")
     return failed(
-        f"that of {result.output!r}{list(result.output_index) or ''} by {result.input!r}{list(result.index) or ''} is "
-        f"{result.analytic:.6g}, but finite differences give {result.numerical:.6g}. If it detaches on purpose, set "
-        "stops_gradients = True on the op."
+        f"the gradient of {result.output!r}{list(result.output_index) or ''} by {result.input!r}"
+        f"{list(result.index) or ''} is {result.analytic:.6g}, but finite differences give {result.numerical:.6g}. "
+        "If it detaches on purpose, set stops_gradients = True on the op."
     )
 
 
@@ -76,7 +76,7 @@ def _unevenness(trial: Trial, key: str, size: int) -> str | None:
         slack = (1e-3 + 1e-6 * size) * max(map(abs, (none, one, most, every))) + 1e-7
         if abs(most - expected) > slack or one < min(none, every) - slack or one > max(none, every) + slack:
             return (
-                f"{key!r} is no mean or sum over the samples: it is {none:.4g} for copies of row {row}, {every:.4g} "
+                f"{key!r} is not a mean or sum over the samples: it is {none:.4g} for copies of row {row}, {every:.4g} "
                 f"for copies of row {row + 1}, and {one:.4g} and {most:.4g} with one of the other row among them"
             )
     return None

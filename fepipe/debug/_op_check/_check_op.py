@@ -89,9 +89,24 @@ def check_op(
 ) -> OpCheck:
     """Test one op alone, and print a table. `assert check_op(op, sample)` makes a test for pytest.
 
-    The tests are "input" (it is left as it was), "replay", "workers", "alignment" (masks and boxes go where the image
-    goes), "finite" (on blank and extreme inputs), "gradient" and "independence" (samples are not mixed). The op, its
-    models, the sample and the random generators stay as they were.
+    The op, its models, the sample and the random generators stay as they were.
+
+    | Test | Fails if |
+    |---|---|
+    | "input" | `forward` writes into what it is given |
+    | "replay" | the same seed gives another result |
+    | "workers" | a NumpyOp cannot be sent to a worker process, or gives other values there |
+    | "alignment" | a patch in the image leaves its mask or box, by over 2 pixels and 2% of the side, beyond any blur |
+    | "finite" | a blank, constant, tiny or huge input gives NaN or infinity, also in the gradient, or a crash |
+    | "gradient" | a TensorOp's gradient cannot be taken, or differs from finite differences |
+    | "independence" | a sample's result depends on the others, or a loss is not a mean or sum over them |
+
+    - A TensorOp that does either of the last two on purpose sets `stops_gradients = True` or `mixes_samples = True`.
+      For "independence" a model runs in eval mode. For "finite", an error that the op raises itself passes.
+    - `UpdateOp`, `GradientOp` and `FGSM` are tested in a `Fuse` with the ops before them. `Pack` runs only in a
+      Pipeline.
+    - Keypoints are not followed. A mask or box that is too large passes, a box up to twice its area.
+    - A random op is tried with 13 seeds, so a rare branch may be missed.
 
     Args:
         sample: one sample for a NumpyOp, and a batch of at least three for a TensorOp. An error on it is raised.

@@ -56,7 +56,7 @@ def leaves_its_input(trial: Trial) -> Outcome:
         found.append(f"it writes into {change}")
     if found:
         return failed(f"{found[0]}. Copy it first, or compute a new value.")
-    return passed("it is as it was")
+    return passed("it is left unchanged")
 
 
 def can_be_replayed(trial: Trial) -> Outcome:
@@ -66,14 +66,17 @@ def can_be_replayed(trial: Trial) -> Outcome:
             return failed("with the same seed, it drops the sample once and keeps it once.")
         if change := _first_change(one or {}, two or {}):
             source = "np.random or random" if isinstance(trial.op, NumpyOp) else "torch or keras.random"
+            outside = "" if isinstance(trial.op, NumpyOp) else " outside state_dict"
             return failed(
-                f"two runs with the same seed differ in {change}. Draw from {source}, and carry nothing over from "
-                f"one call to the next{'' if isinstance(trial.op, NumpyOp) else ' outside state_dict'}."
+                f"two runs with the same seed differ in {change}. Take random numbers from {source}, and carry "
+                f"nothing over from one call to the next{outside}."
             )
     is_random = len(set(map(digest, first))) > 1
     if not is_random and not isinstance(trial.op, NumpyOp):
         trial.draws = 1
-    return passed(f"{len(first)} draws repeat" if is_random else f"{2 * len(first)} runs give one result")
+    return passed(
+        f"{len(first)} seeds give the same results again" if is_random else f"{2 * len(first)} runs give one result"
+    )
 
 
 class _InWorker(NumpyOp):

@@ -74,7 +74,7 @@ class PastBatch(Tabular):
         return {key: _joined(key, [batch.get(key) for batch in self.batches]) for key in keys}
 
     def inspect(self, row: int = 0, *, verbose: bool = True) -> Inspection:
-        """Print `samples[row]` after every op, with the draws that it had. `.show()` on the result draws it.
+        """Print `samples[row]` after every op, with the random choices that it had. `.show()` draws the result.
 
         Ops that come after `Batch` get this sample alone, so their results may differ from those in `data`.
         """
@@ -105,7 +105,7 @@ def _checkpoint(system: System, given: PathLike) -> StateDict:
     changes = [*provenance.changed_samples(before["data"], training), *settings.changed_batches(before, system)]
     if changes:
         raise CheckpointError(
-            f"This is not the definition that wrote {latest}: {'; '.join(changes)}. Put that back. To see what this "
+            f"This is not the Estimator that wrote {latest}: {'; '.join(changes)}. Put that back. To see what this "
             f"one gives with that run's seed, pass seed={before['seed']} in place of the checkpoint."
         )
     return state
@@ -146,14 +146,30 @@ def batch_at(
     *,
     fit: int | None = None,
 ) -> PastBatch:
-    """Make the batch of a training step again, to the bit. Nothing changes, and no model runs.
+    """Make the batch of a past training step again, bit-identical. Nothing changes, and no model runs.
+
+    `batch_at(estimator, 100).data` is the batch, and `.inspect(3)` follows its row 3 through the ops. For a run of
+    another process, make the Estimator anew, and give `checkpoint` or `seed` unless the script sets the seed.
+
+    - A source that cannot go back raises an error: a stream, generator or `tf.data.Dataset`, a DataLoader with its own
+      generator or `persistent_workers`, a Keras `PyDataset` with `on_epoch_end`, a NumpyOp with a `state_dict`.
+    - So do data, ops or a batch size that differ from the checkpoint's, and an epoch whose first batch is not what the
+      run had, as when an op counts its calls. A seed alone cannot tell these.
+    - What a Trace wrote in `on_batch_begin` is missing, with a warning. With a seed alone, a warning also tells if a
+      Trace may have skipped an update in a run by steps.
+    - With a seed alone, a run of several processes gives the batch that one process would have had. That differs where
+      samples are dropped or ops follow `Batch`.
+    - Your own ops, `RemoveIf`, `on_error="skip"`, `Pack` and `bucket_by` may move a batch within its epoch. A run and
+      its checkpoints keep up to 256 bookmarks, and batches are made from the nearest. With several processes or a
+      DataLoader they are made from the epoch's start, and with a seed alone from the run's.
 
     Args:
-        estimator: the one that has run, or the same definition in another process.
+        estimator: the one that has run, or one that the same script has made in another process.
         step: as the log counts, from 1. In a run by steps it is an update, which may have several batches.
         seed: that of an unseeded run in another process, from the first line of its log.
         checkpoint: a RestoreWizard's directory, or a checkpoint in it. The step may be before or after it.
-        fit: how many calls of `fit` came before the one that is meant. By default it is the latest.
+        fit: how many calls of `fit` came before the one that is meant. By default it is the latest. An earlier one
+            is found from the seed alone.
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"batch_at needs the run's Estimator, but got {type(estimator).__name__}.")

@@ -28,13 +28,13 @@ Parts = list[LoadedBatch]
 
 def _why_not_replayable(source: object, ranks: int) -> str | None:
     if is_sequential(source) or holds_stream(source) or isinstance(source, Iterator):
-        return "is a stream or a generator, which can only be read on from where it is"
+        return "is a stream or a generator, which cannot go back"
     if is_a(source, "keras", "PyDataset") and not source.on_epoch_end.__module__.startswith("keras"):  # type: ignore[attr-defined]
         return "changes itself in on_epoch_end"
     if not is_loader(source):
         return None
     if not hasattr(source, "sampler"):
-        return f"is a {type(source).__name__}, whose order and draws are its own"
+        return f"is a {type(source).__name__}, whose order and random numbers are its own"
     if getattr(source, "persistent_workers", False):
         return "has persistent_workers, whose random state is their own"
     if any(private_generators(part, depth=2) for part in parts(source)):

@@ -1,4 +1,4 @@
-"""The section that draws the definition and its models."""
+"""The section that draws the Estimator and its models."""
 
 import copy
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The sections on jumps of the loss, and on where two runs part."""
+"""The sections on jumps of the loss, and on where two runs first differ."""
 
 import textwrap
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def _spike_chart(report: SpikeReport) -> Picture:
             axes.axvline(report.began, color=_RED, linewidth=1, linestyle=":", label="the growth begins")
             axes.legend(fontsize=8)
         axes.set(xlabel="step", yscale="log" if values.min() > 0 and values.max() > 20 * values.min() else "linear")
-        axes.locator_params("x", integer=True, nbins=6)
+        axes.locator_params("x", integer=True, min_n_ticks=1, nbins=6)
 
     return Picture(render(draw, "svg"), "svg+xml", f"{report.key}: the {report.measure} up to step {report.step}")
 
@@ -57,7 +57,7 @@ def spikes(run: FinishedRun) -> Iterator[Block]:
     traces = run.collected("SpikeTrace", "reports", "why the loss jumps")
     reports = [report for trace in traces for report in trace.reports]
     if not reports:
-        yield Paragraph("SpikeTrace met no jump of the loss or the gradient.", "good")
+        yield Paragraph("SpikeTrace found no jump of the loss or the gradient.", "good")
         return
     yield Paragraph(reports[0].headline, "bad")
     yield from _spike(run, reports[0])
@@ -72,11 +72,11 @@ def _diff_chart(result: DiffResult) -> Picture:
         stages = np.array([stage for stage, _, _ in result.trail])
         distances, tolerances = np.clip([entry[1:] for entry in result.trail], _LEAST_DRAWN, 10).T
         places = np.arange(1, len(stages) + 1)
-        axes.step(places, tolerances, where="mid", color=_RED, linewidth=1, linestyle=":", label="rounding's limit")
+        axes.step(places, tolerances, where="mid", color=_RED, linewidth=1, linestyle=":", label="limit of rounding")
         for stage in dict.fromkeys(stages):
             axes.plot(places[stages == stage], distances[stages == stage], ".", label=stage)
         axes.set(xlabel="the values, in the order in which the runs make them", yscale="log")
-        axes.locator_params("x", integer=True)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.legend(fontsize=8, ncols=5, loc="upper left")
         axes.set_ylim(_LEAST_DRAWN / 3, 100 * max(distances.max(), tolerances.max()))
 

@@ -28,6 +28,7 @@ def _draw_margins(margins: np.ndarray, figure: Any) -> None:
 
 def _totals(ranking: Ranking) -> Iterator[Block]:
     yield Paragraph(ranking.verdict())
+    yield Paragraph("A sample's margin is its label's logit less the highest other, averaged over the run.", "muted")
     chart = render(partial(_draw_margins, ranking.margins), "svg")
     yield Gallery([Picture(chart, "svg+xml", "Wrong labels tend to form a hump on the left")], columns=False)
     below = ranking.margins < 0
@@ -36,7 +37,7 @@ def _totals(ranking: Ranking) -> Iterator[Block]:
         [*(printable(ranking.name_of(n), 40) for n in pair), count] for pair, count in pairs.most_common(_MOST_PAIRS)
     ]
     if rows:
-        yield TextTable("The commonest disagreements", ["given", "likely", "samples"], rows, [2])
+        yield TextTable("The most common disagreements", ["given", "likely", "samples"], rows, [2])
 
 
 def suspects(run: FinishedRun) -> Iterator[Block]:

@@ -141,15 +141,30 @@ def shortfall(made: Report) -> str:
 def report(
     estimator: Estimator, path: PathLike | None = None, *, error: BaseException | None = None, samples: bool = False
 ) -> Report:
-    """Make one self-contained HTML page about the Estimator's latest run. Nothing changes.
+    """Make one HTML page about the Estimator's latest run, which opens in any browser with no network.
 
-    It has the curves and the graph, and what any NaNTrace, ProfileTrace, DiagnosticsTrace,
-    MemoryTrace and `check` found. A part that fails gives a warning, and leaves the others whole.
+    | Section | Needs |
+    |---|---|
+    | Curves, Graph | nothing; the Estimator's `log_steps` sets the curves' detail |
+    | Error | `error` |
+    | Findings, Difference | an earlier `check` or a CheckTrace; an earlier `diff` |
+    | NaN incidents, Spikes, Labels | NaNTrace, SpikeTrace, MislabelTrace |
+    | Profile, Layers, Memory | ProfileTrace, DiagnosticsTrace, MemoryTrace |
+    | Tests, Provenance | TestReport, Traceability |
+    | Samples | `samples=True` |
+
+    It loads a batch from each dataset and takes a trial step in each mode, which changes nothing. After an error other
+    than a NonFiniteError or a SpikeError no dataset or op runs again, so the samples and the graph's shapes are left
+    out. A section that fails shows the failure in its place, and gives a warning.
+
+    The page has no script, and its Content-Security-Policy forbids scripts and all loading. By default it holds no
+    sample of your data, and names samples by index. It always holds the names of keys, classes and datasets, and paths
+    and lines of your source. It also quotes errors and findings, which may include a value such as a label.
 
     Args:
         path: the .html file to write. Without one, `.save` the result or show it in a notebook.
         error: the exception that ended the run, to be shown first.
-        samples: also show records of the data: a batch of each dataset, the samples behind a NaN with their files and
+        samples: also show your data: a batch of each dataset, the samples behind a NaN with their files and
             values, and text or arrays that the run has logged.
     """
     if not isinstance(estimator, Estimator):

@@ -115,7 +115,7 @@ def incidents(run: FinishedRun) -> Iterator[Block]:
     traces = run.collected("NaNTrace", "reports", "where a NaN or an infinity first appears")
     reports = [report for trace in traces for report in trace.reports]
     if not reports:
-        yield Paragraph("NaNTrace met no NaN or infinity.", "good")
+        yield Paragraph("NaNTrace found no NaN or infinity.", "good")
         return
     yield Paragraph(reports[0].headline, "bad")
     yield from _incident(run, reports[0])
@@ -138,7 +138,7 @@ def _parts(title: str, profile: Profile, parts: Sequence[PartTime]) -> TextTable
 def profile(run: FinishedRun) -> Iterator[Block]:
     for trace in run.collected("ProfileTrace", "profile", "where the time of a step goes"):
         found = trace.profile
-        yield Paragraph(found.bottleneck)
+        yield Paragraph(f"Bottleneck: {found.bottleneck}")
         yield _parts(str(found).partition("\n")[0], found, found.parts)
         if found.overlapped:
             yield _parts("The Pipeline's work, overlapped with the above", found, found.overlapped)
@@ -179,7 +179,7 @@ def memory(run: FinishedRun) -> Iterator[Block]:
             raise NotCollectedError("MemoryTrace has seen no logging step. Set the Estimator's log_steps above 0.")
         yield from (Paragraph(str(leak), "warning") for leak in trace.leaks)
         if not trace.leaks:
-            yield Paragraph("MemoryTrace has warned of no leak.", "good")
+            yield Paragraph("MemoryTrace gave no warning of a leak.", "good")
         sizes: dict[str, list[list[float]]] = {}
         for step, usage in trace.history.items():
             for place, size in [("process", usage.resident), *((each.name, each.allocated) for each in usage.devices)]:

@@ -26,6 +26,7 @@ _LONGEST_TEXT = 120
 # In pixels. A narrower table of numbers is more likely boxes or keypoints than an image.
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 192
 _MAGENTA = (1.0, 0.0, 1.0)
+_COLOURS = "In an image, NaN and infinity are magenta."
 
 
 def _thumbnail(image: np.ndarray) -> bytes:
@@ -67,12 +68,12 @@ def _batch(run: FinishedRun, mode: str, ds_id: str) -> Iterator[Block]:
 
 def batches(run: FinishedRun) -> Iterator[Block]:
     if not run.samples:
-        raise NotCollectedError("Pass samples=True to put records of your data into the page.")
+        raise NotCollectedError("Pass samples=True to put samples of your data into the page.")
     if not run.may_run_again:
         raise NotCollectedError(
             "The data is not loaded again after an error. fepipe.debug.report(estimator, path, samples=True) loads it."
         )
-    yield Paragraph("As the Pipeline hands them to the Network. NaN and infinity are magenta.", "muted")
+    yield Paragraph(f"As the Pipeline hands them to the Network. {_COLOURS}", "muted")
     for mode, ds_id in run.datasets[:_MOST_DATASETS]:
         yield from run.attempt(f"The batch of {dataset_name(mode, ds_id)}", _batch, mode, ds_id)
     if len(run.datasets) > _MOST_DATASETS:
@@ -80,7 +81,7 @@ def batches(run: FinishedRun) -> Iterator[Block]:
 
 
 def guilty_samples(run: FinishedRun, report: NaNReport | SpikeReport) -> Iterator[Block]:
-    """Show an incident's samples after the Pipeline's ops, with the draws that they had."""
+    """Show an incident's samples after the Pipeline's ops, with the random choices that they had."""
     pipeline = run.system.pipeline
     refs = report.samples[:_MOST_SAMPLES]
     has_no_index = any(is_loader(source) or is_stream(source) for source in pipeline.opener.every_source())
@@ -90,4 +91,6 @@ def guilty_samples(run: FinishedRun, report: NaNReport | SpikeReport) -> Iterato
         stages = [pipeline.inspect(ref, verbose=False).stages for ref in refs]
     samples = [[stage for stage in each if not stage.batched][-1].values for each in stages]
     rows = [[key, *(_cell(key, sample.get(key, "")) for sample in samples)] for key in samples[0]]
-    yield TextTable("The guilty samples, after the Pipeline's ops", ["", *(f"index {ref.index}" for ref in refs)], rows)
+    header = ["", *(f"index {ref.index}" for ref in refs)]
+    notes = [_COLOURS] if isinstance(report, NaNReport) else []
+    yield TextTable("The samples that cause it, after the Pipeline's ops", header, rows, notes=notes)

@@ -1,6 +1,5 @@
 """Where the time of a window of steps went."""
 
-import html
 import json
 import statistics
 from collections import defaultdict
@@ -14,6 +13,7 @@ from fepipe._instrument._events import Activity
 from fepipe._instrument._stopwatch import Lane, Span
 from fepipe._pipeline._iterator import WAITING
 from fepipe._pipeline._work import JOINING, LOADING
+from fepipe.debug._listing import TextTable
 from fepipe.ops.tensorop._step import GRAPH
 
 _LOOP = Activity("other", "the loop itself")
@@ -28,7 +28,7 @@ _ADVICE = {
     "tensorop": "Work on the whole batch at once, or move it into the Pipeline, where it overlaps training",
     "backward": "ModelProfiler(model) splits it by layer; mixed precision or freezing layers may help",
     "update": "Use a fused optimizer, or larger batches",
-    "communication": "That includes waiting for the slowest rank. Use larger batches, or merge_grad",
+    "communication": "That includes waiting for the slowest rank. Use larger batches, or gradient accumulation",
     "trace": "Do its work less often, as only when system.is_logging_step",
     "other": "Use larger batches",
 }
@@ -129,9 +129,8 @@ class Profile:
 
     def _repr_html_(self) -> str:
         rows = self._rows(self.parts) + [[f"{name} (overlapped)", *rest] for name, *rest in self._rows(self.overlapped)]
-        cells = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
-        text = "".join(f"<p>{html.escape(line)}</p>" for line in (self.bottleneck, *self.notes))
-        return f"<table><tr><th>part</th><th>ms/step</th><th>share</th></tr>{cells}</table>{text}"
+        notes = [*self.notes, f"Bottleneck: {self.bottleneck}"]
+        return TextTable(str(self).partition("\n")[0], ["part", "ms/step", "share"], rows, (1, 2), notes).html()
 
     def save_timeline(self, path: PathLike) -> None:
         """Write the window in the Trace Event format, which Perfetto and chrome://tracing open."""
@@ -219,7 +218,7 @@ def make_profile(steps: Sequence[TimedStep], pipeline_spans: Sequence[Span], mai
     seconds[_LOOP] = max(0.0, wall - sum(seconds.values()))
     hidden = {
         "The graph step is one figure: it holds every TensorOp, the backward pass and the update.": GRAPH in seconds,
-        "Ops that fuse show only the time to choose their draws; their pixels move in the fused pass.": fused,
+        "Ops that fuse show only the time for their random choices; their pixels move in the fused pass.": fused,
     }
     notes = [f"{note} look_inside=True splits it." for note, applies in hidden.items() if applies]
     if GRAPH in seconds and any(part.kind == "forward" for part in seconds):

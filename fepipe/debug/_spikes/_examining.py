@@ -162,15 +162,14 @@ def examine(rerun: SpikeRerun) -> SpikeReport | None:
     odd = _oddest_key(incident.batch, incident.size, rows)
     if report.stage == "pipeline":
         report.op, report.source = (type(node.op).__name__, node.op.declared_at) if node else (None, None)
-        report.cause = (
-            f"An augmentation is at fault: with other draws{f' of {report.op}' if node else ''}, the jump is gone.{odd}"
-        )
+        where = f" in {report.op}" if node else ""
+        report.cause = f"An augmentation is at fault: with other random choices{where}, the jump is gone.{odd}"
         report.remedy = "Narrow its range. pipeline.inspect(report.samples[0]) shows the sample after each op."
     elif report.stage == "dataset":
-        report.cause = f"The stored data is at fault: the jump comes with any draws of the Pipeline's ops.{odd}"
+        report.cause = f"The stored data is at fault: the jump stays with other random choices in the ops.{odd}"
         report.remedy = "Look at the sample and its label, and repair or remove it."
     elif len(rows) == incident.size > 1:
-        report.cause = "No few samples account for it, so the whole batch is unlike those before it."
+        report.cause = "No small group of samples accounts for it, so the whole batch is unlike those before it."
         report.remedy = "Look for a change of source or order in the data, and shuffle it as a whole."
     else:
         report.cause = f"Without these samples the jump is gone.{odd}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fepipe._core.seeds import SampleRef, stored_ref
+from fepipe.debug._listing import Preformatted
 from fepipe.debug._sites import labelled, source_lines
 
 _WIDTH = 110
@@ -12,16 +13,16 @@ _MOST_SAMPLES = 4
 
 
 @dataclass
-class SpikeReport:
-    """Why a step's loss or gradient norm jumped. Print it for the short story.
+class SpikeReport(Preformatted):
+    """Why a step's loss or gradient norm jumped. Print it to read the diagnosis.
 
     Attributes:
         kind: "batch" if the batch is at fault, and "weights" if they had gone bad before it.
         measure: "loss" or "gradient norm". It was `value`, where `usual` is the median of the recent steps.
-        key: the loss's.
+        key: the name of the loss.
         samples: for a batch, those that account for the jump, and `rows` their places in it.
-        stage: for a batch, "dataset" if the samples are bad with any draws, "pipeline" if the draws of the
-            augmentation `op` made them so, and None where they cannot be made again.
+        stage: for a batch, "dataset" if the samples are bad as they are stored, "pipeline" if the random choices of
+            the augmentation `op` made them so, and None where they cannot be made again.
         layer: for weights, the one that has grown most, and `began` the step in which that began.
         source: "file:line" of `op`, or for weights of the UpdateOp.
         recent: pairs of a step and its measure, up to this one.

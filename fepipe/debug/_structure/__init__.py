@@ -1,1 +1,1 @@
-"""Show what a model or a definition is made of."""
+"""Show what a model or an Estimator is made of."""

@@ -108,6 +108,7 @@ class Graph:
                 path += (group,)
                 if path not in frames:
                     style = {"label": _label([group]), "labeljust": "l", "color": "#bbbbbb", "fontsize": 11}
+                    style["labelloc"] = "b" if path == ("Traces",) else "t"  # Arrows would cross it at the top.
                     frames[path] = outer.add_subgraph(name=f"cluster{len(frames)}", style="rounded", **style)
             frames[path].add_node(place, label=_label(box.lines, box.kind != "function"), fillcolor=_FILLS[box.kind])
         for arrow in self._arrows:

@@ -1,4 +1,4 @@
-"""Summaries and graphs of a definition: its ops and Traces, and the keys between them."""
+"""Summaries and graphs of an Estimator: its ops and Traces, and the keys between them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -202,9 +202,10 @@ def _unwritten(forms: Mapping[str, Form | None], nodes: Sequence[Node]) -> dict[
 def summarize(
     subject: Any, data: Any = None, *, mode: str = "train", epoch: int = 1, ds_id: str = "", depth: int | None = None
 ) -> FlowSummary | ModelSummary:
-    """Return the inputs, outputs, shapes, dtypes and parameter counts of a definition or a model. Print the result.
+    """Return the inputs, outputs, shapes, dtypes and parameter counts of an Estimator or any part of one. Print it.
 
-    One batch is run, and nothing changes. With no data at all, the shapes are left out.
+    One batch is run, and nothing changes. With no data at all, the shapes are left out. A shared weight counts once, at
+    its first layer. Buffers, such as a batch norm's running means, are not parameters.
 
     Args:
         subject: an Estimator, a Pipeline, a Network, or any torch or Keras model.
@@ -226,5 +227,12 @@ def summarize(
 def graph(
     subject: Any, data: Any = None, *, mode: str = "train", epoch: int = 1, ds_id: str = "", depth: int | None = None
 ) -> Graph:
-    """Return a picture of the keys that flow through ops to Traces, or of a model's layers. See `summarize`."""
+    """Draw the keys that flow through ops to Traces, or a model's layers. The arguments are those of `summarize`.
+
+    `.save("run.svg")` writes the picture, as SVG or PNG, and a notebook shows it. No system Graphviz is needed.
+
+    A model is drawn as it ran in eval mode, so a branch that was not taken is missing. Boxes with weights are orange,
+    and a dashed line joins those that share some. Functions between layers, such as the `add` of a skip connection, are
+    white. Only floats are followed between layers, so the arrow of an integer or boolean mask may be missing.
+    """
     return summarize(subject, data, mode=mode, epoch=epoch, ds_id=ds_id, depth=depth).graph()
