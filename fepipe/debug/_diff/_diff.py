@@ -82,7 +82,7 @@ def _hint(found: Parting, first: Record, second: Record) -> str:
         return (
             seeds
             if first.seed != second.seed
-            else "The datasets' lengths, batch sizes, filters or samplers differ, or only one run has called fit before."
+            else "The datasets, batch sizes, filters or samplers differ, or only one run has called fit before."
         )
     if found.stage == "weights":
         return "Call enable_deterministic before each model is built, or load both from one file."
