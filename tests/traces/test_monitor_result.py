@@ -98,7 +98,7 @@ def test_the_debugger_opens_with_the_batch_in_scope(monkeypatch):
         (lambda: MonitorResult("ce", True), ConfigError, "two arguments"),
         (lambda: MonitorResult("ce", max_hits=0), ConfigError, "max_hits"),
         (lambda: run(MonitorResult("cee")), MissingKeyError, "Did you mean 'ce'"),
-        (lambda: run(MonitorResult("p", lambda data, system: data["p"] > 0)), ConfigError, r"one truth.*\(4, 3\)"),
+        (lambda: run(MonitorResult("p", lambda data, system: data["p"] > 0)), ConfigError, r"one bool.*\(4, 3\)"),
     ],
 )
 def test_bad_input(make, error, message):

@@ -34,6 +34,7 @@ class DiffResult:
         sources: "file:line" in each run.
         distance: the RMS of the difference, as a share of the values' own. For runs that are the same, the largest.
         trail: the stage, the distance and the distance allowed for rounding, of each value that was compared.
+        text: what it prints as.
     """
 
     same: bool
@@ -79,11 +80,8 @@ def _hint(found: Parting, first: Record, second: Record) -> str:
         seeds = (
             f"The Pipelines have the seeds {first.seed} and {second.seed}. Give both one, or call enable_deterministic."
         )
-        return (
-            seeds
-            if first.seed != second.seed
-            else "The datasets, batch sizes, filters or samplers differ, or only one run has called fit before."
-        )
+        others = "The datasets' lengths, batch sizes, filters or samplers differ, or only one run has trained before."
+        return seeds if first.seed != second.seed else others
     if found.stage == "weights":
         return "Call enable_deterministic before each model is built, or load both from one file."
     if found.stage == "gradient":

@@ -11,7 +11,6 @@ from fepipe._core.blame import counted
 from fepipe._core.files import is_library_file
 from fepipe._core.stateful import preserved
 from fepipe._core.values import Keys, facts_of, is_floats, leaves
-from fepipe.backends._protocol import Backend
 from fepipe.backends._stateful import RunningModels
 from fepipe.debug._check._recording import is_numbers
 from fepipe.debug._gradient_check import run_op
