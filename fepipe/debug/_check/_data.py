@@ -85,9 +85,9 @@ def _gain_from_standardising(probe: FullProbe, key: str, values: np.ndarray, fir
     except Exception as error:
         raise NotRunError(f"the step does not take {key!r} standardised") from error
     if abs(own.start) > 2 * abs(other.start):
-        return f"Standardised, the first loss is {other.start:.3g} instead of {own.start:.3g}."
+        return f"If it is standardised, the first loss is {other.start:.3g} instead of {own.start:.3g}."
     if not is_fresh(probe):  # It may have been trained on such inputs.
         return None
     if other.fall > 0.02 and (own.fall < other.fall / 3 or own.end - other.end > 0.3 * abs(other.start)):
-        return f"Standardised, a short fit brings the loss to {other.end:.3g} instead of {own.end:.3g}."
+        return f"If it is standardised, a short fit brings the loss to {other.end:.3g} instead of {own.end:.3g}."
     return None

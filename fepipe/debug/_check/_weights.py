@@ -67,7 +67,7 @@ def first_scale(probe: FullProbe) -> Findings:
             grows = peak.rms > 100 * max(first_rms, 0.3) or peak.rms > 100
             far = peak if grows else least
             if grows or (least.rms < 1e-3 * min(first_rms, 1) and least in events[-2:]):
-                evidence = f"The signal's RMS is {first_rms:.3g} after the first layer, and {far.rms:.3g} after this."
+                evidence = f"The RMS is {first_rms:.3g} after the first layer, and {far.rms:.3g} after this one."
                 yield found("init-scale", evidence, **far.place)
                 return
     # A new head on large pretrained features starts with a high loss, and soon gets over it.
