@@ -115,12 +115,12 @@ def watch(*, steps: int | None = None, ignore: Names = None, seconds: float = 12
     A bad sample is named by its index in the dataset where a DataLoader has one, and otherwise by its row in the batch,
     as also when your `collate_fn` sorts or shuffles. Behind a `Subset`, the index is that in the whole dataset.
 
-    **The result stays the same.** Weights, random generators and the order of the data are bit-identical. On torch, the
+    Your weights, random generators and order of data stay bit-identical to those of an unwatched run. On torch, the
     checks and the search for a NaN run on a copy of the model, without your hooks. Your `forward` does run again. What
     it prints is hidden, and the plain outer variables that it names are put back, but any other effect, such as writing
     a file, happens again. If a tool fails inside fepipe, the summary says so, and `FEPIPE_TRACEBACK=1` shows why.
 
-    **Keras.** `fit` and tape loops are seen eagerly or within a `tf.function`. The checks run on the model itself, put
+    Keras `fit` and tape loops are seen eagerly or within a `tf.function`. The checks run on the model itself, put
     back to its first step, for up to three stages of training. A NaN in a graph is found by running its last steps
     again. A sample is named by its index if it occurs just once in one of the script's arrays. It also finds:
 
@@ -129,12 +129,12 @@ def watch(*, steps: int | None = None, ignore: Names = None, seconds: float = 12
     - in `fit`: a `validation_split` with other classes than the rest, `trainable` changed without `compile`, and an
       accuracy that does not suit the output
 
-    **An Estimator** is checked before its first `fit`, and its first NaN is named as by NaNTrace.
+    An Estimator is checked before its first `fit`, and its first NaN is named as by NaNTrace.
 
-    **Several processes.** The first process (rank 0) runs the checks, writes the summary and sets the exit status,
+    With several processes, the first (rank 0) runs the checks, writes the summary and sets the exit status,
     while the others wait. Each names a NaN in its own samples, and then writes its files with `-rank-N` in their names.
 
-    **Limits.** The checks and the search for a NaN need a step that can be run again. They are skipped, and the summary
+    The checks and the search for a NaN need a step that can be run again. They are skipped, and the summary
     says why, where:
 
     - the model is sharded, as by FSDP or DeepSpeed, or the step exchanges tensors with other processes

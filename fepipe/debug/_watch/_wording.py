@@ -18,7 +18,6 @@ _PHRASES = {
     r"clip the key in the Pipeline": "clip the value as it is loaded",
     r"Use mixed_precision='bfloat16'": "Use bfloat16",
     r" MemoryTrace names what holds it\.": "",
-    r" Add an UpdateOp\.": "",
 }
 
 
