@@ -53,7 +53,8 @@ def crashed(error: BaseException) -> Finding:
     own = [f"{frame.filename}:{frame.lineno}" for frame in frames if not is_library_file(frame.filename)]
     declared = re.findall(r"declared at (.+?:\d+)\)", story)
     source = own[-1] if own else next(iter(declared), None)
-    return found(code_of(error), story, op=getattr(error, "fepipe_op", None), source=source, is_root=True)
+    level = None if isinstance(error, Warning) else "error"
+    return found(code_of(error), story, op=getattr(error, "fepipe_op", None), source=source, level=level, is_root=True)
 
 
 def _keys_with_nan(batch: Keys) -> list[str]:

@@ -283,7 +283,10 @@ def test_what_an_op_warns_of_is_not_hidden():
         return classify(fw, fw.stack((64,), "norm", 10), changed(digits(), "x", np.float32), ops=ops)
 
     (finding,) = findings(define(numpyop.Normalize("x", "x", mean=0.0, std=0.01, max_pixel_value=255)))
-    assert (finding.code, "Normalize" in finding.evidence) == ("inputs-unscaled", True)
+    assert (finding.code, finding.level, "Normalize" in finding.evidence) == ("inputs-unscaled", "warning", True)
+    # With no max_pixel_value the op raises, and a step that cannot run is an error whatever its code.
+    (finding,) = findings(define(numpyop.Normalize("x", "x", mean=0.0, std=0.01)))
+    assert (finding.code, finding.level) == ("inputs-unscaled", "error")
 
     def complain(x):
         warnings.warn("This is odd.", FepipeWarning, stacklevel=1)
