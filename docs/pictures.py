@@ -72,7 +72,7 @@ def inspect() -> None:
     ops = [
         RandomResizedCrop(224, 224, scale=(0.4, 0.6), image_in="x"),
         Rotate(40, image_in="x"),
-        HueSaturationValue("x", "x", hue_shift_limit=60),
+        HueSaturationValue("x", "x", hue_shift_limit=(80, 100)),
     ]
     photos = NumpyDataset({"x": load_sample_image("china.jpg")[None]})
     fe.Pipeline(photos, batch_size=1, ops=ops, seed=1).inspect(0).show("shot.png")
