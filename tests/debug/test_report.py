@@ -393,3 +393,9 @@ def test_in_a_browser_every_image_loads_and_nothing_runs(hostile_page, tmp_path)
         assert tab.value("window.ran") == 1
         tab.open(path)
         assert tab.value("window.ran") is None and tab.value("document.scripts.length") == 0
+
+
+def test_a_notebook_shows_a_nan_report_as_it_prints():
+    found = fe.debug.NaNReport("dataset", "train", 1, 2, 4, [], "the loss 'ce'", key="<script>")
+    assert found._repr_html_().startswith("<pre>Overflow first appears in the dataset")
+    assert [tag for tag, _ in Page(found._repr_html_()).tags] == ["pre"]
