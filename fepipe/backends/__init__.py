@@ -1,4 +1,11 @@
-"""Functions that take torch, TensorFlow or NumPy values and return the same kind, for ops that are written once."""
+"""Functions that take torch, TensorFlow or NumPy values and return the same kind, for ops that are written once.
+
+- A result that need not be whole is a float, integers are summed in int64, and mixed dtypes meet in the widest float.
+- The cross-entropies and `dice_score` take the prediction first. The other loss functions take the target first.
+- The random functions use torch's default generator, or that of unseeded `keras.random`. Checkpoints restore both,
+  and warm-up and `transform` put them back. Plain `tf.random` cannot be restored.
+- In a TensorFlow graph the batch size is open: read it with `get_shape`, or write -1.
+"""
 
 from fepipe.backends._conversion import cast, convert_tensor_precision, to_number, to_shape, to_tensor, to_type
 from fepipe.backends._creation import ones_like, random_normal_like, random_uniform_like, zeros_like

@@ -20,6 +20,7 @@ WITHOUT_FLOAT64 = {"mps"}
 _BYTES_WORTH_A_STREAM = 2**18
 
 
+@functools.cache  # `device.type` builds a string, and each step asks.
 def is_cuda(device: torch.device) -> bool:
     return device is not None and device.type == "cuda"
 

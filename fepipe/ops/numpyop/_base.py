@@ -59,7 +59,9 @@ class NumpyOp(Op):
     """An op of a Pipeline. Subclass it and write `forward`, which handles one sample with no batch axis.
 
     `forward` gets its own copy of each input, so it cannot alter the dataset. It may use `np.random`, `random`
-    or a generator of its own: each is seeded for the sample, so that its random choices can be replayed.
+    or a generator of its own: each is seeded for the sample, so that its random choices can be replayed. A
+    generator that `forward` makes anew is not. Adding an op leaves the others' random numbers alone, unless it has the
+    same class and keys as a later one. Return `FilteredData()` to drop the sample.
     """
 
     OP_FAMILY = "NumpyOp"

@@ -65,6 +65,10 @@ class StepState(dict[str, Any]):
 class TensorOp(Op):
     """An op of a Network. Subclass it and write `forward`, which gets the framework's tensors with a batch axis.
 
+    `state` has `mode`, `epoch`, `step`, `batch_size`, `warmup`, `eager` and `tape`. An op that takes gradients returns
+    True from `fe_retain_graph`, and passes `tape=state["tape"]`. One that runs a model returns it from `get_fe_models`.
+    Only `UpdateOp` has loss scaling and NaNTrace's protection. To resume, give it `state_dict` and `load_state_dict`.
+
     On TensorFlow the step runs as a graph. It is traced once, whatever the batch size, step or learning rate, so
     `state["epoch"]`, `state["step"]` and `state["batch_size"]` are tensors. Python code such as `print` runs only while
     the step is traced. `fit(eager=True)` runs op by op, so that `print` and a debugger work.
