@@ -2,7 +2,8 @@
 
 python benchmarks/watching.py [WORKLOAD ...]
 
-lenet-torch is a plain loop with a DataLoader, and lenet-tf is Keras's `fit`; both train LeNet on batches of 32.
+lenet-torch is a tuned plain loop whose DataLoader pads, crops, flips and scales each image, as in compare.py's lenet.
+lenet-ready is the same on images that are ready in memory, and lenet-tf is Keras's `fit` on those.
 finetune is a 2-layer GPT-2 under Hugging Face's Trainer, with two batches of 8 to an update. A plain and a watched
 process take turns of a few steps. The median of the turns' ratios is printed, with its quartiles.
 """
@@ -10,12 +11,15 @@ process take turns of a few steps. The median of the turns' ratios is printed, w
 import contextlib
 import io
 import multiprocessing
+import random
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 
+import cv2
 import numpy as np
 
 from fepipe._core.machine import keep_freed_memory
@@ -29,14 +33,29 @@ def pictures(steps: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.standard_normal((32 * steps, 32, 32, 3), np.float32), rng.integers(10, size=32 * steps)
 
 
-def lenet_torch(steps: int, tick: Tick) -> None:
+class Augmented:
+    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+        self.images, self.labels = (images * 50 + 128).clip(0, 255).astype(np.uint8), labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        top, left = random.randint(0, 8), random.randint(0, 8)
+        image = cv2.copyMakeBorder(self.images[index], 4, 4, 4, 4, cv2.BORDER_REFLECT_101)
+        image = image[top : top + 32, left : left + 32]
+        return ((image[:, ::-1] if random.random() < 0.5 else image).astype(np.float32) - 128) / 50, self.labels[index]
+
+
+def lenet_torch(steps: int, tick: Tick, augment: bool = True) -> None:
     import torch
 
     from fepipe.architectures.torch import LeNet
 
     model = LeNet((3, 32, 32)).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, pictures(steps)))
+    data = pictures(steps)
+    dataset = Augmented(*data) if augment else torch.utils.data.TensorDataset(*map(torch.from_numpy, data))
     for x, y in torch.utils.data.DataLoader(dataset, 32, shuffle=True):
         optimizer.zero_grad()
         torch.nn.functional.nll_loss(model(x.permute(0, 3, 1, 2)).log(), y).backward()
@@ -73,7 +92,12 @@ def finetune(steps: int, tick: Tick) -> None:
 
 
 # The function, its first steps, and the steps that are timed.
-WORKLOADS = {"lenet-torch": (lenet_torch, 200, 600), "lenet-tf": (lenet_tf, 200, 600), "finetune": (finetune, 36, 100)}
+WORKLOADS = {
+    "lenet-torch": (lenet_torch, 200, 1500),
+    "lenet-ready": (partial(lenet_torch, augment=False), 200, 1500),
+    "lenet-tf": (lenet_tf, 200, 600),
+    "finetune": (finetune, 36, 100),
+}
 TURN = 5
 
 
@@ -120,7 +144,7 @@ def main(workload: str) -> None:
         if process.exitcode:
             sys.exit(process.exitcode)
     low, middle, high = np.quantile(watched / plain, (0.25, 0.5, 0.75))
-    print(f"{workload:12} {1e3 * np.median(plain):6.1f} ms a step, watched {middle:.2f} ({low:.2f} to {high:.2f})")
+    print(f"{workload:12} {1e3 * np.median(plain):6.1f} ms a step, watched {middle:.3f} ({low:.2f} to {high:.2f})")
 
 
 if __name__ == "__main__":
