@@ -34,7 +34,7 @@ def test_it_trains_with_its_own_ops_in_workers(tmp_path, monkeypatch):
     printed = "".join(output.get("text", "") for output in outputs)
     assert "FepipeWarning" not in printed
     assert "2 worker processes" in printed
-    assert "The same bits: True" in printed
+    assert "Bit-identical: True" in printed
     assert float(re.findall(r"accuracy: ([\d.]+);", printed)[-1]) > 0.7
     assert re.search(r"doubts: \d+;", printed)
     assert re.search(r"NaN first appears in .*LambdaOp.*index 412", printed, re.DOTALL)
