@@ -122,9 +122,9 @@ def test_random_numbers_have_their_distribution(call):
     like = np.zeros((5000, 2), "uint8")
     normal = call(lambda x: k.random_normal_like(x, 3, 2), like)
     assert (normal.shape, normal.dtype) == (like.shape, np.float32)
-    assert stats.kstest(normal.ravel(), "norm", (3, 2)).statistic < 0.04
+    assert stats.kstest(normal.ravel(), stats.norm(3, 2).cdf).statistic < 0.04
     uniform = call(lambda x: k.random_uniform_like(x, -1, 3), like)
-    assert stats.kstest(uniform.ravel(), "uniform", (-1, 4)).statistic < 0.04
+    assert stats.kstest(uniform.ravel(), stats.uniform(-1, 4).cdf).statistic < 0.04
     assert set(call(lambda x: k.random_uniform_like(x, -2, 2, "int32"), like).ravel()) == {-2, -1, 0, 1}
 
 

@@ -174,7 +174,7 @@ def test_one_definition_twice_shows_what_draws_without_a_seed():
 
     result = diff(make(), make())
     assert (result.step, result.op, result.layer) == (1, "LambdaOp", None)
-    assert "draws without a seed" in " ".join(str(result).split())
+    assert "is random with no seed" in " ".join(str(result).split())
 
 
 def test_what_is_no_run_is_refused():

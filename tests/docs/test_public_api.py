@@ -57,6 +57,8 @@ def default_of(parameter):
 
 
 def parameters_of(function, bound=False):
+    if isinstance(function, enum.EnumType):  # Each Python spells this one differently.
+        return "(value)"
     try:
         parameters = list(inspect.signature(function).parameters.values())[bound:]
     except ValueError:  # An exception with the built-in constructor.
@@ -149,7 +151,8 @@ def command_facts(parser):
             for command in action.choices.values():
                 yield from command_facts(command)
         elif not action.option_strings:
-            positionals.append(action.dest if action.required else f"{action.dest}={action.default!r}")
+            is_required = action.required and action.nargs != argparse.REMAINDER  # As from Python 3.12.
+            positionals.append(action.dest if is_required else f"{action.dest}={action.default!r}")
         elif action.dest != "help":
             for flag in action.option_strings:
                 default = "" if action.default in (None, argparse.SUPPRESS) else f"={action.default!r}"
