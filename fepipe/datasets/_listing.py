@@ -57,7 +57,7 @@ def list_files(
     counts = {kind: sum(map(len, folders.values())) for kind, folders in sorted(by_kind.items())}
     if counts and not endings:
         inside = Counter({kind: count - len(by_kind[kind].get("", ())) for kind, count in counts.items()})
-        chosen = _kind_of_samples(root, +inside if classes and +inside else counts)
+        chosen = _kind_of_samples(root, +inside if classes and +inside else counts, by_kind)
         files.update(by_kind[chosen])
         del counts[chosen]
     ignored.update(counts)
@@ -70,14 +70,20 @@ def list_files(
     return {folder: files[folder] for folder in in_order}, dict(+ignored)
 
 
-def _kind_of_samples(root: str, counts: dict[str, int]) -> str:
+def _kind_of_samples(root: str, counts: dict[str, int], by_kind: dict[str, dict[str, Strings]]) -> str:
     """Return the only kind that is not notes. Notes far more numerous than it may be the samples themselves."""
     most = max((count for kind, count in counts.items() if kind not in _NOTES), default=0)
     kinds = {kind: count for kind, count in counts.items() if kind not in _NOTES or count > 3 * most}
     if len(kinds) > 1:
+        first, second = (kind for kind, _ in Counter(kinds).most_common(2))
+        folder = max(by_kind[second])
+        other = os.path.join(folder, by_kind[second][folder].at(0))
+        endings = sorted({_extension(name) for names in by_kind[first].values() for name in names})
+        example = "" if _NO_EXTENSION in endings else f" For the {first} files, that is file_extension={endings}."
         raise DataError(
             f"{root} holds several kinds of file that may be samples: {describe(kinds)}. "
-            "Pass file_extension= with the ending of the samples, or a list of their endings."
+            f"One of the {second} files is {other!r}. Move the stray files away. "
+            f"Or pass file_extension= with the ending of the samples, or a list of their endings.{example}"
         )
     return next(iter(kinds))
 
@@ -87,7 +93,9 @@ def is_media(name: str) -> bool:
 
 
 def describe(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} ({kind})" for kind, count in Counter(counts).most_common(6))
+    named = Counter(counts).most_common(6)
+    rest = sum(counts.values()) - sum(count for _, count in named)
+    return ", ".join(f"{count} ({kind})" for kind, count in named) + (f" and {rest} of other kinds" if rest else "")
 
 
 def _endings(file_extension: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -200,3 +201,16 @@ def test_a_summary_spells_out_control_codes_and_stays_json(tmp_path):
     text = str(LabeledDirDataset(make(tmp_path, f"{name}/a.png")))
     assert text.isprintable()
     assert json.loads(text)["class_key_mapping"] == {name: 0}
+
+
+def test_a_phone_folder_is_told_the_endings_that_keep_every_photo(tmp_path):
+    photos = ["a.JPG", "b.jpeg", "c.png", "d.webp", "e.bmp", "f.gif", "g.tif"]
+    (tmp_path / "cat").mkdir()
+    for name in [*photos, "clip.MOV"]:
+        (tmp_path / "cat" / name).touch()
+    with pytest.raises(DataError, match=r"video files is 'cat.clip\.MOV'") as caught:
+        LabeledDirDataset(tmp_path)
+    endings = re.findall(r"'(\.\w+)'", str(caught.value))
+    assert len(LabeledDirDataset(tmp_path, file_extension=endings)) == len(photos)
+    with pytest.raises(DataError, match=r"It has only .* and 2 of other kinds"):
+        LabeledDirDataset(tmp_path, file_extension="image")
