@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from fepipe._core import store
 from fepipe._core.blame import quoted
 from fepipe._core.files import PathLike, path_argument
@@ -64,8 +66,20 @@ def _class_names(given: Iterable[str]) -> list[str]:
     return list(map(str, names))
 
 
+def _require_name_per_class(names: list[str], batch: Keys) -> None:
+    """Judge only outputs that are all rows of scores. Labels, masks and a single score do not tell the class count."""
+    widths = {
+        key: value.shape[1]
+        for key, value in batch.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 2 and value.shape[1] > 1
+    }
+    if len(widths) == len(batch) and len(names) not in widths.values():
+        found = " and ".join(f"{key!r} has {width}" for key, width in widths.items())
+        raise ConfigError(f"class_names has {len(names)} names, but {found} scores a sample. Name each class once.")
+
+
 def _checked_content(
-    estimator: Estimator, outputs: list[str], data: object, ds_id: str, tolerance: float | None, names: list[str] | None
+    estimator: Estimator, outputs: list[str], data: object, ds_id: str, tolerance: float | None, given: list[str] | None
 ) -> StateDict:
     pipeline, network, epoch = estimator.pipeline, estimator.network, estimator.system.latest_epoch
     plan = NetworkPlan(network, "infer", epoch, ds_id)
@@ -91,6 +105,7 @@ def _checked_content(
         "epoch": epoch,
         "ds_id": ds_id,
     }
+    names = given or known_class_names(pipeline)
     content: StateDict = {"version": VERSION, "inputs": sorted(inputs), "outputs": outputs, "class_names": names}
     content |= {"pipeline": settings, "pops": [stored_op(node.op) for node in pops]}
     tolerance = tolerance_for(tolerance, backend, step.models)
@@ -102,6 +117,8 @@ def _checked_content(
             return [batch for example in tried for batch in example.predicted(predict, keys)]
 
         own = predicted(partial(estimator.predict, ds_id=ds_id, eager=True, restore=False), outputs)
+        if given:
+            _require_name_per_class(given, own[0])
         feeder = estimator_of(settings, Network([]), num_process=0)
         batches = predicted(partial(feeder.predict, ds_id=ds_id), step.inputs)
         with backend.devices.on_device(step.device), backend.autodiff.recording(False):
@@ -165,7 +182,7 @@ def export(
             "For ONNX or a SavedModel, use export_model."
         )
     wanted = [key for key in parse_keys(outputs) if key != INDEX]
-    names = known_class_names(estimator.pipeline) if class_names is None else _class_names(class_names)
+    names = None if class_names is None else _class_names(class_names)
     load_trained(estimator.system, restore, same_data=False)
 
     def write() -> None:

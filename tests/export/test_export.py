@@ -389,3 +389,21 @@ def test_a_keras_model_that_computes_in_bfloat16_is_exported_in_float32(tmp_path
     (twin := dense("tensorflow")).set_weights(estimator.network.models[0].get_weights())
     predictor = fe.load(fe.export(estimator, tmp_path / "model.fepipe"))
     np.testing.assert_allclose(joined(predictor.predict({"x": X})), twin(X), atol=0.03)
+
+
+@pytest.mark.parametrize("names", [["a", "b"], ["a", "b", "c", "d"]])
+def test_class_names_must_be_as_many_as_the_scores(names, tmp_path):
+    with pytest.raises(ConfigError, match=f"class_names has {len(names)} names, but 'y_pred' has 3 scores"):
+        fe.export(small(), tmp_path / "model.fepipe", class_names=names)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_an_upload_is_read_as_content_and_never_as_a_path(tmp_path):
+    predictor = fe.load(fe.export(lenet("torch", tmp_path / "images"), tmp_path / "model.fepipe"))
+    file = next(tmp_path.rglob("*.png"))
+    uploaded = predictor.predict_one({"x": {"bytes": file.read_bytes()}})
+    np.testing.assert_array_equal(uploaded["y_pred"], predictor.predict_one({"x": file})["y_pred"])
+    for content in (bytes(file), b""):
+        with pytest.raises(DataError):
+            predictor.predict_one({"x": {"bytes": content}})

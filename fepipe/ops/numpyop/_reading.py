@@ -90,6 +90,7 @@ class ReadImage(FileReader):
 
     It reads JPEG, PNG, TIFF, WebP, BMP, GIF and PNM, whatever the extension. A value may also be a file's content, as
     bytes or as the dict of a Hugging Face `Image` column. An animation or a multi-page file gives its first picture.
+    Bytes that look like text are taken for a path, so pass an upload as `{"bytes": content}`, which never is.
     Colour profiles and gamma tags are not applied.
 
     | `color_flag` | Result |
@@ -128,7 +129,7 @@ class ReadImage(FileReader):
             formats, CMYK files and the odd ones that need Pillow keep their size.
     """
 
-    _reads = "an image file"
+    _reads = "an image file, or the file's content as bytes"
 
     def __init__(
         self,

@@ -325,7 +325,7 @@ def test_paths_from_any_system_are_found(tmp_path):
         ("Cat.png", "none of JPEG.*<html>"),
         (".", "Cannot read"),
         (float("nan"), "must be the path"),
-        (NOISE, "must be the path"),
+        (NOISE, "must be the path of an image file, or the file.s content as bytes"),
     ],
 )
 def test_what_is_no_image_file_is_named(tmp_path, value, message):
