@@ -2,6 +2,7 @@
 
 fepipe train examples/finetune_resnet.py --data_dir FOLDER
 
+A fifth of the images is held out for evaluation, unless you name another folder with --eval_dir.
 The new head trains alone at first, and then the whole model. If the run is killed, the same command resumes it.
 """
 
@@ -15,15 +16,26 @@ from fepipe.datasets import LabeledDirDataset
 from fepipe.ops import numpyop as op
 from fepipe.ops.tensorop import CrossEntropy, ModelOp, UpdateOp
 from fepipe.schedule import warmup_cosine
-from fepipe.traces import Accuracy, BestModelSaver, EMATrace, FreezeTrace, LRScheduler, RestoreWizard
+from fepipe.traces import (
+    Accuracy,
+    BestModelSaver,
+    ClassificationReport,
+    EMATrace,
+    FreezeTrace,
+    LRScheduler,
+    RestoreWizard,
+)
 
 NAME = "microsoft/resnet-18"
 
 
-def get_estimator(data_dir, save_dir="resnet", max_steps=300, eval_every=50, batch_size=32, size=224):
+def get_estimator(data_dir, save_dir="resnet", max_steps=300, eval_every=50, batch_size=32, size=224, eval_dir=None):
     fe.enable_deterministic(0)
     train = LabeledDirDataset(data_dir)
-    evaluation = train.split(0.2, stratify="y")
+    if eval_dir:
+        evaluation = LabeledDirDataset(eval_dir, label_mapping=train.mapping)
+    else:
+        evaluation = train.split(0.2, stratify="y")
     ops = [
         op.ReadImage("x", "x"),
         op.RandomResizedCrop(size, size, scale=(0.5, 1.0), image_in="x"),
@@ -33,8 +45,10 @@ def get_estimator(data_dir, save_dir="resnet", max_steps=300, eval_every=50, bat
     ]
 
     def with_new_head():
-        classes = len(train.mapping)
-        return AutoModelForImageClassification.from_pretrained(NAME, num_labels=classes, ignore_mismatched_sizes=True)
+        names = {number: name for name, number in train.mapping.items()}
+        return AutoModelForImageClassification.from_pretrained(
+            NAME, id2label=names, label2id=train.mapping, ignore_mismatched_sizes=True
+        )
 
     groups = [
         fe.ParameterGroup("*", exclude="classifier", lr_scale=0.1),
@@ -53,6 +67,7 @@ def get_estimator(data_dir, save_dir="resnet", max_steps=300, eval_every=50, bat
         FreezeTrace(model, "*", exclude="classifier", unfreeze_at=max_steps // 4 + 2),
         EMATrace(model, decay=0.9),
         Accuracy("y", "logits"),
+        ClassificationReport("y", "logits", class_names=train.mapping),
         BestModelSaver(model, save_dir, metric="accuracy"),
         RestoreWizard(Path(save_dir, "checkpoints")),
     ]

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,3 +81,10 @@ def test_the_resnet_tells_stripes_from_checks(tmp_path):
     found = unbroken_and_resumed("finetune_resnet.py", tmp_path, data_dir=str(folder.parent), batch_size=8, size=48)
     assert max(found["accuracy"].values()) == 1
     assert (tmp_path / "broken" / "resnet_best_accuracy.pt").exists()
+
+    shutil.copytree(tmp_path / "images" / "stripes", tmp_path / "val" / "stripes")
+    get_estimator = runpy.run_path(str(EXAMPLES / "finetune_resnet.py"))["get_estimator"]
+    estimator = get_estimator(folder.parent, tmp_path / "other", size=48, eval_dir=tmp_path / "val")
+    (model,) = estimator.network.models
+    assert model.config.id2label == {0: "checks", 1: "stripes"}
+    assert estimator.pipeline.get_results("eval")["y"].tolist() == [1] * 20
