@@ -20,8 +20,11 @@ _STEPS_BETWEEN_LOOKS = 100
 
 
 def _is_finite(loss: Tensor) -> bool:
-    # It runs at every step, and a scalar is read many times faster than an array is made.
-    return math.isfinite(loss if getattr(loss, "shape", None) == () else to_number(loss).sum())
+    # It runs at every step, and a scalar is read many times faster than its shape, or than an array is made.
+    try:
+        return math.isfinite(loss)
+    except (TypeError, ValueError, RuntimeError):
+        return math.isfinite(to_number(loss).sum())
 
 
 def _non_finite(model: Model) -> dict[str, Tensor]:

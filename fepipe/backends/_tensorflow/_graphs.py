@@ -16,7 +16,7 @@ from fepipe.backends._protocol import Graphs, Model, Tensor
 from fepipe.backends._python_state import PythonState
 from fepipe.backends._shared import NeedsEagerError, UnsettledError
 from fepipe.backends._tensorflow._devices import DEVICES
-from fepipe.backends._tensorflow._internals import flat_caller, mask_of, move_global_seed_state, with_mask
+from fepipe.backends._tensorflow._internals import flat_caller, mask_of, move_global_seed_state, shape_key, with_mask
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
 
@@ -34,7 +34,7 @@ def _form(value: Tensor) -> Hashable:
         return tuple((key, _form(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_form, value))
-    return value.dtype, value.shape
+    return value.dtype, shape_key(value)
 
 
 def _not_about_own_code(record: logging.LogRecord) -> bool:

@@ -5,7 +5,7 @@ import inspect
 import random
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import CodeType
@@ -244,6 +244,12 @@ def computing_in(dtype: str, layers: Iterable[Layer], variables: Iterable[Tensor
                 replace(variable, "_value", tf.Variable(tf.cast(stored(variable), dtype), trainable=variable.trainable))
                 replace(variable, "_dtype", dtype)
         yield
+
+
+def shape_key(tensor: Tensor) -> Hashable:
+    """Return what tells shapes apart. To make and compare TensorShapes would slow a small step."""
+    sizes: Hashable = tensor._shape_tuple() if hasattr(tensor, "_shape_tuple") else tensor.shape  # noqa: SLF001
+    return sizes
 
 
 def flat_caller(concrete: tf.types.experimental.ConcreteFunction) -> Any:
