@@ -1,6 +1,7 @@
 """Inference on data that the Estimator was not built with."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ def _pipeline_for(system: System, data: Any, epoch: int, ds_id: str, batch_size:
     pipeline.opener = pipeline.opener.for_other_data()
     if isinstance(to_numpy(data), np.ndarray) and pipeline.opener.keys is None and data.dtype != object:
         raise ConfigError("predict needs to know the key of this array. Name it, as in predict({'x': array}).")
+    if isinstance(data, list) and data and isinstance(data[0], str | os.PathLike) and pipeline.opener.keys is None:
+        raise ConfigError("predict needs to know the key of these values. Name it, as in predict({'x': paths}).")
     known = [name for name in (*pipeline.opener.ds_ids(), *pipeline.opener.member_names()) if name]
     if ds_id and known and ds_id not in known:
         raise ConfigError(f"There is no ds_id={ds_id!r}. Named datasets: {quoted(known)}.{did_you_mean(ds_id, known)}")

@@ -124,7 +124,7 @@ def _checked_content(
         with backend.devices.on_device(step.device), backend.autodiff.recording(False):
             from_graph = [key for key in step.written if key in after_graph]
             content["network"] = network_graph(step, backend, from_graph, batches, tolerance)
-        predictor = Predictor(store.from_bytes(store.to_bytes(content, KIND)), num_process=0)
+        predictor = Predictor(store.from_bytes(store.to_bytes(content, KIND)), num_process=0, is_trial=True)
         exported = predicted(predictor.predict, outputs)
     for pair in zip(own, exported, strict=True):
         require_same(*pair, tolerance)

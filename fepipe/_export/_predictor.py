@@ -20,7 +20,9 @@ from fepipe._pipeline._pipeline import Pipeline
 from fepipe.backends._conversion import to_numpy
 from fepipe.errors import CheckpointError, ConfigError, DataError
 from fepipe.ops._op import State
+from fepipe.ops._runner import ops_in
 from fepipe.ops.numpyop._base import require_sample
+from fepipe.ops.numpyop._reading import FileReader
 from fepipe.ops.tensorop import TensorOp
 
 KIND = "model export"
@@ -83,7 +85,7 @@ class Predictor:
     """What `load` returns: a trained model with its preprocessing. It runs on the CPU, and needs neither framework.
 
     A sample that fails raises an error, whatever the Pipeline's `on_error` was. A relative `parent_path` starts at the
-    current folder, and an absolute path in the data overrides it.
+    current folder, and an absolute path in the data overrides it. Bytes are a file's content, and never a path.
 
     Attributes:
         inputs: the keys that the data must have.
@@ -91,12 +93,15 @@ class Predictor:
         class_names: the name of each class number, or None if they were not known.
     """
 
-    def __init__(self, content: StateDict, num_process: int | None) -> None:
+    def __init__(self, content: StateDict, num_process: int | None, *, is_trial: bool = False) -> None:
         self.inputs: list[str] = parse_keys(content["inputs"])
         self.outputs: list[str] = parse_keys(content["outputs"])
         self.class_names: list[str] | None = content["class_names"]
         network = Network([ExportedNetwork(**content["network"])], remade(content["pops"]))
         self._estimator = estimator_of(content["pipeline"], network, num_process)
+        for op in ops_in(self._estimator.pipeline.ops):
+            if isinstance(op, FileReader):
+                op.takes_bytes_for_paths = is_trial
         self._from_graph = set(content["network"]["outputs"])
         self._ds_id = content["pipeline"]["ds_id"]
 

@@ -77,7 +77,8 @@ def _checked(argument: str, source: Any) -> object:
     if isinstance(source, str | bytes | Mapping) or (is_loader(source) and not isinstance(source, Iterable)):
         raise ConfigError(
             f"{argument} must be a dataset (anything with __len__ and __getitem__), a DataFrame, a DataLoader or a "
-            f"tf.data.Dataset, but is {type(source).__name__}. For files, see CSVDataset and LabeledDirDataset."
+            f"tf.data.Dataset, but is {type(source).__name__}. For files, see DirDataset, LabeledDirDataset and "
+            "CSVDataset."
         )
     if not (is_loader(source) or is_stream(source)):
         require_samples(argument, source)

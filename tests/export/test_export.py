@@ -402,8 +402,19 @@ def test_class_names_must_be_as_many_as_the_scores(names, tmp_path):
 def test_an_upload_is_read_as_content_and_never_as_a_path(tmp_path):
     predictor = fe.load(fe.export(lenet("torch", tmp_path / "images"), tmp_path / "model.fepipe"))
     file = next(tmp_path.rglob("*.png"))
-    uploaded = predictor.predict_one({"x": {"bytes": file.read_bytes()}})
+    uploaded = predictor.predict_one({"x": file.read_bytes()})
     np.testing.assert_array_equal(uploaded["y_pred"], predictor.predict_one({"x": file})["y_pred"])
     for content in (bytes(file), b""):
-        with pytest.raises(DataError):
-            predictor.predict_one({"x": {"bytes": content}})
+        for value in (content, {"bytes": content}):
+            with pytest.raises(DataError):
+                predictor.predict_one({"x": value})
+        for column in ([content, content], np.array([content])):
+            with pytest.raises(DataError):
+                list(predictor.predict({"x": column}))
+
+
+def test_predict_says_how_to_give_files(tmp_path):
+    with pytest.raises(ConfigError, match="DirDataset, LabeledDirDataset"):
+        small().predict(str(tmp_path))
+    with pytest.raises(ConfigError, match=r"predict\({'x': paths}\)"):
+        small().predict(["a.jpg", "b.jpg"])

@@ -57,6 +57,8 @@ class FileReader(NumpyOp):
 
     _pure = _sets_form = True
     _reads = "a file"
+    # A server hands on bytes that a stranger sent, which must not name a file.
+    takes_bytes_for_paths = True
 
     def __init__(self, inputs: Names, outputs: Names, mode: Names, ds_id: Names, parent_path: object) -> None:
         super().__init__(inputs, outputs, mode, ds_id)
@@ -70,6 +72,8 @@ class FileReader(NumpyOp):
         return [self._path(key, value) for key, value in given if _content_of(value) is None]
 
     def _path(self, key: str, value: object) -> str:
+        if isinstance(value, bytes) and not self.takes_bytes_for_paths:
+            raise DataError(f"{key!r} holds {len(value):,} bytes that it cannot read. To name a file, pass a str.")
         if type(value) is not str:
             value = value.get("path", value) if isinstance(value, dict) else value
             value = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
@@ -90,7 +94,7 @@ class ReadImage(FileReader):
 
     It reads JPEG, PNG, TIFF, WebP, BMP, GIF and PNM, whatever the extension. A value may also be a file's content, as
     bytes or as the dict of a Hugging Face `Image` column. An animation or a multi-page file gives its first picture.
-    Bytes that look like text are taken for a path, so pass an upload as `{"bytes": content}`, which never is.
+    Bytes that look like text are a path, except in a predictor from `fepipe.load`, where bytes are always content.
     Colour profiles and gamma tags are not applied.
 
     | `color_flag` | Result |
