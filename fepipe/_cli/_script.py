@@ -46,7 +46,8 @@ class Script:
         if not self.defines(name):
             functions = {key: value for key, value in vars(self._module).items() if inspect.isfunction(value)}
             own = [key for key, function in functions.items() if function.__module__ == self._module.__name__]
-            raise ConfigError(f"{self.path} must define a function {name}. Its functions: {quoted(own)}.")
+            hint = f"If it does not use fepipe, run `fepipe watch {self.path}`."
+            raise ConfigError(f"{self.path} must define a function {name}. Its functions: {quoted(own)}. {hint}")
         function = getattr(self._module, name)
         parameters = inspect.signature(function).parameters
         arguments = self._stored | dict(_read_option(option, parameters) for option in self._options) | more

@@ -109,6 +109,7 @@ def test_other_options_become_arguments_and_override_the_json_file(command, func
     [
         ("", ["train", "jbo.py"], "no file .*jbo.py. Did you mean 'job.py'"),
         ("def other(): pass", ["train", "job.py"], "must define a function get_estimator. Its functions: 'other'"),
+        ("", ["check", "job.py"], "If it does not use fepipe, run `fepipe watch "),
         ("", ["scan", "job.py"], "get_pipeline or get_estimator"),
         ("def get_estimator(): pass", ["test", "job.py"], "must return a fepipe.Estimator, but returned None"),
         ("def get_estimator(folder): pass", ["train", "job.py"], "needs --folder VALUE"),

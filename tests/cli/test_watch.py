@@ -49,13 +49,22 @@ def test_a_module_gets_its_arguments_and_its_status_is_kept(tmp_path):
         (["--json", "train.py", "train.py"], "Cannot write the findings to train.py"),
         (["--ignore", "data-leek", "train.py"], "Did you mean 'data-leak'?"),
         ([], "Name the script"),
+        (["train.ipynb"], "train.ipynb is a notebook"),
     ],
 )
 def test_a_mistaken_command_is_refused_before_the_script_runs(tmp_path, words, said):
     (tmp_path / "train.py").write_text("print('ran')\n")
+    (tmp_path / "train.ipynb").write_text("{}")
     done = watch(tmp_path, *words)
     assert (done.returncode, done.stdout) == (1, "")
     assert said in done.stderr
+
+
+def test_an_option_after_the_script_is_pointed_out_unless_the_script_knows_it(tmp_path):
+    (tmp_path / "job.py").write_text("import sys\nprint('--steps' in sys.argv)\n")
+    done = watch(tmp_path, "job.py", "--steps", 3, "--report=r.html")
+    assert (done.returncode, done.stdout) == (0, "True\n")
+    assert done.stderr.endswith("fepipe: The script got --report. Options for fepipe go before job.py.\n")
 
 
 def test_an_error_finding_gives_the_status_1_a_page_and_json(tmp_path):

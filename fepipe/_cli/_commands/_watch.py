@@ -21,6 +21,7 @@ from fepipe._core.files import PACKAGE_FOLDER, replacing
 from fepipe.errors import ConfigError
 
 _INTERRUPTED = 130
+_OPTIONS = ("--steps", "--report", "--json", "--ignore", "--seconds")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -55,6 +56,15 @@ def _require_script(name: str) -> None:
         nearby = [file.name for file in Path(name).parent.glob("*.py")]
         hint = " Leave out the word python." if name.startswith("python") else did_you_mean(Path(name).name, nearby)
         raise ConfigError(f"There is no file {name}.{hint}")
+    if name.endswith(".ipynb"):
+        raise ConfigError(f"{name} is a notebook. In it, train inside `with fepipe.debug.watch():`.")
+
+
+def _late_options(script: str, *arguments: str) -> list[str]:
+    """List fepipe's options that went to a script which does not mention them."""
+    source = Path(script).read_bytes()
+    given = {word.partition("=")[0] for word in arguments}
+    return [option for option in _OPTIONS if option in given and option.encode() not in source]
 
 
 def _run_as_main(words: list[str], is_module: bool) -> None:
@@ -99,6 +109,7 @@ def execute(args: Namespace) -> int:
         raise ConfigError("Name the script to run, as in `fepipe watch train.py --epochs 1`.")
     if not is_module:
         _require_script(words[0])
+    late = [] if is_module else _late_options(*words)
     report, listing = _output(args.report and str(page_path(args.report))), _output(args.json)
     codes = [code.strip() for entry in args.ignore for code in entry.split(",")]
     process = os.getpid()
@@ -125,5 +136,9 @@ def execute(args: Namespace) -> int:
                 temporary.write_text(json.dumps(result.to_dict(), indent=2) + "\n", encoding="utf-8")
         if report is not None:
             write_page(report, words[0], result, failure)
+        if late and _status_of(failure) in (0, _INTERRUPTED):
+            note = f"The script got {', '.join(late)}. Options for fepipe go before {words[0]}."
+            with suppress(OSError, ValueError):  # The script may have closed the stream.
+                print(f"fepipe: {note}", file=sys.stderr)
     # A launcher ends the whole job when one rank fails, perhaps while the first is still saving.
     return _status_of(failure) or int(is_first and not result.ok)

@@ -136,7 +136,10 @@ CODES = {
     ),
     "clipping-misplaced": CodeInfo("Clip once, after the last backward() and scaler.unscale_(), and before step()."),
     "schedule-misused": CodeInfo(
-        "Step the scheduler as often as it was made for: either once an update, or once an epoch.", "warning", _STALLS
+        "Step the scheduler as often as it was made for: either once an update, or once an epoch. "
+        "Under Lightning, set its 'interval' to 'step' or 'epoch'.",
+        "warning",
+        _STALLS,
     ),
     "optimizer-remade": CodeInfo("Make the optimizer once, before the loop.", "warning"),
     "weights-remade": CodeInfo(

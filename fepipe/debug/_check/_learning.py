@@ -96,7 +96,7 @@ def can_overfit(probe: FullProbe) -> Findings:
         if skill(finite_fit(probe, key).after) > _ENOUGH_SKILL:
             continue
         if not any(weight.trainable for head in own for weight in head.last_weights):
-            raise NotRunError("the last layer is frozen, which limits how confident a prediction can get")
+            raise NotRunError("the last layer is not trained, which limits how confident a prediction can get")
         if cause := next((each for each in probe.findings if may_cause(each.code, "cannot-overfit")), None):
             raise NotRunError(f"{cause.code} would explain a failure")
         batch = _few_samples(probe, own[0])

@@ -9,7 +9,7 @@ from fepipe._core.blame import counted
 from fepipe.backends._loops import Backward, Fetch, Pass
 from fepipe.backends._protocol import Model, Optimizer
 from fepipe.debug._check._findings import Finding, found
-from fepipe.debug._watch._inputs import Inputs, differences
+from fepipe.debug._watch._inputs import Inputs, differences, part_of_training
 from fepipe.debug._watch._tools import Loop, Tool
 
 # A training step may run the model once or twice with no backward pass, as for pseudo-labels.
@@ -59,6 +59,8 @@ class Evaluation(Tool):
         self._models: weakref.WeakKeyDictionary[Model, _Watched] = weakref.WeakKeyDictionary()
         self._loader: int | None = None
         self._evaluations = 0
+        self._leak: Finding | None = None
+        self._has_new_samples = False
         self._told: set[str] = set()
 
     def on_fetch(self, event: Fetch) -> None:
@@ -139,6 +141,10 @@ class Evaluation(Tool):
             own.evaluated.add((passes.source, passes.loader))
             for code, evidence in differences(own.trained, passes.inputs):
                 self._tell(found(code, evidence, source=passes.source))
+            self._has_new_samples |= not set(passes.inputs.rows) <= set(own.trained.rows)
+            is_a_split = passes.loader is not None and passes.count >= _PASSES_OF_AN_EVALUATION
+            if is_a_split and (leak := part_of_training(own.trained, passes.inputs)):
+                self._leak = self._leak or found("data-leak", leak, source=passes.source, level="warning")
 
     def before_step(self, optimizer: Optimizer, source: str | None) -> None:
         for model, own in list(self._models.items()):
@@ -164,6 +170,9 @@ class Evaluation(Tool):
         for own in list(self._models.values()):
             if own.waiting:
                 self._sort(own, False)
+        # Scoring a part of the training data is usual, but only beside an evaluation on new samples.
+        if self._leak is not None and self.run.is_complete and not self._has_new_samples:
+            self._tell(self._leak)
         if any(own.optimizers for own in self._models.values()):
             self.run.passed(["eval-mode-in-training", *(_OF_EVALUATION if self._evaluations else ())])
             self.run.abstained(() if self._evaluations else _OF_EVALUATION, "no evaluation was seen")

@@ -91,6 +91,15 @@ def differences(trained: Inputs, evaluated: Inputs) -> Iterator[tuple[str, str]]
         )
 
 
+def part_of_training(trained: Inputs, evaluated: Inputs) -> str | None:
+    """Return the evidence if an evaluation ran on some of the training samples, and on no others."""
+    known, own = set(trained.rows), set(evaluated.rows)
+    repeats_by_nature = len(known) < 0.9 * len(trained.rows)
+    if evaluated.are_telling and not repeats_by_nature and own <= known and _FEWEST_ROWS <= len(own) < len(known) / 2:
+        return f"All {len(own)} samples of this evaluation are also trained on, and no evaluation has new samples."
+    return None
+
+
 def scales_if_unlike(first: Inputs, second: Inputs) -> tuple[str, str] | None:
     if min(len(first.moments), len(second.moments)) < _FEWEST_ROWS or np.prod(second.shape) <= 3:
         return None

@@ -60,6 +60,7 @@ class WatchedRun:
             # Of one fault in many layers, the first is enough.
             if not any((each.code, each.evidence) == (finding.code, finding.evidence) for each in self._findings):
                 self._findings.append(finding)
+                self.result.skipped.pop(finding.code, None)
         self.result.findings = folded(self._findings, self.ignore)
         rank = this_rank()
         for finding in self.result.findings:
@@ -80,7 +81,8 @@ class WatchedRun:
             self.result.skipped.pop(name, None)
 
     def abstained(self, names: Iterable[str], reason: str) -> None:
-        self.result.skipped |= {name: reason for name in names if name not in self.result.passed}
+        judged = {*self.result.passed, *(finding.code for finding in self._findings)}
+        self.result.skipped |= {name: reason for name in names if name not in judged}
 
     def attempt(self, tool: str, work: Callable[..., object], *arguments: object) -> None:
         """Do a tool's work. If that fails, the tool is dropped."""

@@ -284,6 +284,8 @@ class Trials(Tool):
         codes = ["frozen-head", "cannot-overfit", "rate-too-low"] if self.loop.has_rivals or trial.is_partial else []
         if not self.loop.has_optimizer:  # The script's own update is not known.
             codes += ["rate-too-high", "rate-too-low", "penalty-dominates"]
+        elif self.run.result.steps < 2:  # One step does not show a warm-up.
+            codes.append("rate-too-low")
         first = trial.batches[0]
         if self.loop.has_rivals and any(each.size and each.min() == each.max() for each in first):  # As in a GAN.
             codes += ["sorted-by-label", "skewed-classes", "labels-misaligned", "loss-mismatch", "not-probabilities"]

@@ -111,6 +111,7 @@ def watch(*, steps: int | None = None, ignore: Names = None, seconds: float = 12
 
     `rate-too-low` and `cannot-overfit` wait until step 500 or the end, and are dropped if the run's own loss has
     fallen. A `labels-misaligned` warning waits too, and is dropped if the model does well on new samples.
+    `data-leak` compares the model's inputs, so it misses augmented samples. It keeps at most 8,192 of each set.
 
     A bad sample is named by its index in the dataset where a DataLoader has one, and otherwise by its row in the batch,
     as also when your `collate_fn` sorts or shuffles. Behind a `Subset`, the index is that in the whole dataset.

@@ -98,6 +98,7 @@ def test_a_planted_fault_is_named_with_its_line(run, script, bug, code, line):
     [finding] = [each for each in result.findings if (bug, each.code) != ("new optimizer", "schedule-misused")]
     assert finding.code == code
     assert line in line_of(finding)
+    assert bug != "schedule by epoch" or "'interval'" in finding.fix
     assert not any(word in str(result) for word in ("ModelOp", "UpdateOp", "LambdaOp", "Pipeline"))
 
 
@@ -136,6 +137,45 @@ def small_loop(steps=12, each_step=lambda loss: None, data=None):
         loss.backward()
         optimizer.step()
     return model.weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("splits", "leaks"),
+    [([(192, 256)], True), ([(192, 256), (256, 320)], False), ([(256, 320)], False), ([(0, 256)], False)],
+)
+def test_a_split_within_the_training_data_is_a_leak_unless_new_samples_are_evaluated_too(splits, leaks):
+    torch.manual_seed(0)
+    samples = [(x, x[:1]) for x in torch.randn(320, 8)]
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loaders = [torch.utils.data.DataLoader(samples[start:end], 16) for start, end in splits]
+    with watch(seconds=0) as result:
+        for x, y in torch.utils.data.DataLoader(samples[:256], 32):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for loader in loaders:
+                for x, _ in loader:
+                    model.eval()(x)
+    assert [(each.code, each.level) for each in result.findings] == [("data-leak", "warning")] * leaks
+
+
+def test_one_step_of_a_warm_up_is_not_too_slow_and_what_is_found_is_not_listed_as_skipped():
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            return super().forward(nn.functional.dropout(x, 0.3))
+
+    torch.manual_seed(0)
+    model, x = Dropping(16, 2), torch.randn(64, 16)
+    with watch(steps=1) as result:
+        optimizer = torch.optim.Adam(model.parameters())
+        torch.optim.lr_scheduler.LinearLR(optimizer, 1e-6)
+        nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
+        optimizer.step()
+    assert [each.code for each in result.findings] == ["train-mode-in-eval"]
+    assert "train-mode-in-eval" not in result.skipped
+    assert "eval-with-gradients" in result.skipped
 
 
 def test_steps_ends_the_block_and_every_hook_comes_off():
