@@ -83,6 +83,17 @@ def test_a_model_that_rejects_its_input_is_told_what_it_got(backend):
     assert "'mine' was given 'x' (2, 5) float32." in caught.value.__notes__
 
 
+def test_a_failure_names_its_layer_and_explains_an_id_beyond_an_embedding():
+    torch = pytest.importorskip("torch")
+    model = fe.build(lambda: torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(3, 1)), None)
+    network = fe.Network([ModelOp(model, "ids", "y")])
+    with pytest.raises(IndexError, match=r"layer '0', Embedding\. An id is beyond .* truncate your texts"):
+        network.transform({"ids": torch.tensor([[4]])}, "infer")
+    with pytest.raises(RuntimeError) as caught:
+        network.transform({"ids": torch.tensor([[3]])}, "infer")
+    assert "It failed in its layer '1', Linear." in caught.value.__notes__
+
+
 def test_a_switch_that_is_not_true_or_false_is_refused(backend, tmp_path):
     model, pipeline = fe.build(lambda: mlp(backend), "sgd"), fe.Pipeline([{"x": 1}])
     calls = {

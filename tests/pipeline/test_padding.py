@@ -105,7 +105,7 @@ def test_only_training_needs_every_masked_key():
     ("arguments", "message"),
     [
         ({"pad_value": {"ids": "0"}}, r"pad_value\['ids'\] must be a number"),
-        ({"pad_value": {"ids": None}}, "must be a number"),
+        ({"pad_value": {"ids": None}}, "must be a number.* no pad_token_id, use its eos_token_id"),
         ({"pad_value": {0: 0}}, "A key must be"),
         ({"pad_value": 0, "padding_mask": "mask"}, "must be a dict"),
         ({"pad_value": {"labels": 0}, "padding_mask": MASK}, "'ids', which is not padded"),

@@ -181,7 +181,11 @@ class Batch(NumpyOp):
 
 
 def _checked_pad_value(pad_value: PadValue) -> PadValue:
-    def checked(name: str, value: float) -> float:
+    def checked(name: str, value: float | None) -> float:
+        if value is None:
+            raise ConfigError(
+                f"{name} must be a number, but is None. If your tokenizer has no pad_token_id, use its eos_token_id."
+            )
         if value == value and not isinstance(value, bool):  # NaN may pad too.
             checks.number(name, value)
         return value

@@ -1,6 +1,7 @@
 """The op that runs a model."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
@@ -183,7 +184,24 @@ class ModelOp(OpOfModel):
         except Exception as error:
             if not isinstance(error, FepipeError):
                 error.add_note(f"{self.model.model_name!r} was given {self._described(data)}.")
+                self._note_layer(error)
             raise
+
+    def _note_layer(self, error: Exception) -> None:
+        """Name the innermost layer that was running."""
+        models = self._built.backend.models
+        layers = {id(layer): (name, layer) for name, layer in models.layers(self.model).items() if name}
+        owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not (running := [layers[owner] for owner in owners if owner in layers]):
+            return
+        name, layer = running[-1]
+        note = f"It failed in its layer {name!r}, {type(layer).__name__}."
+        if isinstance(error, IndexError) and len(models.layers(layer)) == 1 and models.has_embedding(layer):
+            note += (
+                " An id is beyond that layer's table. If it holds positions, truncate your texts. If it holds tokens, "
+                "check the tokenizer and the pad_value."
+            )
+        error.add_note(note)
 
     def _described(self, data: Any) -> str:
         tensors = self._built.backend.tensors
