@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedul
 
 import fepipe as fe
 from fepipe.datasets import JSONLDataset, NumpyDataset
-from fepipe.ops.numpyop import Batch, LambdaOp
+from fepipe.ops.numpyop import Batch, LambdaOp, RemoveIf
 from fepipe.ops.tensorop import ModelOp, UpdateOp
 from fepipe.traces import LRScheduler, Perplexity, RestoreWizard
 
@@ -34,11 +34,12 @@ def get_estimator(text, save_dir="lora", max_steps=200, eval_every=50, batch_siz
     tokenizer = AutoTokenizer.from_pretrained(NAME)
 
     def tokenize(paragraph):
-        ids = tokenizer(paragraph, truncation=True, max_length=length)["input_ids"]
+        ids = tokenizer(paragraph + tokenizer.eos_token, truncation=True, max_length=length)["input_ids"]
         return {"input_ids": ids, "labels": ids}
 
     padding = {"input_ids": tokenizer.eos_token_id, "labels": -100}
     ops = [
+        RemoveIf(lambda paragraph: not paragraph, inputs="text"),
         LambdaOp(tokenize, inputs="text", outputs=("input_ids", "labels")),
         Batch(batch_size, pad_value=padding, padding_mask={"input_ids": "attention_mask"}),
     ]

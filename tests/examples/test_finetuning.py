@@ -56,6 +56,7 @@ def unbroken_and_resumed(name, folder, **arguments):
 
 def test_lora_lowers_the_perplexity_and_its_checkpoints_are_small(tmp_path):
     lines = [f"Order {number} ships on day {number % 7}" + ", by rail" * (number % 3) for number in range(40)]
+    lines[3:3] = ["", None]
     (text := tmp_path / "orders.jsonl").write_text("\n".join(json.dumps({"text": line}) for line in lines))
     found = unbroken_and_resumed("finetune_lora.py", tmp_path, text=str(text), batch_size=2)
     assert found["perplexity"][8] < found["perplexity"][2]
