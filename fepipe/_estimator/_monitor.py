@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fepipe._core.blame import warn
 from fepipe._core.stateful import StateDict
 from fepipe._core.weighted import Weighted
 from fepipe._estimator._data import Data
@@ -156,6 +157,11 @@ class Monitor(Trace):
         for key in sorted({key for totals in self._totals.values() for key in totals}):
             found = {ds_id: totals[key] for ds_id, totals in self._totals.items() if key in totals}
             overall = _added(*found.values())
+            if not overall.weight:
+                warn(
+                    f"{key!r} is 0 only because nothing in the {self.system.mode} data was scored: every target is "
+                    "ignored or masked. Check the labels, also after truncation."
+                )
             data.write_with_log(key, overall.total / (overall.weight or 1))
             for ds_id, own in found.items():
                 if ds_id:

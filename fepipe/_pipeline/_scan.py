@@ -21,6 +21,7 @@ from fepipe.ops.numpyop._collate import MISSING, as_array
 Form = tuple[tuple[int, ...] | None, str]
 Label = float | str
 _MOST_CLASSES = 1000
+_LONGEST_LABEL = 150
 _MOST_EXAMPLES = 5
 
 
@@ -50,7 +51,8 @@ def _tally(found: KeyScan, values: np.ndarray | Sequence[object], refs: Sequence
             if (array := as_array(value)) is not None:
                 _tally(found, array[None], [ref])
             else:
-                _tally_form(found, (None, type(value).__name__), [ref], [value] if isinstance(value, str) else None)
+                is_label = isinstance(value, str) and len(value) <= _LONGEST_LABEL
+                _tally_form(found, (None, type(value).__name__), [ref], [value] if is_label else None)
         return
     flat = values.reshape(len(values), -1)
     finite = np.isfinite(flat)

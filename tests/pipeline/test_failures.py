@@ -210,3 +210,10 @@ def test_a_sample_with_no_objects_is_odd_only_without_padding():
     data = [{"boxes": [[1, 2, 3, 4]] * count} for count in (0, 0, 1, 2)]
     assert fe.Pipeline(data, batch_size=2, ops=ops.Batch(pad_value=0)).scan(verbose=False).ok
     assert not fe.Pipeline(data, batch_size=2).scan(verbose=False).ok
+
+
+def test_free_text_is_not_counted_as_classes():
+    rows = [{"prompt": "word " * (1 + 100 * (n % 2)), "kind": "ab"[n % 2]} for n in range(6)]
+    text = str(fe.Pipeline(rows, batch_size=2).scan())
+    assert "2 classes in 'kind'" in text
+    assert "in 'prompt'" not in text

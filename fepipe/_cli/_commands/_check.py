@@ -1,4 +1,4 @@
-"""Try a script's Estimator for a few seconds, and find bugs that raise no error.
+"""Take trial steps with a script's Estimator, and find bugs that raise no error.
 
 The exit status is 1 if a finding is an error, and 0 if there are only warnings.
 """

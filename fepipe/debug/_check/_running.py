@@ -55,7 +55,7 @@ def check(
     ignore: Names = None,
     clip_norm: float | None = None,
 ) -> CheckResult:
-    """Try your training out for a few seconds, and find the bugs that raise no error. Print the result to read it.
+    """Take trial steps of your training, and find the bugs that raise no error. Print the result to read it.
 
     Call `check(estimator)`, or give it the parts of your own loop. A compiled Keras model needs only
     `check(model, batches=(x, y))`. The reference's page "Check codes" explains each finding.
