@@ -22,7 +22,8 @@ import numpy as np
 import training
 
 RANKS, BATCH = 2, 2 * training.BATCH
-SAMPLES = {"lenet": 3200, "loop": 12_800}
+# Each epoch ends with a dozen small exchanges, which would weigh too much in shorter ones.
+SAMPLES = {"lenet": 6400, "loop": 48_000}
 
 
 def by_hand(size: str, rank: int) -> Callable[[], None]:

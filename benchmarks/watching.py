@@ -5,7 +5,8 @@ python benchmarks/watching.py [WORKLOAD ...]
 lenet-torch is a tuned plain loop whose DataLoader pads, crops, flips and scales each image, as in compare.py's lenet.
 lenet-ready is the same on images that are ready in memory, and lenet-tf is Keras's `fit` on those.
 finetune is a 2-layer GPT-2 under Hugging Face's Trainer, with two batches of 8 to an update. A plain and a watched
-process take turns of a few steps. The median of the turns' ratios is printed, with its quartiles.
+process take turns of a few steps. That is done with several such pairs. The median of all turns' ratios is printed, with
+the range of the pairs' own medians.
 """
 
 import contextlib
@@ -93,12 +94,14 @@ def finetune(steps: int, tick: Tick) -> None:
 
 # The function, its first steps, and the steps that are timed.
 WORKLOADS = {
-    "lenet-torch": (lenet_torch, 200, 1500),
-    "lenet-ready": (partial(lenet_torch, augment=False), 200, 1500),
-    "lenet-tf": (lenet_tf, 200, 600),
-    "finetune": (finetune, 36, 100),
+    "lenet-torch": (lenet_torch, 200, 300),
+    "lenet-ready": (partial(lenet_torch, augment=False), 200, 300),
+    "lenet-tf": (lenet_tf, 200, 300),
+    "finetune": (finetune, 36, 50),
 }
 TURN = 5
+# One process can be a few percent faster than its twin for as long as it lives.
+PAIRS = 6
 
 
 def run(workload: str, is_watched: bool, pipe: Connection) -> None:
@@ -129,7 +132,8 @@ def turn(pipe: Connection) -> float:
     return pipe.recv() / (TURN - 1)
 
 
-def main(workload: str) -> None:
+def pair(workload: str) -> np.ndarray:
+    """Return the seconds of a plain and of a watched step, for each turn."""
     context = multiprocessing.get_context("spawn")
     pipes, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
     processes = [context.Process(target=run, args=(workload, bool(n), pipe)) for n, pipe in enumerate(theirs)]
@@ -137,13 +141,19 @@ def main(workload: str) -> None:
         process.start()
         their_end.close()
         pipe.recv()  # Side by side, their threads would crowd each other out.
-    plain, watched = np.array([[turn(pipe) for pipe in pipes] for _ in range(WORKLOADS[workload][2] // TURN)]).T
+    times = np.array([[turn(pipe) for pipe in pipes] for _ in range(WORKLOADS[workload][2] // TURN)])
     for process, pipe in zip(processes, pipes, strict=True):
         pipe.send(None)
         process.join()
         if process.exitcode:
             sys.exit(process.exitcode)
-    low, middle, high = np.quantile(watched / plain, (0.25, 0.5, 0.75))
+    return times
+
+
+def main(workload: str) -> None:
+    plain, watched = np.array([pair(workload) for _ in range(PAIRS)]).T
+    middle, each = np.median(watched / plain), np.median(watched / plain, axis=0)
+    low, high = each.min(), each.max()
     print(f"{workload:12} {1e3 * np.median(plain):6.1f} ms a step, watched {middle:.3f} ({low:.2f} to {high:.2f})")
 
 
