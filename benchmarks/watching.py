@@ -5,7 +5,7 @@ python benchmarks/watching.py [WORKLOAD ...]
 lenet-torch is a tuned plain loop whose DataLoader pads, crops, flips and scales each image, as in compare.py's lenet.
 lenet-ready is the same on images that are ready in memory, and lenet-tf is Keras's `fit` on those.
 finetune is a 2-layer GPT-2 under Hugging Face's Trainer, with two batches of 8 to an update. A plain and a watched
-process take turns of a few steps. That is done with several such pairs. The median of all turns' ratios is printed, with
+process take turns of a few steps. Several such pairs run. The median of all turns' ratios is printed, with
 the range of the pairs' own medians.
 """
 

@@ -90,8 +90,8 @@ class Evaluation(Tool):
 
     def _mode_layer(self, own: _Watched, event: Pass) -> str | None:
         """Name a layer that depends on the mode, and is in the model's."""
-        layers = (event.model.get_submodule(name) for name in own.mode_layers)
-        for name, layer in zip(own.mode_layers, layers, strict=True):
+        for name in own.mode_layers:
+            layer = event.model.get_submodule(name)
             if layer.training == event.training and self._depends_on_mode(layer):
                 return name or type(layer).__name__
         return None

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class NonFinite(Tool):
     def after_backward(self, event: Backward) -> None:
         if not self._is_found:
             backend = self.backend
-            weights = [weight for each in list(self.loop.steps) for weight in backend.optimizers.held_by(each) or ()]
+            weights = chain(*filter(None, map(backend.optimizers.held_by, self.loop.steps)))
             gradients = [gradient for gradient in map(backend.loops.gradient_of, weights) if gradient is not None]
             is_finite = not gradients or backend.autodiff.all_finite(gradients)
             self._overflows = 0 if is_finite else self._overflows + 1

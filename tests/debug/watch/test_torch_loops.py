@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import runpy
 import sys
 import weakref
@@ -376,3 +377,16 @@ def test_a_sample_that_has_moved_is_not_named_by_the_index_of_another(how, named
             nn.functional.cross_entropy(model(x[order]), y[order]).backward()
             optimizer.step()
     assert named in next(each.evidence for each in result.findings if each.code == "non-finite")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_not_followed():
+    optimizer = torch.optim.SGD(torch.nn.Linear(2, 1).parameters(), 0.1)
+    with watch() as result:
+        if not (child := os.fork()):
+            try:
+                optimizer.step()
+            finally:
+                os._exit(result.steps)
+        optimizer.step()
+    assert (result.steps, os.waitpid(child, 0)[1]) == (1, 0)
