@@ -2,8 +2,9 @@
 
     python benchmarks/ranks.py [--rounds 11] [--backend torch]
 
-Each rank has one thread and 32 samples of every batch. The hand-written loop has its batches ready in memory, while
-fepipe also shuffles and makes its batches. Neither augments. Within one job the two take turns of an epoch.
+Each rank has one thread, and 32 images or 8 texts of every batch.
+The hand-written loop has its batches ready in memory, while fepipe also shuffles and makes its batches.
+Neither augments. Within one job the two take turns of an epoch.
 The median of the rounds is printed, with its quartiles.
 """
 
@@ -23,12 +24,47 @@ import training
 
 RANKS, BATCH = 2, 2 * training.BATCH
 # Each epoch ends with a dozen small exchanges, which would weigh too much in shorter ones.
-SAMPLES = {"lenet": 6400, "loop": 48_000}
+SAMPLES = {"lenet": 6400, "loop": 48_000, "gpt2": 400}
+TEXTS, TOKENS = 16, 64
+
+
+def token_ids() -> np.ndarray:
+    return np.random.default_rng(0).integers(1, training.WORDS, (SAMPLES["gpt2"], TOKENS))
+
+
+def gpt2_by_hand(rank: int) -> Callable[[], None]:
+    import torch
+
+    model = torch.nn.parallel.DistributedDataParallel(training.small_gpt2())
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    batches = torch.from_numpy(token_ids()[rank::RANKS].copy()).split(TEXTS // RANKS)
+
+    def epoch() -> None:
+        for ids in batches:
+            optimizer.zero_grad()
+            model(input_ids=ids, labels=ids).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+    return epoch
+
+
+def gpt2_estimator(traces: list[Any], epochs: int) -> Any:
+    import fepipe as fe
+    from fepipe.datasets import NumpyDataset
+    from fepipe.ops.tensorop import ModelOp, UpdateOp
+
+    model = fe.build(training.small_gpt2, "adam")
+    pipeline = fe.Pipeline(NumpyDataset({"input_ids": token_ids(), "labels": token_ids()}), batch_size=TEXTS)
+    network = fe.Network([ModelOp(model, ("input_ids", "labels"), "loss"), UpdateOp(model, "loss", clip_norm=1.0)])
+    return fe.Estimator(pipeline, network, epochs, traces=traces)
 
 
 def by_hand(size: str, rank: int) -> Callable[[], None]:
     from torch.nn.parallel import DistributedDataParallel
 
+    if size == "gpt2":
+        return gpt2_by_hand(rank)
     step, convert = training.torch_step(size, DistributedDataParallel)
     x, y = training.columns(size, SAMPLES[size])
     x, y = (x if size == "loop" else x / np.float32(255))[rank::RANKS], y[rank::RANKS]
@@ -60,7 +96,10 @@ def in_turns(size: str, backend: str, rounds: int) -> tuple[np.ndarray, Any]:
             times.append((middle - self.start, time.perf_counter() - middle))
             self.start = time.perf_counter()
 
-    estimator = training.make_estimator(size, backend, [Turns()], rounds + 1, BATCH, SAMPLES[size], augment=False)
+    if size == "gpt2":
+        estimator = gpt2_estimator([Turns()], rounds + 1)
+    else:
+        estimator = training.make_estimator(size, backend, [Turns()], rounds + 1, BATCH, SAMPLES[size], augment=False)
     estimator.system.log_steps = None
     estimator.fit()
     return np.array(times[1:]).T, estimator.system
@@ -80,8 +119,10 @@ def exchange_seconds(system: Any, megabytes: float) -> float:
 def fepipe_run(backend: str, rounds: int) -> None:
     figures: dict[str, list[float]] = {}
     for size, samples in SAMPLES.items():
+        if size == "gpt2" and backend != "torch":
+            continue
         (own, rival), system = in_turns(size, backend, rounds)
-        figures[f"{size}: fepipe, ms a step"] = list(1000 * own * BATCH / samples)
+        figures[f"{size}: fepipe, ms a step"] = list(1000 * own * (TEXTS if size == "gpt2" else BATCH) / samples)
         if backend == "torch" and system.world_size > 1:
             figures[f"{size}: speed against DDP"] = list(rival / own)
     for megabytes in (0, 1, 40) if system.world_size > 1 else ():

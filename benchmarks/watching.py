@@ -1,12 +1,14 @@
 """What `watch` costs after its first steps: the time of a watched step against that of a plain one.
 
-python benchmarks/watching.py [WORKLOAD ...]
+python benchmarks/watching.py [--same-malloc] [WORKLOAD ...]
 
 lenet-torch is a tuned plain loop whose DataLoader pads, crops, flips and scales each image, as in compare.py's lenet.
 lenet-ready is the same on images that are ready in memory, and lenet-tf is Keras's `fit` on those.
 finetune is a 2-layer GPT-2 under Hugging Face's Trainer, with two batches of 8 to an update. A plain and a watched
 process take turns of a few steps. Several such pairs run. The median of all turns' ratios is printed, with
 the range of the pairs' own medians.
+
+`watch` has glibc keep freed memory, which wins back some of its cost. --same-malloc does that in the plain process too.
 """
 
 import contextlib
@@ -108,7 +110,8 @@ def run(workload: str, is_watched: bool, pipe: Connection) -> None:
     """After the first steps, take a few whenever asked, and send back how long they took."""
     train, first, timed = WORKLOADS[workload]
     steps, start = 0, 0.0
-    keep_freed_memory()  # `watch` does this too, which would otherwise hide some of its cost.
+    if "--same-malloc" in sys.argv:
+        keep_freed_memory()
 
     def tick(*_: object) -> None:
         nonlocal steps, start
@@ -158,5 +161,5 @@ def main(workload: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in [word for word in sys.argv[1:] if word != "--same-malloc"] or WORKLOADS:
         main(name)
