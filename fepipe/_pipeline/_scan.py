@@ -51,8 +51,8 @@ def _tally(found: KeyScan, values: np.ndarray | Sequence[object], refs: Sequence
             if (array := as_array(value)) is not None:
                 _tally(found, array[None], [ref])
             else:
-                is_label = isinstance(value, str) and len(value) <= _LONGEST_LABEL
-                _tally_form(found, (None, type(value).__name__), [ref], [value] if is_label else None)
+                labels = [value] if isinstance(value, str) and len(value) <= _LONGEST_LABEL else None
+                _tally_form(found, (None, type(value).__name__), [ref], labels)
         return
     flat = values.reshape(len(values), -1)
     finite = np.isfinite(flat)
