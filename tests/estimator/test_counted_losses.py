@@ -109,7 +109,8 @@ def test_a_run_with_nothing_to_score_logs_zero_and_keeps_its_weights():
     data = NumpyDataset({"x": X, "y": np.full_like(CLASSES, -100)})
     loss = CrossEntropy(("p", "y"), "ce", from_logits=True, ignore_label=-100)
     expected = state_of(tagger("torch")), {("train", "ce"): 0, ("eval", "ce"): 0}
-    assert_same(one_update(lambda: tagger("torch"), data, [loss], 4, [NaNTrace()]), expected)
+    with pytest.warns(fe.errors.FepipeWarning, match="nothing in the eval data was scored"):
+        assert_same(one_update(lambda: tagger("torch"), data, [loss], 4, [NaNTrace()]), expected)
 
 
 class Counts(Trace):
