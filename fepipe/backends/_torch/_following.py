@@ -30,17 +30,6 @@ from fepipe.backends._torch._recorder import Postponed, Recorder, tensors_in, un
 
 _LoaderIterator = of_torch("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 _BY_NORM = "_clip_grads_with_norm_"
-_followings: "weakref.WeakSet[TorchFollowing]" = weakref.WeakSet()
-
-
-def _stop_following() -> None:
-    for following in _followings:
-        following.stop()
-
-
-# A DataLoader's worker keeps the thread's id, and asking for the process's at every hook would be slow.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_following)
 
 
 class TorchFollowing:
@@ -50,8 +39,7 @@ class TorchFollowing:
         self._listener = listener
         self._recorder = Recorder(self._give_up)
         self.names = self._recorder.names
-        self._owner: int | None = threading.get_ident()
-        _followings.add(self)
+        self._owner = threading.get_ident(), os.getpid()
         self._pauses = 0
         # The outermost layer that is running, how often it has been entered, and what was noted as it began.
         self._layer: nn.Module | None = None
@@ -81,10 +69,9 @@ class TorchFollowing:
 
     @property
     def _is_on(self) -> bool:
-        return not (self._pauses or self._recorder.is_within_function) and self._owner == threading.get_ident()
-
-    def stop(self) -> None:
-        self._owner = None
+        if self._pauses or self._recorder.is_within_function:
+            return False
+        return self._owner == (threading.get_ident(), os.getpid())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -152,7 +139,7 @@ class TorchFollowing:
             for owner, name, wrapper in wrappers:
                 stack.enter_context(wrapping_attribute(owner, name, wrapper))
             # A script may have kept a wrapped function under a name of its own.
-            stack.callback(self.stop)
+            stack.callback(setattr, self, "_owner", None)
             yield
 
     # Layers
