@@ -78,6 +78,8 @@ def build(
     | `"adagrad"` | 0.01 | the accumulator starts at 0 |
     | `"adadelta"` | 1.0 | the means decay by 0.9, and epsilon is 1e-6 |
 
+    A model that makes its weights on its first call gets them from a seed chosen here, whatever runs it first.
+
     Args:
         model_fn: returns a torch Module, a Keras model, or a list of them. For a list, the next three arguments are
             lists too, and so is the result.

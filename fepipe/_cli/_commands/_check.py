@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and all else on stderr")
     parser.set_defaults(switches=("--json",))
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="CODE", help="hide findings with this code; may be repeated"
+        "--ignore", action="append", default=[], metavar="CODE", help="hide these findings; repeat it, or use commas"
     )
     parser.add_argument("--epoch", type=int, default=1, help="the epoch whose data and ops to use (default: 1)")
     parser.add_argument("--report", metavar="FILE.html", help="also write the HTML report")

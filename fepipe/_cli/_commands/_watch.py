@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE.html", help="write the findings and the losses as a page")
     parser.add_argument("--json", metavar="FILE", help="write the findings as JSON")
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="CODE", help="hide findings with this code; may be repeated"
+        "--ignore", action="append", default=[], metavar="CODE", help="hide these findings; repeat it, or use commas"
     )
     parser.add_argument(
         "--seconds", type=float, default=120, help="the longest that the checks may take (default: 120)"
