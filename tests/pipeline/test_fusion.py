@@ -106,6 +106,20 @@ def test_a_fused_pass_reads_any_memory_layout_as_numpy_does(layout):
     assert np.array_equal(batch["x"], np.asarray(x)[:, ::-1][:, 2:5, 1:4].transpose(0, 3, 1, 2))
 
 
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+def test_a_fused_pass_reads_pixels_of_single_bytes_as_numpy_does(dtype, planar):
+    """The sizes give one block of rows, several, and rows that are longer than a block."""
+    for shape in [(1, 1, 2), (5, 7, 3), (70, 33, 3), (40, 40, 4), (3, 1100, 3), (6, 6, 5)]:
+        x = np.random.default_rng(0).integers(-128, 128, (3, *shape))
+        x = x > 0 if dtype == "bool" else x.astype(dtype)
+        chain = [ops.HorizontalFlip(image_in="x"), ops.ToArray("x", "x", dtype="float32")]
+        chain += [ops.ChannelTranspose("x", "x")] * planar
+        pipeline = fe.Pipeline(eval_data=fe.datasets.NumpyDataset({"x": x}), batch_size=3, ops=chain, fuse=True)
+        expected = x[:, :, ::-1].astype(np.float32)
+        assert np.array_equal(pipeline.get_results("eval")["x"], expected.transpose(0, 3, 1, 2) if planar else expected)
+
+
 def test_a_long_chain_gives_the_same_bits_for_work_that_grows_with_its_length():
     def run(rounds, fuse):
         one = [ops.Sometimes(ops.HorizontalFlip(image_in="x")), ops.CoarseDropout("x", "x", max_holes=1, max_width=1)]

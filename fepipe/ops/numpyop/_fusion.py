@@ -5,6 +5,7 @@ The pass is bit-identical to the steps run one by one, so it never matters which
 
 import functools
 import importlib
+import itertools
 import math
 import threading
 import time
@@ -85,6 +86,22 @@ def _terms(step: Pointwise) -> np.ndarray:
     return np.stack(terms, -1)[:, 0, 0]
 
 
+def _is_stage(step: Pointwise) -> bool:
+    """Tell whether the kernel can compute a step by itself, which is faster than looking it up in a table."""
+    return isinstance(step.function, Linear) and step.dtype == np.float32
+
+
+def _mapped(tables: np.ndarray, step: Pointwise) -> np.ndarray:
+    """Apply a step to (sample, channel, 256) tables. It may overwrite them."""
+    values = step.of_chosen(tables.swapaxes(1, 2)[:, None])[:, 0].swapaxes(1, 2)
+    if step.chosen is None:
+        return _plain(values)
+    if tables.shape != (shape := (len(step.chosen), *values.shape[1:])) or tables is _BYTE_VALUES:
+        tables = np.broadcast_to(tables, shape).copy()
+    tables[step.chosen] = values
+    return tables
+
+
 def _chained(levels: np.ndarray, tables: np.ndarray) -> np.ndarray:
     """Join two (sample, channel, 256) tables, of which the first gives bytes."""
     if levels is _BYTE_VALUES or tables is _BYTE_VALUES:
@@ -150,7 +167,7 @@ class _Program:
     def _can_map(self, step: Pointwise) -> bool:
         if self.stack.dtype == np.uint8:
             return self.channels <= 64
-        return isinstance(step.function, Linear) and step.dtype == np.float32 and self.stack.dtype != np.float16
+        return _is_stage(step) and self.stack.dtype != np.float16
 
     def _paint(self, count: int, value: np.ndarray) -> int:
         """Take marks for so many rectangles of one value, and return the first."""
@@ -179,12 +196,12 @@ class _Program:
         rows = moved(self.rows, self.columns, step.rows, mark, 2 * mark)
         self.rows, self.columns = rows, moved(self.columns, self.rows, step.columns, 2 * mark, mark)
 
-    def _tables(self) -> np.ndarray:
+    def _tables(self, steps: Sequence[Pointwise]) -> np.ndarray:
         """A table gains its axes of samples and channels only with a step that depends on them."""
         levels = tables = _BYTE_VALUES
-        for number, step in enumerate(self.pointwise):
+        for number, step in enumerate(steps):
             # A costly function is best run on the bytes themselves, which all samples and channels share.
-            to_come = self.pointwise[number : number + 1] if step.dtype == np.uint8 else self.pointwise[number:]
+            to_come = steps[number : number + 1] if step.dtype == np.uint8 else steps[number:]
             if tables.dtype == np.uint8 and not all(isinstance(later.function, Linear) for later in to_come):
                 levels, tables = _chained(levels, tables), _BYTE_VALUES
             is_scaling = isinstance(step.function, Linear) and step.dtype == (np.uint8 if step.rounds else np.float32)
@@ -195,14 +212,14 @@ class _Program:
                 _kernels().scale_tables(tables, terms, chosen, out)
                 tables = out
             else:
-                tables = _plain(step.on_pixels(tables.swapaxes(1, 2)[:, None])[:, 0].swapaxes(1, 2))
+                tables = _mapped(tables, step)
         return _chained(levels, tables)
 
-    def _stages(self) -> tuple[np.ndarray, np.ndarray]:
-        stages = list(map(_terms, self.pointwise))
+    def _stages(self, steps: Sequence[Pointwise]) -> tuple[np.ndarray, np.ndarray]:
+        stages = list(map(_terms, steps))
         terms = np.empty((max(map(len, stages)), len(stages), self.channels, 5), np.float32)
         switches = np.empty((len(self.stack), len(stages)), bool)
-        for number, (step, stage) in enumerate(zip(self.pointwise, stages, strict=True)):
+        for number, (step, stage) in enumerate(zip(steps, stages, strict=True)):
             terms[:, number], switches[:, number] = stage, True if step.chosen is None else step.chosen
         return terms, switches
 
@@ -223,21 +240,19 @@ class _Program:
         return [(np.require(stack.array(), None, ("C", "A")), np.arange(len(stack)), slice(None))]
 
     def run(self, out: np.ndarray) -> np.ndarray:
-        by_table = bool(self.pointwise) and self.stack.dtype == np.uint8
-        by_terms = bool(self.pointwise) and not by_table
+        by_terms = list(itertools.takewhile(_is_stage, self.pointwise[::-1]))[::-1]
+        by_table = self.pointwise[: len(self.pointwise) - len(by_terms)]
         # Values that are only moved go as unsigned integers, so one kernel serves every dtype of a size.
         carrier = self.dtype if by_terms else np.dtype(f"u{self.dtype.itemsize}")
         marks = np.array([marks for marks, _ in self.fills], np.int64)
         paints = np.empty((len(self.stack), len(marks), self.channels), self.dtype)
         for number, (_, paint) in enumerate(self.fills):
             paints[:, number] = paint[:, 0, 0]
-        arguments = [
-            self.rows,
-            self.columns,
-            self._tables().view(carrier) if by_table else None,
-            *(self._stages() if by_terms else (None, None)),
-            paints.view(carrier),
-        ]
+        tables = self._tables(by_table) if by_table else None
+        if tables is not None and not (by_terms and tables.dtype == np.uint8):
+            tables = tables.astype(self.dtype, copy=False).view(carrier)
+        stages = self._stages(by_terms) if by_terms else (None, None)
+        arguments = [self.rows, self.columns, tables, *stages, paints.view(carrier)]
         strides = self._strides()
         size = math.prod(self.stack.shape)
         for source, rows, samples in self._sources():

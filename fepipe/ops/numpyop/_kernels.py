@@ -5,6 +5,7 @@ source sample in its low 32 bits. Each bit above marks a rectangle: a pixel is i
 """
 
 import os
+import sys
 
 import numba
 import numpy as np
@@ -14,8 +15,11 @@ from numba.extending import intrinsic
 from fepipe._core.files import cache_folder
 
 # Unsigned, like every offset here, so that indexing needs no test for a negative number.
-_ONE, _TWO = np.uintp(1), np.uintp(2)
+_ONE, _TWO, _THREE = np.uintp(1), np.uintp(2), np.uintp(3)
 _OFFSET = 2**32 - 1
+# Rows are made in blocks of about so many pixels, which stay in the processor's first cache.
+_BLOCK = 1024
+_IS_LITTLE_ENDIAN = sys.byteorder == "little"
 
 
 def _compiled(function):  # type: ignore[no-untyped-def]
@@ -60,6 +64,17 @@ def _prefetch(_, values, index):  # type: ignore[no-untyped-def]
         builder.call(function, [builder.bitcast(place, pointer), flag(0), flag(3), flag(1)])
 
     return numba.void(values, index), generate
+
+
+@intrinsic
+def _word(_, values, index):  # type: ignore[no-untyped-def]
+    """Read the four bytes from `values[index]` on as one number."""
+
+    def generate(context, builder, signature, arguments):  # type: ignore[no-untyped-def]
+        place = builder.gep(context.make_array(values)(context, builder, arguments[0]).data, arguments[1:])
+        return builder.load(builder.bitcast(place, ir.IntType(32).as_pointer()), align=1)
+
+    return numba.uint32(values, index), generate
 
 
 @_compiled
@@ -111,78 +126,96 @@ def chain_tables(first, second, out):  # type: ignore[no-untyped-def]
 def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, out, marks, strides, channels):  # type: ignore[no-untyped-def]
     """Make every output pixel straight from the source. An argument that is None compiles its part away.
 
+    A block of pixels is gathered first. All later loops then run over plain lines, and so are vectorised.
+
     source, out: flat. An output element is at sample * strides[0] + y * strides[1] + x * strides[2] + c * strides[3].
     starts: each sample's offset into the source.
     tables: (sample, channel, 256), looked up with the source's bytes. One channel may serve for all.
-    terms, switches: (sample, stage, channel, 5) as in `Linear`, and (sample, stage).
+    terms, switches: (sample, stage, channel, 5) as in `Linear`, and (sample, stage). They follow the tables.
     paints, marks: for each fill, its (sample, fill, channel) value, and the bits of its rectangles.
     """
     height, width = rows.shape[1], np.uintp(columns.shape[1])
-    line, offsets = np.empty(width, out.dtype), np.empty(width, np.uintp)
-    across, second, third = strides[2], strides[3], strides[3] + strides[3]
+    down, across, second = strides[1], strides[2], strides[3]
+    block = max(_BLOCK // columns.shape[1], 1)
+    lines, words = np.empty((3, block * columns.shape[1]), out.dtype), np.empty(block * columns.shape[1], np.uint32)
+    offsets = np.empty(width, np.uintp)
+    is_planar = across == 1 and down == width
+    is_rgb = channels == 3 and second == 1 and across == 3 and down == width * _THREE
     for sample in range(len(starts)):
-        own_rows, own_columns = _own(rows, sample), _own(columns, sample)
+        own, own_x = sample if len(rows) > 1 else 0, sample if len(columns) > 1 else 0
         later = min(sample + 1, len(starts) - 1)
-        later_rows, later_columns = _own(rows, later), _own(columns, later)
+        widest = deepest = 0
         for x in range(width):
-            offsets[x] = own_columns[x] & _OFFSET
-        if tables is not None:
-            table = _own(tables, sample)
-            reds, greens, blues = table[0], table[len(table) // 2], table[-1]
+            offsets[x] = columns[own_x, x] & _OFFSET
+            widest = max(widest, columns[own_x, x] & _OFFSET)
         for y in range(height):
-            for x in (0, len(offsets) // 2, len(offsets) - 1):  # Shuffled samples are in no cache.
-                _prefetch(source, starts[later] + np.uintp((later_rows[y] + later_columns[x]) & _OFFSET))
-            origin = starts[sample] + np.uintp(own_rows[y] & _OFFSET)
-            target = np.uintp(sample) * strides[0] + np.uintp(y) * strides[1]
-            # Colour images go pixel by pixel, which reads each offset once. A fixed stride makes planes faster.
-            if tables is not None and channels == 3 and across == 1:
-                for x in range(width):
-                    pixel, place = origin + offsets[x], target + x
-                    red, green, blue = source[pixel], source[pixel + _ONE], source[pixel + _TWO]
-                    out[place], out[place + second], out[place + third] = reds[red], greens[green], blues[blue]
-                continue
-            if channels == 3 and terms is None:
-                for x in range(width):
-                    pixel, place = origin + offsets[x], target + x * across
-                    red, green, blue = source[pixel], source[pixel + _ONE], source[pixel + _TWO]
-                    if tables is None:
-                        out[place], out[place + second], out[place + third] = red, green, blue
-                    else:
-                        out[place], out[place + second], out[place + third] = reds[red], greens[green], blues[blue]
-                continue
+            deepest = max(deepest, rows[own, y] & _OFFSET)
+        # One load takes all of a pixel's bytes, wherever that does not pass the source's end.
+        is_packed = _IS_LITTLE_ENDIAN and source.itemsize == 1 and 1 < channels <= 4
+        is_packed &= np.intp(starts[sample]) + deepest + widest + 4 <= len(source)
+        for top in range(0, height, block):
+            bottom = min(top + block, height)
+            count = np.uintp(bottom - top) * width
+            for y in range(top, bottom):
+                ahead = starts[later] + np.uintp(rows[later if len(rows) > 1 else 0, y] & _OFFSET)
+                for x in (0, len(offsets) // 2, len(offsets) - 1):  # Shuffled samples are in no cache.
+                    _prefetch(source, ahead + np.uintp(columns[later if len(columns) > 1 else 0, x] & _OFFSET))
+                if is_packed:
+                    origin, first = starts[sample] + np.uintp(rows[own, y] & _OFFSET), np.uintp(y - top) * width
+                    for x in range(width):
+                        words[first + x] = _word(source, origin + offsets[x])
+            target = np.uintp(sample) * strides[0] + np.uintp(top) * down
             for channel in range(channels):
+                place, shift = target + np.uintp(channel) * second, np.uint32(8 * channel)
+                line = out[place : place + count] if is_planar else lines[channel if is_rgb else 0]
                 if tables is not None:
-                    own = channel if len(table) > 1 else 0
-                    for x in range(width):
-                        out[target + x * across] = table[own, source[origin + offsets[x]]]
-                elif terms is not None:
-                    for x in range(width):
-                        line[x] = source[origin + offsets[x]]
+                    table = tables[sample if len(tables) > 1 else 0, channel if tables.shape[1] > 1 else 0]
+                if is_packed:
+                    for n in range(count):
+                        byte = source.dtype.type(np.uint8(words[n] >> shift))
+                        if tables is None:
+                            line[n] = byte
+                        else:
+                            line[n] = table[byte]
+                else:
+                    for y in range(top, bottom):
+                        origin = starts[sample] + np.uintp((rows[own, y] & _OFFSET) + channel)
+                        first = np.uintp(y - top) * width
+                        for x in range(width):
+                            if tables is None:
+                                line[first + x] = source[origin + offsets[x]]
+                            else:
+                                line[first + x] = table[source[origin + offsets[x]]]
+                if terms is not None:
                     for stage in range(terms.shape[1]):
                         if switches[sample, stage]:
                             term = _five(terms[sample if len(terms) > 1 else 0, stage, channel])
-                            for x in range(width):
-                                line[x] = _linear(line[x], term)
-                    for x in range(width):
-                        out[target + x * across] = line[x]
-                else:
-                    for x in range(width):
-                        out[target + x * across] = source[origin + offsets[x]]
-                origin, target = origin + _ONE, target + second
+                            for n in range(count):
+                                line[n] = _linear(line[n], term)
+                if not is_planar and not is_rgb:
+                    for y in range(np.uintp(bottom - top)):
+                        for x in range(width):
+                            out[place + y * down + x * across] = line[y * width + x]
+            if is_rgb:
+                red, green, blue = lines[0], lines[1], lines[2]
+                for n in range(count):
+                    place = target + n * _THREE
+                    out[place], out[place + _ONE], out[place + _TWO] = red[n], green[n], blue[n]
+        own_rows, own_columns = rows[own], columns[own_x]
         for fill, mark in enumerate(marks):
-            count = 0
+            painted = 0
             for y in range(height):
                 if not own_rows[y] & mark:
                     continue
                 # Neighbouring rows mostly lie in the same rectangles, and then have the same columns to paint.
-                if not count or (own_rows[y] ^ own_rows[y - 1]) & mark:
-                    count = 0
+                if not painted or (own_rows[y] ^ own_rows[y - 1]) & mark:
+                    painted = 0
                     for x in range(width):
-                        offsets[count] = x * across
-                        count += (own_rows[y] & own_columns[x] & mark) != 0
-                target = np.uintp(sample) * strides[0] + np.uintp(y) * strides[1]
+                        offsets[painted] = x * across
+                        painted += (own_rows[y] & own_columns[x] & mark) != 0
+                target = np.uintp(sample) * strides[0] + np.uintp(y) * down
                 for channel in range(channels):
                     paint = paints[sample, fill, channel]
-                    for n in range(count):
-                        out[target + offsets[n]] = paint
+                    for k in range(painted):
+                        out[target + offsets[k]] = paint
                     target += second

@@ -128,6 +128,9 @@ class Window(CoordinateMap):
 def _indices(start: ArrayLike, count: int, flipped: ArrayLike, length: int, border: int) -> np.ndarray:
     if isinstance(start, int) and isinstance(flipped, bool):
         return _remembered_indices(start, count, flipped, length, border)
+    if isinstance(start, int):
+        both = [_remembered_indices(start, count, way, length, border)[0] for way in (False, True)]
+        return np.take(both, np.ravel(flipped).astype(np.intp), 0)
     return _computed_indices(start, count, flipped, length, border)
 
 

@@ -120,17 +120,22 @@ class Pointwise(ArrayStep):
         values = self.function(*(argument for argument in arguments if argument is not None))
         return to_dtype(values, self.dtype) if self.rounds else values.astype(self.dtype, copy=False)
 
-    def on_pixels(self, pixels: np.ndarray) -> np.ndarray:
+    def of_chosen(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the results of the chosen samples, or one for all of them."""
         chosen = self.chosen
         if chosen is None:
             return self._values(pixels, self.parameter)
         if self.parameter is None:
             values = self._values(pixels)
-            values = values if len(values) == 1 else values[chosen]
-        else:
-            values = self._values(*(part if len(part) == 1 else part[chosen] for part in (pixels, self.parameter)))
-        result = np.broadcast_to(pixels, (len(chosen), *values.shape[1:])).copy()
-        result[chosen] = values
+            return values if len(values) == 1 else values[chosen]
+        return self._values(*(part if len(part) == 1 else part[chosen] for part in (pixels, self.parameter)))
+
+    def on_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        values = self.of_chosen(pixels)
+        if self.chosen is None:
+            return values
+        result = np.broadcast_to(pixels, (len(self.chosen), *values.shape[1:])).copy()
+        result[self.chosen] = values
         return result
 
     def apply(self, batch: np.ndarray) -> np.ndarray:
