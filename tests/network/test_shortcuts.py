@@ -133,4 +133,4 @@ def test_a_graph_gives_the_bits_of_tensorflows_public_call(monkeypatch, xla):
     quick, traced = train(), []
     monkeypatch.setattr("fepipe.backends._tensorflow._graphs.flat_caller", lambda graph: traced.append(graph) or graph)
     np.testing.assert_equal(train(), quick)
-    assert [hasattr(graph, "_call_flat") for graph in traced] == [True]
+    assert [hasattr(graph, "inference_fn") for graph in traced] == [True]

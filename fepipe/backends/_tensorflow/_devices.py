@@ -3,14 +3,16 @@
 import functools
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from fepipe._core.no_context import NO_CONTEXT
 from fepipe.backends._protocol import Devices
 from fepipe.backends._shared import parse_device
+from fepipe.backends._tensorflow._internals import sharing
 from fepipe.backends._tensorflow._tensors import TENSORS
 
 
@@ -42,10 +44,12 @@ class TensorflowDevices(Devices):
         return "GPU" in str(device)
 
     def on_device(self, device: object) -> AbstractContextManager[object]:
-        return tf.device(device) if device and self.has_several else nullcontext()
+        return tf.device(device) if device and self.has_several else NO_CONTEXT
 
     def to_device(self, value: object, device: object) -> object:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            if value.dtype.kind in "biuf" and value.dtype.isnative and tf.executing_eagerly():
+                return sharing(value)
             return TENSORS.from_numpy(value)
         if isinstance(value, np.generic | str | int | float):
             return tf.constant(value)

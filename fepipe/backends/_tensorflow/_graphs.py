@@ -16,7 +16,14 @@ from fepipe.backends._protocol import Graphs, Model, Tensor
 from fepipe.backends._python_state import PythonState
 from fepipe.backends._shared import NeedsEagerError, UnsettledError
 from fepipe.backends._tensorflow._devices import DEVICES
-from fepipe.backends._tensorflow._internals import flat_caller, mask_of, move_global_seed_state, shape_key, with_mask
+from fepipe.backends._tensorflow._internals import (
+    flat_caller,
+    mask_of,
+    move_global_seed_state,
+    shape_key,
+    sharing,
+    with_mask,
+)
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
 
@@ -233,4 +240,4 @@ class TensorflowGraphs(Graphs):
         return _StepGraph(step, optimise, state)
 
     def counters(self, *numbers: int) -> Tensor:
-        return tf.constant(np.array(numbers, np.int32))
+        return sharing(np.array(numbers, np.int32))
