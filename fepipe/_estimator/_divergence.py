@@ -1,7 +1,7 @@
 """A run whose weights or evaluation have turned non-finite must not go on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ from fepipe.errors import NonFiniteError
 _STEPS_BETWEEN_LOOKS = 100
 
 
-def _is_finite(loss: Tensor) -> bool:
-    # It runs at every step, and a scalar is read many times faster than its shape, or than an array is made.
-    try:
-        return math.isfinite(loss)
-    except (TypeError, ValueError, RuntimeError):
-        return math.isfinite(to_number(loss).sum())
+def _are_finite(values: Mapping[str, Tensor], keys: Iterable[str]) -> bool:
+    total = 0.0
+    for key in keys:
+        # It runs at every step, and a scalar is read many times faster than its shape, or than an array is made.
+        try:
+            total += float(values.get(key, 0))
+        except (TypeError, ValueError, RuntimeError):
+            total += to_number(values[key]).sum()
+    return math.isfinite(total)
 
 
 def _non_finite(model: Model) -> dict[str, Tensor]:
@@ -51,7 +54,7 @@ class Divergence:
             self._require_eval_losses(system, values)
         elif mode == "train":
             at_hand = data.read_logs() if self._on_gpu or system.strategy.share is not None else values
-            finite = all(_is_finite(at_hand[key]) for key in self._losses if key in at_hand)
+            finite = _are_finite(at_hand, self._losses)
             # The weights decide. Float16 skips a step whose loss is not finite, and Keras's ReLU hides a NaN weight.
             if not finite or (system.progress.step >= self._next_look and system.is_logging_step):
                 self._next_look = system.progress.step + _STEPS_BETWEEN_LOOKS

@@ -240,7 +240,7 @@ class Loop:
         phase.take_unguarded = partial(self._take_unguarded, phase, wiring)
         plan = self._step_for(phase, run).plan
         with iterator, closing(self._strategy.batches(iterator, wiring, traces)) as batches:
-            while self._goes_on(phase) and (fetched := next(batches, None)) is not None:
+            while not (self._is_by_steps and self._pauses(phase)) and (fetched := next(batches, None)) is not None:
                 batch, state_after = fetched
                 if batch.size and iterator.source.keys != run.source_keys:
                     run.source_keys = iterator.source.keys
@@ -252,12 +252,13 @@ class Loop:
         self._notify(traces, "on_ds_end", phase.logs)
         self._stop_if_asked()
 
-    def _goes_on(self, phase: Phase) -> bool:
+    def _pauses(self, phase: Phase) -> bool:
+        """Tell whether a run by steps has come to its end, or to an evaluation."""
         system = self._system
-        if self._is_by_steps and phase.mode == "train" and (system.has_reached_max_steps or system.is_evaluation_due):
+        if phase.mode == "train" and (system.has_reached_max_steps or system.is_evaluation_due):
             self._strategy.agree_on_stop()
-            return False
-        return True
+            return True
+        return False
 
     def _is_eager(self) -> bool:
         return self._eager or self._system.instrumentation.needs_eager
@@ -276,19 +277,20 @@ class Loop:
         phase.batch = batch
         phase.batch_idx = (phase.batch_idx or 0) + 1
         if trains and phase.request is not None:
-            before_it = phase.position.data, progress.batches, phase.batches_of_dataset - 1
-            progress.route.note_batch(system.pipeline.opener, phase.request, batch, *before_it)
+            if progress.route.wants(phase.request, progress.batches):
+                before_it = phase.position.data, progress.batches, phase.batches_of_dataset - 1
+                progress.route.note_batch(system.pipeline.opener, phase.request, batch, *before_it)
             self._count_batch(self._step_for(phase, run) if self._is_by_steps else None)
 
-        before = Data(batch.data, dropped=run.keys_before_step)
-        if run.on_batch_begin:
+        before = Data(batch.data, dropped=run.keys_before_step) if run.on_batch_begin or run.on_step_begin else None
+        if before is not None and run.on_batch_begin:
             notify(system, strategy.listeners(run.on_batch_begin, run.wiring.plan.inputs), before)
             batch.data |= before.read_written()
         if strategy.stops_before_step():
             raise _StopRequestedError
 
         step = self._step_for(phase, run)
-        if run.on_step_begin:
+        if before is not None:
             notify(system, run.on_step_begin, before)
         try:
             values = strategy.take_step(step, batch, partial(self._take_step, phase, run.wiring, step, batch))
@@ -298,14 +300,16 @@ class Loop:
         phase.position.data = state_after
 
         after = Data(values, convert=step.plan.for_reading, dropped=run.every_key)
-        after.read_logs().update(before.read_logs())
+        if before is not None:
+            after.read_logs().update(before.read_logs())
         notify(system, strategy.listeners(run.on_batch_end), after)
         self._divergence.after_step(system, values, after)
         if trains:
             strategy.after_training_step()
         if self._is_by_steps:
             self._evaluate_if_due(phase)
-        notify(system, strategy.listeners(run.on_batch_done), after)
+        if run.on_batch_done:
+            notify(system, strategy.listeners(run.on_batch_done), after)
 
     def _count_batch(self, by_updates_of: Step | None) -> None:
         progress = self._system.progress

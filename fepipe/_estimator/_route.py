@@ -62,6 +62,10 @@ class Route:
         self._request: Request | None = None
         self._takes_bookmarks = False
 
+    def wants(self, request: Request, in_run: int) -> bool:
+        """Tell whether there is anything to note of the batch that follows so many."""
+        return request is not self._request or in_run % self._stride == 0
+
     def note_batch(
         self, opener: Opener, request: Request, batch: LoadedBatch, state: IteratorState | None, in_run: int, own: int
     ) -> None:

@@ -146,7 +146,7 @@ class System:
     @property
     def is_logging_step(self) -> bool:
         """Whether this is the first training step or a multiple of `log_steps`."""
-        return self.phase.mode == "train" and self.logging_steps.is_due(self.progress)
+        return self.phase.mode == "train" and self.progress.ends_step and self.logging_steps.includes(self.progress)
 
     @property
     def logging_steps(self) -> Every:

@@ -49,14 +49,11 @@ class Instrumentation(Subscriber):
         self._given_step = step
         self._subscribers: list[Subscriber] = []
         self._op_subscribers: list[Subscriber] = []
+        self.for_ops: Subscriber | None = None
         self.pipeline_stopwatch: Stopwatch | None = None
 
     def step(self) -> int:
         return self._counted_step if self._given_step is None else self._given_step()
-
-    @property
-    def for_ops(self) -> Subscriber | None:
-        return self if self._op_subscribers else None
 
     @contextmanager
     def around_op(self, event: OpEvent) -> Iterator[None]:
@@ -87,6 +84,7 @@ class Instrumentation(Subscriber):
     def _list_subscribers(self, subscribers: list[Subscriber]) -> None:
         self._subscribers = subscribers
         self._op_subscribers = [each for each in subscribers if each.listens_to("around_op")]
+        self.for_ops = self if self._op_subscribers else None
         self.needs_eager = any(each.needs_eager for each in subscribers)
 
     def _install_hooks(

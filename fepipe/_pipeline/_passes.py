@@ -317,8 +317,9 @@ class SamplePass(SourcePass):
     def _require_one_scale(self, batch: LoadedBatch) -> None:
         """What one batch may not mix, two batches may not either, or the batch size would decide."""
         for key, value in batch.data.items():
-            if type(value) is np.ndarray and value.ndim > 1:
-                self._note_scale(key, value, batch, 0)
+            if type(value) is np.ndarray:
+                if value.ndim > 1:
+                    self._note_scale(key, value, batch, 0)
             elif key in self.plan.batch.as_list and isinstance(value, list) and len(value) == len(batch.positions):
                 for row, entry in enumerate(value):
                     if type(entry) is np.ndarray and entry.ndim:

@@ -117,6 +117,10 @@ class Tensors(Protocol):
     def label_cross_entropy(self, logits: Tensor, labels: Tensor, average: bool) -> Tensor:
         """Take (N, classes) and (N,). A label that is out of range raises."""
 
+    def usual_cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor | None:
+        """Return the mean of `label_cross_entropy` if the two are fit for it as they stand, and otherwise None."""
+        return None
+
     def checked(self, tensor: Tensor, wrong: Tensor, fail: Callable[[], None]) -> Tensor:
         """Return the tensor, unless any of `wrong` is true: then call `fail`, or in a graph raise as it runs."""
         if wrong.any():

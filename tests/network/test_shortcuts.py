@@ -134,3 +134,13 @@ def test_a_graph_gives_the_bits_of_tensorflows_public_call(monkeypatch, xla):
     monkeypatch.setattr("fepipe.backends._tensorflow._graphs.flat_caller", lambda graph: traced.append(graph) or graph)
     np.testing.assert_equal(train(), quick)
     assert [hasattr(graph, "inference_fn") for graph in traced] == [True]
+
+
+@pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x[::-1, ::2], lambda x: x.astype(">f4"), np.array])
+def test_a_batch_reaches_the_ops_with_its_values_whatever_its_layout(backend, layout):
+    x = layout(np.arange(48, dtype=np.float32).reshape(6, 8))
+    x.flags.writeable = False
+    model = fe.build(lambda: mlp(backend), "adam")
+    network = fe.Network([fe.ops.tensorop.LambdaOp(lambda x: x + 1, "wide", "more"), *classifier(model).ops])
+    seen = fit(network, [{**batch, "wide": x} for batch in batches(6, 6)])
+    np.testing.assert_array_equal(seen("more"), [x + 1] * 2)

@@ -2,6 +2,7 @@
 
 import cmath
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,8 @@ from fepipe.backends._torch import _fsdp as fsdp
 from fepipe.backends._torch import _shards as shards
 from fepipe.backends._torch._models import MODELS
 from fepipe.backends._torch._shortcuts import backward, each_norm, each_times, joint_norm
+
+_gradient_of = operator.attrgetter("grad")
 
 
 @contextmanager
@@ -51,7 +54,7 @@ class TorchAutodiff(Autodiff):
         # Unlike autograd.grad, this lays each gradient out like its weight, which fused optimizers rely on.
         with cuda_kernels.deterministic_attention(loss) if loss.is_cuda else NO_CONTEXT:
             (fsdp.backward if shards.is_sharded(weights[0]) else backward)(loss, weights, retain)
-        gradients = [weight.grad for weight in weights]
+        gradients = list(map(_gradient_of, weights))
         for weight in weights:
             weight.grad = None
         return gradients

@@ -63,6 +63,8 @@ class TorchDevices(Devices):
     def to_device(self, value: object, device: torch.device) -> Any:
         if isinstance(value, _ARRAYS) and value.dtype.kind in NUMERIC_KINDS:
             value = TENSORS.from_numpy(np.asarray(value))
+            if device == CPU:
+                return value
         elif not isinstance(value, torch.Tensor):
             nested = isinstance(value, Mapping | list | tuple)
             return map_leaves(lambda leaf: self.to_device(leaf, device), value) if nested else value

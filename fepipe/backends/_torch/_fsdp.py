@@ -146,14 +146,13 @@ def shard(model: Model) -> None:
         _offer(model, "generate")
 
 
+def is_sharded(layer: nn.Module) -> bool:
+    return type(layer).__bases__[0].__name__ == "FSDPModule"
+
+
 def own_class(layer: nn.Module) -> type:
     """FSDP2 gives a layer a new class, which derives from its own."""
-    bases = type(layer).__bases__
-    return bases[1] if bases[0].__name__ == "FSDPModule" else type(layer)
-
-
-def is_sharded(model: Model) -> bool:
-    return own_class(model) is not type(model)
+    return type(layer).__bases__[1] if is_sharded(layer) else type(layer)
 
 
 def _offer(model: Model, method: str) -> None:

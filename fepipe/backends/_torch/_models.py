@@ -1,5 +1,6 @@
 """PyTorch's modules."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -32,6 +33,7 @@ from fepipe.backends._torch._transfers import CPU
 
 # `Module.__call__` goes through this private method. Should it go, a wrapper that was removed just stays removed.
 _BEFORE_FORWARD = "_call_impl"
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -114,7 +116,8 @@ class TorchModels(Models):
             self._make_lazy_weights(model, args, kwargs)
         if model.training != training:
             self.set_training(model, training)
-        with self._recurrence(model), self._autocast(model, precision):
+        recurrence = self._recurrence(model) if torch.cuda.is_initialized() else NO_CONTEXT
+        with recurrence, NO_CONTEXT if precision is None else self._autocast(model, precision):
             if fsdp.is_sharded(model):
                 return fsdp.call(model, method, lambda: self._caller(model, method)(*args, **kwargs))
             return self._caller(model, method)(*args, **kwargs)
@@ -125,15 +128,13 @@ class TorchModels(Models):
     def label_count(self) -> TorchLabelCount:
         return TorchLabelCount()
 
-    def _autocast(self, model: Model, precision: str | None) -> AbstractContextManager[object]:
-        if precision is None:
-            return NO_CONTEXT
+    def _autocast(self, model: Model, precision: str) -> AbstractContextManager[object]:
         kind = (DEVICES.device_of(model) or CPU).type
         autocast: AbstractContextManager[object] = torch.autocast(kind, getattr(torch, precision))
         return autocast
 
     def _recurrence(self, model: Model) -> AbstractContextManager[object]:
-        if not (torch.cuda.is_initialized() and self._recurrent.get(model, True)):
+        if not self._recurrent.get(model, True):
             return NO_CONTEXT
         layers = cuda_kernels.recurrent_layers(model)
         self._recurrent[model] = bool(layers)
@@ -171,7 +172,7 @@ class TorchModels(Models):
 
     def trainable(self, model: Model) -> Callable[[], list[Tensor]]:
         weights = list(model.parameters())
-        return lambda: [weight for weight in weights if weight.requires_grad]
+        return lambda: list(filter(_requires_grad, weights))
 
     def set_trainable(self, model: Model, layers: Sequence[Layer], weights: Sequence[Tensor], trainable: bool) -> None:
         frozen = modes.frozen_parts(model)

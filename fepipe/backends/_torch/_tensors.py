@@ -225,6 +225,18 @@ class TorchTensors(Tensors):
             logits, labels, ignore_index=_NO_IGNORED_LABEL, reduction="mean" if average else "none"
         )
 
+    def usual_cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor | None:
+        are_tensors = type(logits) is type(labels) is torch.Tensor
+        if not (are_tensors and logits.dtype is torch.float32 and labels.dtype is torch.int64 and logits.is_cpu):
+            return None
+        shape = logits.shape
+        if len(shape) != 2 or shape[1] == 1 or labels.ndim != 1:
+            return None
+        try:
+            return functional.cross_entropy(logits, labels, ignore_index=_NO_IGNORED_LABEL)
+        except (IndexError, ValueError):  # The long way says what is wrong with the labels.
+            return None
+
     def random(self, kind: str, shape: Sequence[Tensor | int], like: Tensor | None = None) -> Tensor:
         draw = torch.randn if kind == "normal" else torch.rand
         return draw(tuple(shape), dtype=torch.float32, device="cpu" if like is None else like.device)

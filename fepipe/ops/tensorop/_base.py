@@ -32,6 +32,17 @@ class StepState(dict[str, Any]):
         summed_losses: those that add up over the batch, where this process has only a part of it.
     """
 
+    __slots__ = (
+        "backend",
+        "derived_from",
+        "is_dry_run",
+        "retain",
+        "samples",
+        "strategy",
+        "summed_losses",
+        "total_samples",
+        "updates",
+    )
     backend: Backend
     strategy: StepStrategy
     is_dry_run: bool
@@ -46,6 +57,8 @@ class StepState(dict[str, Any]):
     def weight_of(self, key: str) -> Tensor | None:
         """Return what a loss weighs against those of other batches, or None where that is its samples."""
         weights = self["loss_weights"]
+        if not weights:
+            return None
         weight = weights.get(key, weights.get(self.derived_from.get(key)))
         if weight is None or key in self.summed_losses:
             return None
@@ -141,7 +154,8 @@ class TensorOp(Op):
         return run_alone(self, data, mode)
 
     def execute_node(self, node: Node, store: Keys, state: State, subscriber: Subscriber | None) -> None:
-        returned = self.forward(node.argument([store[key] for key in self.inputs]), state)
+        values = list(map(store.__getitem__, self.inputs))
+        returned = self.forward(values if self.in_list else node.argument(values), state)
         if self.outputs and not self.out_list and returned is not None:
             store[self.outputs[0]] = returned
         elif self.outputs:

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from fepipe._core.cluster import this_rank
 from fepipe._core.files import is_library_file
-from fepipe._core.values import leaves
+from fepipe._core.values import leaves, map_leaves
 from fepipe.backends._built import built
-from fepipe.backends._protocol import Model, Tensor
+from fepipe.backends._protocol import Backend, Model, Tensor
 from fepipe.backends._stateful import AttemptEffects
 from fepipe.errors import FepipeError
 
@@ -36,6 +36,27 @@ class InputFormat:
 
     dtypes: Dtypes
     layout: Layout
+
+    def applied(self, backend: Backend, device: object, data: Tensor) -> object:
+        """Return the inputs in this format, and on the device."""
+        if hasattr(data, "dtype"):
+            return self._one(backend, device, data, self.dtypes[0])
+        dtypes = iter(self.dtypes)
+        return map_leaves(lambda value: self._one(backend, device, value, next(dtypes)), data)
+
+    def _one(self, backend: Backend, device: object, value: Tensor, dtype: str | None) -> Tensor:
+        if dtype is not None:
+            value = backend.tensors.cast(value, dtype)
+        if not backend.tensors.is_tensor(value):
+            return value
+        value = backend.devices.to_device(value, device)
+        return value if self.layout is None else self.layout(value)
+
+
+def _shapes(data: Tensor, training: bool) -> Hashable:
+    if hasattr(data, "dtype"):
+        return training, data.dtype, *data.shape
+    return training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in leaves(data)]
 
 
 def _last_line(error: Exception) -> traceback.FrameSummary:
@@ -76,17 +97,18 @@ class InputFormats:
         if floats != self._floats:
             self._floats, self._dtypes, self._known = floats, {}, {}
 
-    def call(self, data: Tensor, training: bool, run: Callable[[InputFormat], T]) -> T:
+    def known(self, data: Tensor, training: bool) -> InputFormat | None:
+        return self._known.get(_shapes(data, training))
+
+    def settle(self, data: Tensor, training: bool, run: Callable[[InputFormat], T]) -> T:
+        """Run the model on inputs of new shapes, in the first format that it accepts."""
         values = [data] if hasattr(data, "dtype") else leaves(data)
-        shapes = (training, *[(x.dtype, *x.shape) if hasattr(x, "dtype") else None for x in values])
-        if (known := self._known.get(shapes)) is not None:
-            return run(known)
         ranks = _ranks(values)
         choices = [self._dtypes[ranks]] if ranks in self._dtypes else self._dtype_choices(values)
         result, accepted = self._first_accepted(choices, self._layout(values), run)
         if len(self._known) >= _MOST_SHAPES_KEPT:
             self._known.clear()
-        self._known[shapes] = accepted
+        self._known[_shapes(data, training)] = accepted
         self._dtypes[ranks] = accepted.dtypes
         return result
 

@@ -197,6 +197,11 @@ class CrossEntropy(LossOp):
         y_pred, y_true = data[:2]
         if not self.from_logits:
             self._expect_probabilities(y_pred, state, "pass from_logits=True")
+        elif self._has_no_options():
+            loss = tensors_of(y_pred).usual_cross_entropy(y_pred, y_true)
+            if loss is not None:
+                self._note_count(state, None)
+                return loss
         form = self._form_for(y_pred, y_true, state)
         if form.provisional:
             y_true = _checked_to_add_up(y_true, y_pred, form, self.ignore_label)
@@ -213,6 +218,10 @@ class CrossEntropy(LossOp):
         )
         self._note_count(state, self._count(y_pred, y_true, form) if self.average_loss else None)
         return loss
+
+    def _has_no_options(self) -> bool:
+        weighs_alike = not self.class_weights and self.ignore_label is None and self.sample_weight is None
+        return weighs_alike and self.average_loss and not self.label_smoothing and self.form in (None, "sparse")
 
     def _count(self, y_pred: Tensor, y_true: Tensor, form: LossForm) -> Tensor | None:
         if len(y_pred.shape) < 3 and self.ignore_label is None and padding_mask(y_pred) is None:

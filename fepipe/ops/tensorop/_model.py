@@ -9,7 +9,7 @@ from typing import Any
 from fepipe._core import checks
 from fepipe._core.blame import did_you_mean, quoted
 from fepipe._core.keys import Names, to_list
-from fepipe._core.values import leaves, map_leaves
+from fepipe._core.values import leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import LabelCount, Layer, LayerWrapper, Model, Tensor
 from fepipe.backends._shared import LAZY_SEED, map_within
@@ -180,7 +180,10 @@ class ModelOp(OpOfModel):
         if state.get("exporting"):  # Sizes are symbols then, and a refused attempt would stay in the graph.
             return self._call(data, self._formats.settled(data), training, state)
         try:
-            return self._formats.call(data, training, lambda chosen: self._call(data, chosen, training, state))
+            known = self._formats.known(data, training)
+            if known is not None:
+                return self._call(data, known, training, state)
+            return self._formats.settle(data, training, lambda chosen: self._call(data, chosen, training, state))
         except Exception as error:
             if not isinstance(error, FepipeError):
                 error.add_note(f"{self.model.model_name!r} was given {self._described(data)}.")
@@ -213,32 +216,27 @@ class ModelOp(OpOfModel):
 
     def _call(self, data: object, input_format: InputFormat, training: bool, state: State) -> object:
         backend = self._built.backend
-        tensors = backend.tensors
         precision = None if state.get("exporting") else self._built.precision
         layout = input_format.layout
-        dtypes = iter(input_format.dtypes)
-
-        def prepare(value: Tensor) -> Tensor:
-            if (dtype := next(dtypes)) is not None:
-                value = tensors.cast(value, dtype)
-            if tensors.is_tensor(value):
-                value = backend.devices.to_device(value, self._built.device)
-                return value if layout is None else layout(value)
-            return value
-
-        def finish(value: Tensor) -> Tensor:
-            if tensors.is_tensor(value) and precision is not None and tensors.dtype(value) == precision:
-                value = tensors.cast(value, "float32")
-            return backend.models.usual_layout(value) if layout is not None and tensors.is_tensor(value) else value
-
-        args, kwargs = self._arrange(prepare(data) if hasattr(data, "dtype") else map_leaves(prepare, data))
+        args, kwargs = self._arrange(input_format.applied(backend, self._built.device, data))
         kwargs = {**self.arguments, **kwargs} if self.arguments else kwargs
         run = partial(backend.models.forward, self.model, args, kwargs, training, precision, self.method)
         if self._label_count is not None and "labels" in kwargs:
             run = partial(self._weighing_loss, run, self._label_count, kwargs["labels"], state)
+        if precision is None and layout is None and not self.intermediate_layers:
+            return self._picked(run(), self.outputs)
+        finish = partial(self._finished, precision, layout is not None)
         has_layers = bool(self.intermediate_layers)
         result = self._with_layers(run, finish, state) if has_layers else self._picked(run(), self.outputs)
         return result if precision is None and layout is None else map_within(finish, result)
+
+    def _finished(self, precision: str | None, has_layout: bool, value: Tensor) -> Tensor:
+        backend = self._built.backend
+        if not backend.tensors.is_tensor(value):
+            return value
+        if precision is not None and backend.tensors.dtype(value) == precision:
+            value = backend.tensors.cast(value, "float32")
+        return backend.models.usual_layout(value) if has_layout else value
 
     def _weighing_loss(self, run: Callable[[], object], counter: LabelCount, labels: Tensor, state: State) -> object:
         with counter.watching(labels):

@@ -188,7 +188,12 @@ class Step:
                 counters = backend.graphs.counters(epoch, step, rows, size, self._strategy.total_samples(rows))
             try:
                 with backend.tensors.postponing_checks() if self._postpones_checks else NO_CONTEXT:
-                    outputs, facts = self._run_either_way(inputs, counters, subscriber, batch, epoch)
+                    if self._graph is not None:
+                        outputs, facts = self._run_graph(self._graph, inputs, counters, subscriber, batch, epoch)
+                    elif self._repeated is not None:
+                        outputs, facts = self._repeated(inputs, counters)
+                    else:
+                        outputs, facts = self._run(inputs, counters, subscriber)
             except Exception as error:
                 if not self._hides_its_op(error):
                     raise
@@ -200,18 +205,20 @@ class Step:
                 return result
             raise self._explained(failure, batch, epoch, step, size)
 
-    def _run_either_way(
-        self, inputs: Keys, counters: Tensor, subscriber: Subscriber | None, batch: Mapping[str, Any], epoch: int
+    def _run_graph(
+        self,
+        graph: Callable[..., _RawResult],
+        inputs: Keys,
+        counters: Tensor,
+        subscriber: Subscriber | None,
+        batch: Mapping[str, Any],
+        epoch: int,
     ) -> _RawResult:
-        if self._repeated is not None:
-            return self._repeated(inputs, counters)
-        if self._graph is None:
-            return self._run(inputs, counters, subscriber)
         with observed(subscriber, GRAPH):
             with suppress(UnsettledError):
-                return self._graph(dict(inputs), counters)
+                return graph(dict(inputs), counters)
             try_batch(self.plan, batch, epoch, warmup=True)
-            return self._graph(inputs, counters)
+            return graph(inputs, counters)
 
     def will_end_update(self) -> bool:
         """Tell whether the next batch is the last of an update, if nothing holds that back."""
@@ -282,13 +289,17 @@ class Step:
                 for key, model in penalised:
                     for penalty in backend.models.penalties(model):
                         penalties.append((key, penalty))
-        if updates.waiting or options.updates == "guard" or state["deferred"]:
+        is_guarded = options.updates == "guard"
+        if updates.waiting or is_guarded or state["deferred"]:
             with observed(subscriber, UPDATE):
-                updates.apply(last=True, losses=[store[key] for key in self._loss_keys if key in store])
+                updates.apply(True, [store[key] for key in self._loss_keys if key in store] if is_guarded else ())
                 if state["deferred"] and not self._is_dry_run:
                     for deferred_update in chain(*state["deferred"].values()):
                         deferred_update()
-        outputs = {key: state.for_whole_batch(key, self._detached(store[key])) for key in self._outputs if key in store}
+        outputs = {key: self._detached(store[key]) for key in self._outputs if key in store}
+        for key in self.summed_losses:
+            if key in outputs:
+                outputs[key] = state.for_whole_batch(key, outputs[key])
         for key, penalty in penalties:
             if key in outputs:
                 outputs[key] = outputs[key] + backend.tensors.constant(penalty, outputs[key])

@@ -143,7 +143,7 @@ class UpdateOp(OpOfModel):
                 f"{self.model.model_name!r} has no trainable weight for {self.loss_name!r} to train."
             )
         loss = backend.tensors.reduce("mean", data[0], None, False) if len(data[0].shape) else data[0]
-        loss = state.for_whole_batch(self.loss_name, loss)
+        loss = state.for_whole_batch(self.loss_name, loss) if state.summed_losses else loss
         count = state.weight_of(self.loss_name)
         if count is not None and self.merge_grad > 1:  # The Accumulator reads it.
             count = backend.tensors.with_the_checks(count)
