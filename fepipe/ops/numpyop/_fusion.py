@@ -82,8 +82,12 @@ def _plain(values: np.ndarray, dtype: type | None = None) -> np.ndarray:
 
 def _terms(step: Pointwise) -> np.ndarray:
     """Return the terms of a Linear step as (sample, channel, 5), with one entry where all are the same."""
-    terms = np.broadcast_arrays(_BYTE_VALUES[None, ..., :1], *step.function.terms)[1:]  # type: ignore[attr-defined]
-    return np.stack(terms, -1)[:, 0, 0]
+    given = step.function.terms  # type: ignore[attr-defined]
+    samples, _, _, channels = np.broadcast(_BYTE_VALUES[None, ..., :1], *given).shape
+    terms = np.empty((samples, 1, 1, channels, 5), np.float32)
+    for place, term in enumerate(given):
+        terms[..., place] = term
+    return terms[:, 0, 0]
 
 
 def _is_stage(step: Pointwise) -> bool:
@@ -208,8 +212,10 @@ class _Program:
             terms = _terms(step) if is_scaling and tables.dtype in (np.uint8, np.float32) else None
             chosen = np.ones(1, bool) if step.chosen is None else step.chosen
             if terms is not None and max(len(tables), len(terms), len(chosen)) > 1:
-                out = np.empty(np.broadcast_shapes(tables.shape, terms[..., :1].shape, (len(chosen), 1, 1)), step.dtype)
-                _kernels().scale_tables(tables, terms, chosen, out)
+                shape = np.broadcast_shapes(tables.shape, terms[..., :1].shape, (len(chosen), 1, 1))
+                in_place = (tables.shape, tables.dtype) == (shape, step.dtype)
+                out = tables if in_place else np.empty(shape, step.dtype)
+                _kernels().scale_tables(tables, terms, chosen, in_place, out)
                 tables = out
             else:
                 tables = _mapped(tables, step)

@@ -96,11 +96,16 @@ def mark_spans(axis, spans, first_mark):  # type: ignore[no-untyped-def]
 
 
 @_compiled
-def scale_tables(tables, terms, chosen, out):  # type: ignore[no-untyped-def]
+def scale_tables(tables, terms, chosen, in_place, out):  # type: ignore[no-untyped-def]
     """Apply (sample, channel, 5) terms of a `Linear` to (sample, channel, 256) tables. Bytes are rounded."""
+    table = np.empty(256, tables.dtype)  # A loop whose input may be its output is not vectorised.
     for sample in range(len(out)):
+        if in_place and not _own(chosen, sample):
+            continue
         for channel in range(out.shape[1]):
-            table, line = _own(_own(tables, sample), channel), out[sample, channel]
+            given, line = _own(_own(tables, sample), channel), out[sample, channel]
+            for n in range(256):
+                table[n] = given[n]
             term = _five(_own(_own(terms, sample), channel))
             if not _own(chosen, sample):
                 for n in range(256):
