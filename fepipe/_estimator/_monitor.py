@@ -1,5 +1,6 @@
 """The built-in Trace that reports losses, monitored keys and times."""
 
+import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
@@ -61,6 +62,11 @@ def weighted_mean(parts: Sequence[tuple[np.ndarray, float]]) -> np.ndarray:
 def _added(*parts: Weighted[float] | None) -> Weighted[float]:
     present = [part for part in parts if part is not None]
     return Weighted(sum(part.total for part in present), sum(part.weight for part in present))
+
+
+def _mean(summed: Weighted[float]) -> float:
+    """The mean of nothing is NaN. A 0 would pass for the best loss."""
+    return summed.total / summed.weight if summed.weight else math.nan
 
 
 def _as_state(totals: _Totals) -> StateDict:
@@ -159,13 +165,13 @@ class Monitor(Trace):
             overall = _added(*found.values())
             if not overall.weight:
                 warn(
-                    f"{key!r} is 0 only because nothing in the {self.system.mode} data was scored: every target is "
+                    f"{key!r} is NaN, because nothing in the {self.system.mode} data was scored: every target is "
                     "ignored or masked. Check the labels, also after truncation."
                 )
-            data.write_with_log(key, overall.total / (overall.weight or 1))
+            data.write_with_log(key, _mean(overall))
             for ds_id, own in found.items():
                 if ds_id:
-                    data.write_with_log(f"{key}|{ds_id}", own.total / (own.weight or 1))
+                    data.write_with_log(f"{key}|{ds_id}", _mean(own))
 
     def on_end(self, data: Data) -> None:
         if self.system.mode != "test":

@@ -105,12 +105,26 @@ def test_with_a_keras_mask():
     assert_same(*(one_update(lambda: tagger("tensorflow", True), data, over_tokens(), size) for size in (1, 8)))
 
 
-def test_a_run_with_nothing_to_score_logs_zero_and_keeps_its_weights():
+def test_a_run_with_nothing_to_score_keeps_its_weights_and_has_no_evaluation_loss():
     data = NumpyDataset({"x": X, "y": np.full_like(CLASSES, -100)})
     loss = CrossEntropy(("p", "y"), "ce", from_logits=True, ignore_label=-100)
-    expected = state_of(tagger("torch")), {("train", "ce"): 0, ("eval", "ce"): 0}
     with pytest.warns(fe.errors.FepipeWarning, match="nothing in the eval data was scored"):
-        assert_same(one_update(lambda: tagger("torch"), data, [loss], 4, [NaNTrace()]), expected)
+        weights, logged = one_update(lambda: tagger("torch"), data, [loss], 4, [NaNTrace()])
+    np.testing.assert_equal(
+        (weights, logged), (state_of(tagger("torch")), {("train", "ce"): 0, ("eval", "ce"): np.nan})
+    )
+
+
+def test_an_evaluation_with_nothing_to_score_is_never_the_best(backend, tmp_path):
+    scored, blank = (NumpyDataset({"x": X, "y": y}) for y in (CLASSES, np.full_like(CLASSES, -100)))
+    model = fe.build(lambda: tagger(backend), "sgd")
+    loss = CrossEntropy(("p", "y"), "ce", from_logits=True, ignore_label=-100)
+    network = fe.Network([ModelOp(model, "x", "p"), loss, UpdateOp(model, "ce")])
+    pipeline = fe.Pipeline(scored, fe.schedule.EpochScheduler({1: scored, 2: blank}), batch_size=4)
+    saver = fe.traces.BestModelSaver(model, tmp_path, "ce")
+    with pytest.warns(fe.errors.FepipeWarning, match="nothing in the eval data was scored"):
+        first, second = fe.Estimator(pipeline, network, 2, traces=saver).fit("run").history["eval"]["ce"].values()
+    assert (saver.best, np.isnan(second)) == (first, True)
 
 
 class Counts(Trace):

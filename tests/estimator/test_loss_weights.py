@@ -111,8 +111,8 @@ def test_an_evaluation_with_nothing_to_score_is_named(backend):
     data = {"x": np.ones((8, 4), "float32"), "mask": np.zeros((8, 3), "float32")}
     model = fe.build(lambda: mlp(backend), "sgd")
     ops = [ModelOp(model, "x", "p"), MaskedError(("p", "mask"), "error"), LambdaOp(lambda e: 3 * e, "error", "loss")]
-    with pytest.warns(fe.errors.FepipeWarning, match="'loss' is 0 only because nothing in the eval data was scored"):
-        one_update(model, data, ops, 4)
+    with pytest.warns(fe.errors.FepipeWarning, match="'loss' is NaN, because nothing in the eval data was scored"):
+        assert np.isnan(one_update(model, data, ops, 4)[2])
 
 
 def test_generate_runs_in_eval_mode_with_its_arguments():
