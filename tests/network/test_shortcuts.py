@@ -1,5 +1,7 @@
 """The adapters' ways past the frameworks' Python layers give the bits of the public ways, and hide from no hook."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from kit import classifier, mlp, state_of
@@ -123,17 +125,22 @@ def test_a_torch_without_the_private_parts_gives_the_same_bits(monkeypatch, publ
 
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.slow
-def test_a_graph_gives_the_bits_of_tensorflows_public_call(monkeypatch, xla):
+def test_a_tensorflow_without_the_private_parts_gives_the_same_bits(monkeypatch, xla):
     def train():
         fe.enable_deterministic(0)
         model = fe.build(lambda: mlp("tensorflow", norm=True, dropout=0.3), "adam")
         seen = fit(fe.Network(classifier(model, merge_grad=2).ops, compile=xla), DATA, warmup=False)
         return state_of(model), seen("ce"), seen("p")
 
-    quick, traced = train(), []
-    monkeypatch.setattr("fepipe.backends._tensorflow._graphs.flat_caller", lambda graph: traced.append(graph) or graph)
+    from fepipe.backends._tensorflow import _shortcuts
+
+    for name in ("_call_function", "_eager_tensor"):
+        monkeypatch.setattr(_shortcuts, name, Mock(wraps=getattr(_shortcuts, name)))
+    quick = train()
+    assert _shortcuts._call_function.call_count == len(DATA) <= _shortcuts._eager_tensor.call_count
+    for name in ("_call_function", "_eager_tensor"):
+        monkeypatch.setattr(_shortcuts, name, None)
     np.testing.assert_equal(train(), quick)
-    assert [hasattr(graph, "inference_fn") for graph in traced] == [True]
 
 
 @pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x[::-1, ::2], lambda x: x.astype(">f4"), np.array])

@@ -16,14 +16,8 @@ from fepipe.backends._protocol import Graphs, Model, Tensor
 from fepipe.backends._python_state import PythonState
 from fepipe.backends._shared import NeedsEagerError, UnsettledError
 from fepipe.backends._tensorflow._devices import DEVICES
-from fepipe.backends._tensorflow._internals import (
-    flat_caller,
-    mask_of,
-    move_global_seed_state,
-    shape_key,
-    sharing,
-    with_mask,
-)
+from fepipe.backends._tensorflow._internals import mask_of, move_global_seed_state, with_mask
+from fepipe.backends._tensorflow._shortcuts import flat_caller, shape_key, sharing
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
 

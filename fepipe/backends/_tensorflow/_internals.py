@@ -1,18 +1,17 @@
-"""The private parts of Keras and TensorFlow. Only `_primitives` and `_profiler` use others, through `of_tensorflow`."""
+"""The private parts of Keras and TensorFlow. The few others that are used go through `of_tensorflow`."""
 
 import copy
 import inspect
 import random
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from fepipe._core.generators import RandomGenerators
@@ -22,8 +21,6 @@ from fepipe.backends._shared import frame_running, private_part
 
 _of_keras = partial(private_part, f"Keras {keras.__version__}")
 of_tensorflow = partial(private_part, f"TensorFlow {tf.__version__}")
-_context = of_tensorflow("tensorflow.python.eager.context", "context")
-_EagerTensor = of_tensorflow("tensorflow.python.framework.ops", "EagerTensor")
 
 
 def named_layers(model: Model, name_of: Callable[[Layer, int], str]) -> dict[str, Layer]:
@@ -145,7 +142,7 @@ def call_context() -> Callable[[], AbstractContextManager[None]]:
 @contextmanager
 def eager_seeds_kept() -> Iterator[None]:
     """Once seeded, eager `tf.random` takes a new seed from one generator for each call. The block gets another."""
-    context = _context()
+    context = of_tensorflow("tensorflow.python.eager.context", "context")()
     with ExitStack() as stack:
         if (own := getattr(context, "_rng", None)) is not None:
             stack.callback(setattr, context, "_rng", own)
@@ -247,38 +244,6 @@ def computing_in(dtype: str, layers: Iterable[Layer], variables: Iterable[Tensor
                 replace(variable, "_value", tf.Variable(tf.cast(stored(variable), dtype), trainable=variable.trainable))
                 replace(variable, "_dtype", dtype)
         yield
-
-
-def shape_key(tensor: Tensor) -> Hashable:
-    """Return what tells shapes apart. To make and compare TensorShapes would slow a small step."""
-    sizes: Hashable = tensor._shape_tuple() if hasattr(tensor, "_shape_tuple") else tensor.shape  # noqa: SLF001
-    return sizes
-
-
-def flat_caller(concrete: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:
-    """Run a traced function on fitting tensors, under no tape. TensorFlow's checks of that are half of a small step."""
-    function = of_tensorflow(concrete, "inference_fn")
-    explaining = of_tensorflow(
-        "tensorflow.python.eager.polymorphic_function.atomic_function", "InterpolateRuntimeError"
-    )
-    name, kind = function.name, function.function_type
-
-    def call(*tensors: Tensor) -> Any:
-        try:
-            outputs = _context().call_function(name, [*tensors, *concrete.captured_inputs], len(kind.flat_outputs))
-        except tf.errors.OpError:
-            with explaining(function):
-                raise
-        return kind.pack_output(outputs)
-
-    return call
-
-
-def sharing(array: np.ndarray) -> Tensor:
-    """Make a tensor without the copy that `tf.constant` takes. It uses the array's memory, if that is aligned."""
-    context = _context()
-    context.ensure_initialized()
-    return _EagerTensor(array, context.device_name, None)
 
 
 def move_global_seed_state(device: str) -> None:
