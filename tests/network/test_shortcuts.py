@@ -151,3 +151,33 @@ def test_a_batch_reaches_the_ops_with_its_values_whatever_its_layout(backend, la
     network = fe.Network([fe.ops.tensorop.LambdaOp(lambda x: x + 1, "wide", "more"), *classifier(model).ops])
     seen = fit(network, [{**batch, "wide": x} for batch in batches(6, 6)])
     np.testing.assert_array_equal(seen("more"), [x + 1] * 2)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_tensorflow_keeps_a_batchs_values_when_the_loader_refills_its_array(eager):
+    tf = framework("tensorflow")
+    memory = np.empty(64, np.float32)
+    aligned = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(4, 8)
+    bank = tf.Variable(np.zeros_like(aligned))
+
+    class Refilling:
+        def __iter__(self):
+            for number in range(1, 5):
+                aligned[:] = number
+                yield {"x": aligned}
+
+    def swap(x):
+        previous = bank + 1
+        bank.assign(x)
+        return previous
+
+    model, seen = fe.build(lambda: mlp("tensorflow"), None), []
+    ops = [fe.ops.tensorop.LambdaOp(swap, "x", "previous"), fe.ops.tensorop.ModelOp(model, "x", "p", mode="infer")]
+
+    class Keeping(fe.traces.Trace):
+        def on_batch_end(self, data):
+            seen.append(float(data["previous"][0, 0]))
+
+    pipeline = fe.Pipeline(test_data=Refilling())
+    fe.Estimator(pipeline, fe.Network(ops), 1, traces=Keeping("previous")).test(eager=eager)
+    assert seen == [1, 2, 3, 4]

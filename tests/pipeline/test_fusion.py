@@ -58,18 +58,19 @@ def drawn_recipe(rng, channels):
 def test_any_chain_of_moves_and_curves_is_one_pass_with_the_same_bits(monkeypatch):
     from fepipe.ops.numpyop import _kernels
 
-    monkeypatch.setattr(_kernels, "fused_pass", kernel := Mock(wraps=_kernels.fused_pass))
+    monkeypatch.setattr(_kernels, "pass_by_planes", planes := Mock(wraps=_kernels.pass_by_planes))
+    monkeypatch.setattr(_kernels, "pass_by_pixels", pixels := Mock(wraps=_kernels.pass_by_pixels))
     for seed in range(150):
         rng = random.Random(seed)
-        channels = rng.choice([1, 3, 3, 4])
+        channels = rng.choice([1, 3, 3, 4, 7])
         data, chain = images(12, (10, 10, channels), "uint8", seed), drawn_recipe(rng, channels)
-        kernel.reset_mock()
+        before = planes.call_count + pixels.call_count
         fused, plain = (
             epoch(fe.Pipeline(data, batch_size=12, ops=chain, num_process=0, seed=seed, fuse=fuse))
             for fuse in (True, False)
         )
         assert bits(fused) == bits(plain), (seed, chain)
-        assert kernel.call_count == 1, (seed, chain)
+        assert planes.call_count + pixels.call_count == before + 1, (seed, chain)
 
 
 @pytest.mark.parametrize("holes", [29, 30, 31, 32, 70])
@@ -98,6 +99,27 @@ def test_a_fused_run_still_refuses_floats_that_have_left_their_scale(spoiler):
         epoch(fe.Pipeline(images(4), batch_size=4, ops=chain, fuse=True))
 
 
+@pytest.mark.parametrize("last", [ops.InvertImg("x", "x"), ops.Solarize("x", "x")])
+def test_a_fused_run_refuses_them_where_only_some_samples_have(last):
+    some = ops.OneOf(ops.Normalize("x", "x", max_pixel_value=1), last)
+    chain = [ops.ToFloat("x", "x"), some, ops.Brightness("x", "x")]
+    with pytest.raises(fe.errors.DataError, match=r"needs a float image in 0\.\.1"):
+        epoch(fe.Pipeline(images(16), batch_size=16, ops=chain, fuse=True, seed=0))
+
+
+@pytest.mark.parametrize("shape", [(5,), (50,), (300,), (9, 30, 13), (70, 70, 3), (70, 70, 6)])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_each_channel_of_a_long_row_or_a_large_image_gets_its_own_terms(shape, dtype):
+    x = np.random.default_rng(0).integers(0, 256, (5, *shape)).astype(dtype)
+    mean = np.linspace(1, 200, shape[-1], dtype=np.float32)
+    is_inverted = dtype == "uint8" and len(shape) == 3
+    chain = [ops.InvertImg("x", "x")] * is_inverted + [
+        ops.Normalize("x", "x", mean=mean.tolist(), std=4, max_pixel_value=1)
+    ]
+    pipeline = fe.Pipeline(eval_data=fe.datasets.NumpyDataset({"x": x}), batch_size=5, ops=chain, fuse=True)
+    assert np.array_equal(pipeline.get_results("eval")["x"], ((255 - x if is_inverted else x) - mean) / 4)
+
+
 @pytest.mark.parametrize("layout", [np.asfortranarray, lambda x: x[:, ::-1, ::2], lambda x: x.astype(">u2"), list])
 def test_a_fused_pass_reads_any_memory_layout_as_numpy_does(layout):
     x = layout(images(5, (6, 8, 3), "uint16")["x"])
@@ -110,7 +132,7 @@ def test_a_fused_pass_reads_any_memory_layout_as_numpy_does(layout):
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
 def test_a_fused_pass_reads_pixels_of_single_bytes_as_numpy_does(dtype, planar):
     """The sizes give one block of rows, several, and rows that are longer than a block."""
-    for shape in [(1, 1, 2), (5, 7, 3), (70, 33, 3), (40, 40, 4), (3, 1100, 3), (6, 6, 5)]:
+    for shape in [(1, 1, 2), (5, 7, 3), (70, 33, 3), (40, 40, 4), (3, 1100, 3), (6, 6, 5), (2, 3, 200)]:
         x = np.random.default_rng(0).integers(-128, 128, (3, *shape))
         x = x > 0 if dtype == "bool" else x.astype(dtype)
         chain = [ops.HorizontalFlip(image_in="x"), ops.ToArray("x", "x", dtype="float32")]

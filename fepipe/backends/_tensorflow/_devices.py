@@ -12,7 +12,7 @@ import tensorflow as tf
 from fepipe._core.no_context import NO_CONTEXT
 from fepipe.backends._protocol import Devices
 from fepipe.backends._shared import parse_device
-from fepipe.backends._tensorflow._shortcuts import sharing
+from fepipe.backends._tensorflow._shortcuts import constant
 from fepipe.backends._tensorflow._tensors import TENSORS
 
 
@@ -48,7 +48,7 @@ class TensorflowDevices(Devices):
 
     def to_device(self, value: object, device: object) -> object:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return sharing(value) if value.dtype.kind in "biuf" and value.dtype.isnative else TENSORS.from_numpy(value)
+            return constant(value) if value.dtype.kind in "biuf" and value.dtype.isnative else TENSORS.from_numpy(value)
         if isinstance(value, np.generic | str | int | float):
             return tf.constant(value)
         if isinstance(value, list) and value and all(isinstance(item, str | bytes) for item in value):

@@ -17,7 +17,7 @@ from fepipe.backends._python_state import PythonState
 from fepipe.backends._shared import NeedsEagerError, UnsettledError
 from fepipe.backends._tensorflow._devices import DEVICES
 from fepipe.backends._tensorflow._internals import mask_of, move_global_seed_state, with_mask
-from fepipe.backends._tensorflow._shortcuts import flat_caller, shape_key, sharing
+from fepipe.backends._tensorflow._shortcuts import constant, flat_caller, shape_key
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
 
@@ -234,4 +234,4 @@ class TensorflowGraphs(Graphs):
         return _StepGraph(step, optimise, state)
 
     def counters(self, *numbers: int) -> Tensor:
-        return sharing(np.array(numbers, np.int32))
+        return constant(np.array(numbers, np.int32))

@@ -33,13 +33,13 @@ def shape_key(tensor: Tensor) -> Hashable:
     return sizes
 
 
-def sharing(array: np.ndarray) -> Tensor:
-    """Make a tensor without the copy that `tf.constant` takes. It uses the array's memory, if that is aligned."""
+def constant(array: np.ndarray) -> Tensor:
+    """Do as `tf.constant` does. It must copy: a variable or a kept output would else change with a refilled array."""
     context = _context()
     if _eager_tensor is None or not context.executing_eagerly():
         return tf.constant(array)
     context.ensure_initialized()
-    return _eager_tensor(array, context.device_name, None)
+    return _eager_tensor(array.copy(), context.device_name, None)
 
 
 def flat_caller(concrete: tf.types.experimental.ConcreteFunction) -> Any:

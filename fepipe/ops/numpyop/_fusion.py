@@ -33,6 +33,11 @@ _SECONDS_BEFORE_COMPILING = 0.25
 _SMALLEST_SEPARATE_BYTES = 32 * 1024
 _BYTE_VALUES = np.arange(256, dtype=np.uint8)[None, None]
 _FIRST_MARK = 2**32
+_MOST_TABLES = 64
+# More channels than this, if they stay last, are faster pixel by pixel.
+_MOST_PLANES = 4
+# From so many pixels on, it costs less to put a step into a table that is looked up anyway than to compute it.
+_PIXELS_WORTH_A_TABLE = 4096
 _seconds_without_kernel: defaultdict[tuple[np.dtype, np.dtype], float] = defaultdict(float)
 _loading = threading.Lock()
 
@@ -170,7 +175,7 @@ class _Program:
 
     def _can_map(self, step: Pointwise) -> bool:
         if self.stack.dtype == np.uint8:
-            return self.channels <= 64
+            return self.channels <= _MOST_TABLES or _is_stage(step)
         return _is_stage(step) and self.stack.dtype != np.float16
 
     def _paint(self, count: int, value: np.ndarray) -> int:
@@ -223,7 +228,7 @@ class _Program:
 
     def _stages(self, steps: Sequence[Pointwise]) -> tuple[np.ndarray, np.ndarray]:
         stages = list(map(_terms, steps))
-        terms = np.empty((max(map(len, stages)), len(stages), self.channels, 5), np.float32)
+        terms = np.empty((max(map(len, stages)), len(stages), max(stage.shape[1] for stage in stages), 5), np.float32)
         switches = np.empty((len(self.stack), len(stages)), bool)
         for number, (step, stage) in enumerate(zip(steps, stages, strict=True)):
             terms[:, number], switches[:, number] = stage, True if step.chosen is None else step.chosen
@@ -247,6 +252,8 @@ class _Program:
 
     def run(self, out: np.ndarray) -> np.ndarray:
         by_terms = list(itertools.takewhile(_is_stage, self.pointwise[::-1]))[::-1]
+        if len(by_terms) < len(self.pointwise) and self.rows.shape[1] * self.columns.shape[1] >= _PIXELS_WORTH_A_TABLE:
+            by_terms = []
         by_table = self.pointwise[: len(self.pointwise) - len(by_terms)]
         # Values that are only moved go as unsigned integers, so one kernel serves every dtype of a size.
         carrier = self.dtype if by_terms else np.dtype(f"u{self.dtype.itemsize}")
@@ -261,11 +268,13 @@ class _Program:
         arguments = [self.rows, self.columns, tables, *stages, paints.view(carrier)]
         strides = self._strides()
         size = math.prod(self.stack.shape)
+        is_by_pixels = self.channels > _MOST_PLANES and tuple(self.axes) == (0, 1, 2)
+        kernel = _kernels().pass_by_pixels if is_by_pixels else _kernels().pass_by_planes
         for source, rows, samples in self._sources():
             flat = np.asarray(source).reshape(-1)
             flat = flat.view(flat.dtype if self.pointwise else carrier)
             flat.flags.writeable = False
             own = [part if part is None or len(part) == 1 else part[samples] for part in arguments]
             target = out[samples].reshape(-1).view(carrier)
-            _kernels().fused_pass(flat, (rows * size).astype(np.uintp), *own, target, marks, strides, self.channels)
+            kernel(flat, (rows * size).astype(np.uintp), *own, target, marks, strides, self.channels)
         return out

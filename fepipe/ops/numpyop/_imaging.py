@@ -122,11 +122,12 @@ def per_sample(values: np.ndarray) -> np.ndarray:
 def is_unit(stack: Stack, *fills: np.ndarray | None) -> bool:
     """Tell from its steps that a float image, with any fills, is in 0..1. Reading the values would end a fused run."""
     for step in reversed(stack.steps):
-        if isinstance(step, Pointwise):
-            return step.is_unit and all(fill is None or 0 <= fill.min() <= fill.max() <= 1 for fill in fills)
-        if not isinstance(step, IndexMap | Fill):
+        if isinstance(step, IndexMap | Fill):
+            fills += (step.value if isinstance(step, Fill) else step.fill,)
+        elif not (isinstance(step, Pointwise) and step.is_unit):
             break
-        fills += (step.value if isinstance(step, Fill) else step.fill,)
+        elif step.chosen is None:  # Otherwise some samples are as the earlier steps left them.
+            return all(fill is None or 0 <= fill.min() <= fill.max() <= 1 for fill in fills)
     return False
 
 

@@ -19,6 +19,7 @@ _ONE, _TWO, _THREE = np.uintp(1), np.uintp(2), np.uintp(3)
 _OFFSET = 2**32 - 1
 # Rows are made in blocks of about so many pixels, which stay in the processor's first cache.
 _BLOCK = 1024
+_SPAN = 128
 _IS_LITTLE_ENDIAN = sys.byteorder == "little"
 
 
@@ -127,15 +128,37 @@ def chain_tables(first, second, out):  # type: ignore[no-untyped-def]
                 out[sample, channel, n] = table[levels[n]]
 
 
+@numba.njit(inline="always")
+def _paint(out, start, strides, rows, columns, marks, paints, places):  # type: ignore[no-untyped-def]
+    """Paint the rectangles of the sample that begins at `start`. `places` is room for a number for each column."""
+    for fill in range(len(marks)):
+        mark, count = marks[fill], 0
+        for y in range(len(rows)):
+            if not rows[y] & mark:
+                continue
+            # Neighbouring rows mostly lie in the same rectangles, and then have the same columns to paint.
+            if not count or (rows[y] ^ rows[y - 1]) & mark:
+                count = 0
+                for x in range(len(columns)):
+                    places[count] = np.uintp(x) * strides[2]
+                    count += (rows[y] & columns[x] & mark) != 0
+            target = start + np.uintp(y) * strides[1]
+            for channel in range(paints.shape[1]):
+                paint = paints[fill, channel]
+                for n in range(count):
+                    out[target + places[n]] = paint
+                target += strides[3]
+
+
 @_compiled
-def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, out, marks, strides, channels):  # type: ignore[no-untyped-def]
+def pass_by_planes(source, starts, rows, columns, tables, terms, switches, paints, out, marks, strides, channels):  # type: ignore[no-untyped-def]
     """Make every output pixel straight from the source. An argument that is None compiles its part away.
 
     A block of pixels is gathered first. All later loops then run over plain lines, and so are vectorised.
 
     source, out: flat. An output element is at sample * strides[0] + y * strides[1] + x * strides[2] + c * strides[3].
     starts: each sample's offset into the source.
-    tables: (sample, channel, 256), looked up with the source's bytes. One channel may serve for all.
+    tables: (sample, channel, 256), looked up with the bytes. Here and in `terms`, one channel may serve for all.
     terms, switches: (sample, stage, channel, 5) as in `Linear`, and (sample, stage). They follow the tables.
     paints, marks: for each fill, its (sample, fill, channel) value, and the bits of its rectangles.
     """
@@ -194,7 +217,8 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
                 if terms is not None:
                     for stage in range(terms.shape[1]):
                         if switches[sample, stage]:
-                            term = _five(terms[sample if len(terms) > 1 else 0, stage, channel])
+                            own_term = channel if terms.shape[2] > 1 else 0
+                            term = _five(terms[sample if len(terms) > 1 else 0, stage, own_term])
                             for n in range(count):
                                 line[n] = _linear(line[n], term)
                 if not is_planar and not is_rgb:
@@ -206,21 +230,41 @@ def fused_pass(source, starts, rows, columns, tables, terms, switches, paints, o
                 for n in range(count):
                     place = target + n * _THREE
                     out[place], out[place + _ONE], out[place + _TWO] = red[n], green[n], blue[n]
-        own_rows, own_columns = rows[own], columns[own_x]
-        for fill, mark in enumerate(marks):
-            painted = 0
-            for y in range(height):
-                if not own_rows[y] & mark:
-                    continue
-                # Neighbouring rows mostly lie in the same rectangles, and then have the same columns to paint.
-                if not painted or (own_rows[y] ^ own_rows[y - 1]) & mark:
-                    painted = 0
-                    for x in range(width):
-                        offsets[painted] = x * across
-                        painted += (own_rows[y] & own_columns[x] & mark) != 0
-                target = np.uintp(sample) * strides[0] + np.uintp(y) * down
-                for channel in range(channels):
-                    paint = paints[sample, fill, channel]
-                    for k in range(painted):
-                        out[target + offsets[k]] = paint
-                    target += second
+        _paint(out, np.uintp(sample) * strides[0], strides, rows[own], columns[own_x], marks, paints[sample], offsets)
+
+
+@_compiled
+def pass_by_pixels(source, starts, rows, columns, tables, terms, switches, paints, out, marks, strides, channels):  # type: ignore[no-untyped-def]
+    """Do as `pass_by_planes` does, for channels that stay last. Its inner loops run along them, so they may be many."""
+    width, count = columns.shape[1], np.uintp(channels)
+    length = np.uintp(width) * count
+    offsets = np.empty(width, np.uintp)
+    if terms is not None:
+        # The channels' terms are repeated until they fill a few vectors.
+        span = terms.shape[2] * -(-min(_SPAN, width * channels) // terms.shape[2])
+        tiled = np.empty((terms.shape[1], 5, span), np.float32)
+    for sample in range(len(starts)):
+        own, own_x = sample if len(rows) > 1 else 0, sample if len(columns) > 1 else 0
+        later = min(sample + 1, len(starts) - 1)
+        if terms is not None and sample < len(terms):
+            for stage, part, n in np.ndindex(tiled.shape):
+                tiled[stage, part, n] = terms[sample, stage, n % terms.shape[2], part]
+        for y in range(rows.shape[1]):
+            _prefetch(source, starts[later] + np.uintp(rows[later if len(rows) > 1 else 0, y] & _OFFSET))
+            origin = starts[sample] + np.uintp(rows[own, y] & _OFFSET)
+            target = np.uintp(sample) * strides[0] + np.uintp(y) * length
+            for x in range(width):
+                pixel, place = origin + np.uintp(columns[own_x, x] & _OFFSET), target + np.uintp(x) * count
+                for c in range(count):
+                    if tables is None:
+                        out[place + c] = source[pixel + c]
+                    else:
+                        own_table = c if tables.shape[1] > 1 else np.uintp(0)
+                        out[place + c] = tables[sample if len(tables) > 1 else 0, own_table, source[pixel + c]]
+            if terms is not None:
+                for stage in range(len(tiled)):
+                    for first in range(0, np.intp(length) if switches[sample, stage] else 0, span):
+                        place = target + np.uintp(first)
+                        for n in range(np.uintp(min(span, np.intp(length) - first))):
+                            out[place + n] = _linear(out[place + n], _five(tiled[stage, :, n]))
+        _paint(out, np.uintp(sample) * strides[0], strides, rows[own], columns[own_x], marks, paints[sample], offsets)

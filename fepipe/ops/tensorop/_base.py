@@ -32,17 +32,6 @@ class StepState(dict[str, Any]):
         summed_losses: those that add up over the batch, where this process has only a part of it.
     """
 
-    __slots__ = (
-        "backend",
-        "derived_from",
-        "is_dry_run",
-        "retain",
-        "samples",
-        "strategy",
-        "summed_losses",
-        "total_samples",
-        "updates",
-    )
     backend: Backend
     strategy: StepStrategy
     is_dry_run: bool
