@@ -1,11 +1,12 @@
 """Time fepipe beside other loaders and hand-written loops, on data that this script makes. It needs Linux.
 
-    python benchmarks/compare.py [WORKLOAD ...] [--rounds 9] [--chart FILE.png]
+    python benchmarks/compare.py [WORKLOAD ...] [--starts 3] [--rounds 5] [--chart FILE.png]
 
 Each contender lives in a process of its own. After a warm-up they take turns of one short epoch, so that a change in
 the machine's speed meets them alike and nobody can work ahead. A ratio is of samples per second within one round, and
-the median over the rounds is printed with its quartiles. Memory is the peak during one more epoch, of the process
-and its workers together, without the files of libraries. A contender whose library is not installed is left out.
+the median over the rounds is printed with its quartiles. One process can be a tenth faster than the next for as long
+as it lives, so all of this is started several times. Memory is the peak during one more epoch, of the process and its
+workers together, without the files of libraries. A contender whose library is not installed is left out.
 """
 
 import argparse
@@ -87,7 +88,8 @@ def peak_memory(pid: int, pipe: Connection) -> float:
     return peak / 1024
 
 
-def measure(workload: str, rounds: int, folder: Path) -> list[Result]:
+def take_turns(workload: str, rounds: int, folder: Path) -> dict[str, tuple[list[float], float]]:
+    """Start the contenders, and return each one's rates and memory."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = {}, {}
     for name, contender in WORKLOADS[workload].items():
@@ -118,6 +120,14 @@ def measure(workload: str, rounds: int, folder: Path) -> list[Result]:
         for process in processes.values():
             process.join(10)
             process.kill()
+    return {name: (rates[name], memory[name]) for name in names}
+
+
+def measure(workload: str, starts: int, rounds: int, folder: Path) -> list[Result]:
+    runs = [take_turns(workload, rounds, folder) for _ in range(starts)]
+    names = list(runs[0])
+    rates = {name: [rate for run in runs for rate in run[name][0]] for name in names}
+    memory = {name: max(run[name][1] for run in runs) for name in names}
     results = []
     for name in names:
         against = WORKLOADS[workload][name].against or names[0]
@@ -151,7 +161,8 @@ def draw(results: list[Result], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart")
     args = parser.parse_args()
     if unknown := set(args.workloads) - WORKLOADS.keys():
@@ -162,7 +173,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for workload in workloads:
             loading.write_files(workload, Path(folder))
-            results += (found := measure(workload, args.rounds, Path(folder)))
+            results += (found := measure(workload, args.starts, args.rounds, Path(folder)))
             print(*found, sep="\n", flush=True)
     for workload in filter(loading.RECIPES.__contains__, workloads):
         print(f"\n{workload}: {', '.join(map(loading.described, loading.drawn_recipe(workload)))}")
