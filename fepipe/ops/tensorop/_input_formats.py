@@ -103,12 +103,12 @@ class InputFormats:
     def settle(self, data: Tensor, training: bool, run: Callable[[InputFormat], T]) -> T:
         """Run the model on inputs of new shapes, in the first format that it accepts."""
         values = [data] if hasattr(data, "dtype") else leaves(data)
-        ranks = _ranks(values)
+        shapes, ranks = _shapes(data, training), _ranks(values)
         choices = [self._dtypes[ranks]] if ranks in self._dtypes else self._dtype_choices(values)
         result, accepted = self._first_accepted(choices, self._layout(values), run)
         if len(self._known) >= _MOST_SHAPES_KEPT:
             self._known.clear()
-        self._known[_shapes(data, training)] = accepted
+        self._known[shapes] = accepted
         self._dtypes[ranks] = accepted.dtypes
         return result
 

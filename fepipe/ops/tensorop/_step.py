@@ -297,9 +297,8 @@ class Step:
                     for deferred_update in chain(*state["deferred"].values()):
                         deferred_update()
         outputs = {key: self._detached(store[key]) for key in self._outputs if key in store}
-        for key in self.summed_losses:
-            if key in outputs:
-                outputs[key] = state.for_whole_batch(key, outputs[key])
+        if self.summed_losses:
+            outputs = {key: state.for_whole_batch(key, value) for key, value in outputs.items()}
         for key, penalty in penalties:
             if key in outputs:
                 outputs[key] = outputs[key] + backend.tensors.constant(penalty, outputs[key])
