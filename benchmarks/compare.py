@@ -29,6 +29,7 @@ import training
 from fepipe._core.machine import keep_freed_memory
 
 WORKLOADS = {**loading.WORKLOADS, **training.WORKLOADS}
+USUAL_WORKLOADS = [name for name in WORKLOADS if name not in loading.RECIPES[5:]]
 WARM_UP_EPOCHS, WARM_UP_SECONDS = 2, 3
 
 
@@ -160,14 +161,15 @@ def draw(results: list[Result], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    choices = f"{', '.join(USUAL_WORKLOADS)}, or a further recipe up to {loading.RECIPES[-1]}"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--starts", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart")
     args = parser.parse_args()
     if unknown := set(args.workloads) - WORKLOADS.keys():
-        parser.error(f"{min(unknown)} is none of {', '.join(WORKLOADS)}")
-    workloads = args.workloads or list(WORKLOADS)
+        parser.error(f"{min(unknown)} is none of {choices}")
+    workloads = args.workloads or USUAL_WORKLOADS
     print("| Workload | Contender | Samples/s | Ratio (quartiles) | Against | Peak MiB |\n|---|---|---|---|---|---|")
     results = []
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ import numpy as np
 Tick = Callable[[int], None]
 # It takes an epoch's number, and yields batches of images or tokens.
 Epoch = Callable[[int], Iterable[Any]]
-RECIPES = [f"recipe-{seed}" for seed in range(1, 6)]
+RECIPES = [f"recipe-{seed}" for seed in range(1, 31)]
 SAMPLES = {"small": 50_000, "photos": 640, "custom": 8192, "parquet": 32_768} | dict.fromkeys(RECIPES, 50_000)
 BATCH = dict.fromkeys(SAMPLES, 128) | {"photos": 32, "parquet": 64}
 SHARDS = 16
