@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,14 +31,21 @@ T = TypeVar("T")
 _BATCHES_A_MARK = 16
 
 
-def _to_numpy(value: object) -> object:
+def _to_numpy(may_share: bool, value: object) -> object:
     if type(value).__name__ == "RaggedTensor":
         raise DataError("A RaggedTensor cannot go into a batch. Use padded_batch, or call .to_tensor() on it.")
     if isinstance(value, str | int | float) or (array := as_array(value)) is None:
         if not hasattr(value, "numpy"):
             return value.tolist() if isinstance(value, np.ndarray) else value
         return map_leaves(lambda text: text.decode(errors="surrogateescape"), np.asarray(value.numpy()).tolist())
-    return array if array.flags.writeable else array.copy()
+    return array if may_share and array.flags.writeable else array.copy(order="K")
+
+
+def _gives_batches_away(loader: Any) -> bool:
+    """Any other loader may fill the same arrays again, while a Trace or the user still holds them."""
+    if not _iterates_as(loader, "DataLoader"):
+        return False
+    return loader.num_workers > 0 or getattr(loader.collate_fn, "__name__", "") == "default_collate"
 
 
 def _generators_of(loader: object) -> Generators:
@@ -152,6 +160,7 @@ class LoaderPass(SourcePass):
         self._most_steps = min(filter(None, (request.steps, request.limit)), default=None)
         self._is_own_share = request.once and request.share is not None and not request.peek
         self._loader = self._as_it_is_read(loader)
+        self._convert = partial(_to_numpy, _gives_batches_away(loader))
         self._first_round = (request.epoch - 1) * self._rounds_an_epoch()
         # The length may depend on the epoch, and is asked for before the first batch.
         self._begun: DrawsApart | None = self._begin()
@@ -250,7 +259,7 @@ class LoaderPass(SourcePass):
         self.keys = list(batch)
         self._request.check_keys(batch)
         keep = self._request.keep
-        return {key: map_leaves(_to_numpy, value) for key, value in batch.items() if keep is None or key in keep}
+        return {key: map_leaves(self._convert, value) for key, value in batch.items() if keep is None or key in keep}
 
     def _refuse_empty(self) -> None:
         if not self._is_own_share:

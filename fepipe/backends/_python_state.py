@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,7 @@ from fepipe._core.generators import Generators, RandomGenerators
 from fepipe._core.keys import title
 from fepipe._core.stateful import Attributes, Restore, preserved
 from fepipe._core.users_code import users_classes
-
-_PLAIN = (int, float, str, np.number, np.bool_)
+from fepipe.backends._settings import PLAIN, Settings, is_same
 
 
 @contextmanager
@@ -34,7 +33,10 @@ def _draws(private: Generators) -> bytes:
 
 
 class PythonState:
-    def __init__(self, ops: Sequence[Any], find_generators: Callable[[], Generators]) -> None:
+    """`trains` tells whether the step may use its models' optimizers."""
+
+    def __init__(self, ops: Sequence[Any], find_generators: Callable[[], Generators], trains: bool = False) -> None:
+        self.trains = trains
         self._ops = ops
         self._find_generators = find_generators
         self._settings: list[tuple[Any, str, object]] = []
@@ -44,13 +46,18 @@ class PythonState:
             (op, name, value)
             for op in self._ops
             for name, value in ChainMap(vars(op), *(dict(vars(base)) for base in users_classes(type(op)))).items()
-            if isinstance(value, _PLAIN) and not name.startswith("__")
+            if isinstance(value, PLAIN) and not name.startswith("__")
         ]
 
-    def changed_setting(self) -> str | None:
+    def settings(self, parts: Sequence[object], ignored: Collection[Hashable]) -> Settings:
+        """Note all that the ops and these other parts of the step may read."""
+        self._note_settings()
+        return Settings([*self._ops, *parts], [(op, name) for op, name, _ in self._settings], ignored)
+
+    def _changed_setting(self) -> str | None:
         """Name an attribute that is not as it was noted."""
         for op, name, value in self._settings:
-            if (now := getattr(op, name, None)) is not value and not (isinstance(now, _PLAIN) and now == value):
+            if not is_same(getattr(op, name, None), value):
                 return f"{name!r} of {title(op)}"
         return None
 
@@ -77,5 +84,5 @@ class PythonState:
             yield found
         if made or _draws(private) != before:
             found.append("it takes random numbers from NumPy or Python. keras.random works in a graph")
-        if setting := self.changed_setting():
+        if setting := self._changed_setting():
             found.append(f"it changes {setting}. A keras.Variable works in a graph")

@@ -154,17 +154,11 @@ def test_a_batch_reaches_the_ops_with_its_values_whatever_its_layout(backend, la
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_tensorflow_keeps_a_batchs_values_when_the_loader_refills_its_array(eager):
+def test_tensorflow_keeps_a_batchs_values_when_a_trace_refills_its_array(eager):
     tf = framework("tensorflow")
     memory = np.empty(64, np.float32)
     aligned = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(4, 8)
     bank = tf.Variable(np.zeros_like(aligned))
-
-    class Refilling:
-        def __iter__(self):
-            for number in range(1, 5):
-                aligned[:] = number
-                yield {"x": aligned}
 
     def swap(x):
         previous = bank + 1
@@ -174,10 +168,14 @@ def test_tensorflow_keeps_a_batchs_values_when_the_loader_refills_its_array(eage
     model, seen = fe.build(lambda: mlp("tensorflow"), None), []
     ops = [fe.ops.tensorop.LambdaOp(swap, "x", "previous"), fe.ops.tensorop.ModelOp(model, "x", "p", mode="infer")]
 
-    class Keeping(fe.traces.Trace):
+    class Refilling(fe.traces.Trace):
+        def on_batch_begin(self, data):
+            aligned[:] = self.system.batch_idx
+            data.write_without_log("x", aligned)
+
         def on_batch_end(self, data):
             seen.append(float(data["previous"][0, 0]))
 
-    pipeline = fe.Pipeline(test_data=Refilling())
-    fe.Estimator(pipeline, fe.Network(ops), 1, traces=Keeping("previous")).test(eager=eager)
+    pipeline = fe.Pipeline(test_data=fe.datasets.NumpyDataset({"x": np.zeros((16, 8), "float32")}), batch_size=4)
+    fe.Estimator(pipeline, fe.Network(ops), 1, traces=Refilling("previous", "x")).test(eager=eager)
     assert seen == [1, 2, 3, 4]

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from kit import mlp
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -277,3 +278,31 @@ def test_a_keras_dataset_shuffles_in_its_hooks_once_an_epoch_also_when_resumed()
 
     assert orders([1, 2, 3]) == twin.orders
     assert orders([3]) == twin.orders[2:]
+
+
+class Refilling:
+    def __iter__(self):
+        x, y = np.zeros((2, 4), "float32"), np.zeros(2, "int64")
+        for first in (0, 2, 4):
+            x[:], y[:] = first, (first, first + 1)
+            yield {"x": x, "y": y}
+
+
+class RefillingDataset(Refilling, IterableDataset):
+    pass
+
+
+@pytest.mark.parametrize("make", [Refilling, lambda: DataLoader(RefillingDataset(), None)])
+def test_batches_that_are_kept_outlast_a_loader_that_refills_its_arrays(make, backend):
+    seen = []
+
+    class Keeping(Trace):
+        def on_batch_end(self, data):
+            seen.append({"y": data["y"]})
+
+    pipeline = fe.Pipeline(test_data=make())
+    network = fe.Network([ModelOp(fe.build(lambda: mlp(backend), None), "x", "p")])
+    estimator = fe.Estimator(pipeline, network, 1, traces=Keeping("y"))
+    estimator.test()
+    for kept in (seen, pipeline.get_results("test", num_steps=3), pipeline("test"), estimator.predict(make())):
+        assert [np.asarray(batch["y"]).tolist() for batch in list(kept)] == [[0, 1], [2, 3], [4, 5]]

@@ -14,9 +14,11 @@ from fepipe._core.values import Keys, leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Graphs, Model, Tensor
 from fepipe.backends._python_state import PythonState
+from fepipe.backends._settings import Settings
 from fepipe.backends._shared import NeedsEagerError, UnsettledError
 from fepipe.backends._tensorflow._devices import DEVICES
 from fepipe.backends._tensorflow._internals import mask_of, move_global_seed_state, with_mask
+from fepipe.backends._tensorflow._optimizers import parts
 from fepipe.backends._tensorflow._shortcuts import constant, flat_caller, shape_key
 from fepipe.backends._tensorflow._unknown_sizes import reads_of_unknown_sizes
 from fepipe.errors import ConfigError
@@ -56,12 +58,16 @@ class _StepGraph:
     A step that no graph gets right runs eagerly.
     """
 
-    def __init__(self, step: Callable[..., Any], xla: bool, state: PythonState) -> None:
+    def __init__(self, step: Callable[..., Any], models: Sequence[Model], xla: bool, state: PythonState) -> None:
         self._step = step
+        self._models = models
         self._xla = xla
         self._state = state
+        self._settings: Settings | None = None
+        # What tracing itself writes to, such as a count of calls, is no setting.
+        self._written: dict[Hashable, Settings] = {}
         self._is_eager = False
-        # The steps since an op's setting last changed, and how often in a row those have been too few.
+        # The steps since a setting last changed, and how often in a row those have been too few.
         self._steps = self._wasted_traces = 0
         self._by_form: dict[Hashable, Callable[..., object]] = {}
         self._by_specs: list[tuple[Keys, Callable[..., object]]] = []
@@ -70,8 +76,8 @@ class _StepGraph:
         self._changes: Counter[str] = Counter()
 
     def __call__(self, inputs: Keys, counters: Tensor) -> Any:
-        if not self._is_eager and (setting := self._state.changed_setting()):
-            self._start_again(setting)
+        if self._settings is not None and (changes := self._settings.changes()):
+            self._start_again(next(iter(changes.values())))
         if self._is_eager:
             return self._step(inputs, counters)
         self._steps += 1
@@ -87,12 +93,14 @@ class _StepGraph:
         self._wasted_traces = self._wasted_traces + 1 if self._steps < _STEPS_WORTH_A_TRACE else 0
         self._by_form = {}
         self._by_specs = []
+        self._settings = None
         self._steps = 0
         if self._wasted_traces == _TRACES_BEFORE_WARNING:
             self._give_up(f"{setting} keeps changing. A keras.Variable works in a graph")
 
     def _give_up(self, reason: str) -> None:
         self._is_eager = True
+        self._settings = None
         warn(f"This step runs eagerly, which is slower than a TensorFlow graph, because {reason}.")
 
     def _find(self, inputs: Keys, counters: Tensor) -> Callable[..., object]:
@@ -164,11 +172,22 @@ class _StepGraph:
     def _faithful(self, specs: Keys, counters: Tensor) -> Callable[..., object]:
         """What only the first trace does to Python's state, such as seeding a new layer, does no harm."""
         for _ in range(2):
+            before = self._present_settings()
             with self._state.changes() as changes:
                 function = self._concrete(specs, counters)
             if not changes:
+                self._written |= dict.fromkeys(before.changes(), before)  # It keeps the ids in the keys taken.
+                self._settings = self._present_settings()
                 return function
         raise NeedsEagerError(changes[0])
+
+    def _present_settings(self) -> Settings:
+        found: list[object] = []
+        for model in self._models:
+            found += built(model).backend.models.layers(model).values()
+            if self._state.trains and model.current_optimizer is not None:
+                found += [model.current_optimizer, *parts(model.current_optimizer)]
+        return self._state.settings(found, self._written)
 
     def _concrete(self, specs: Keys, counters: Tensor) -> Callable[..., object]:
         step = self._flat_step(specs)
@@ -231,7 +250,7 @@ class TensorflowGraphs(Graphs):
     ) -> Callable[..., T] | None:
         if optimise and models:
             move_global_seed_state(str(built(models[0]).device))
-        return _StepGraph(step, optimise, state)
+        return _StepGraph(step, models, optimise, state)
 
     def counters(self, *numbers: int) -> Tensor:
         return constant(np.array(numbers, np.int32))

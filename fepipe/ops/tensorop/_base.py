@@ -80,12 +80,15 @@ class TensorOp(Op):
     | an axis changes its length | one more trace leaves that axis open |
     | an op or a layer reads `x.shape[0]` | one trace for each batch size; `tf.shape(x)[0]` needs none |
     | an op needs other sizes fixed | one trace for each shape; the fifth warns, and after 24 new shapes run eagerly |
-    | a Trace changes a number or a string on an op | one more trace; if that happens often, steps run eagerly |
+    | a Trace changes a setting | one more trace; if that happens often, steps run eagerly |
     | the step uses `np.random` or `random` | it runs eagerly, and says so; `keras.random` keeps the graph |
     | an op changes a number or a string on itself | the same; a `keras.Variable` keeps the graph |
     | an op branches on a tensor | the step is traced with AutoGraph |
     | a model's `call` branches on a tensor | it fails; use `keras.ops.cond` or `eager=True` |
     | the graph fails | the step is tried eagerly, so that the error keeps its type and names the op |
+
+    A setting is an argument of an op, a layer or an optimizer, or a variable or attribute that your code names. Changes
+    inside a list, dict or array count, up to 1,024 entries. Keep larger ones in a `keras.Variable`.
 
     Attributes:
         mixes_samples: a sample's result is meant to depend on the others in its batch. `check_op` then allows that.

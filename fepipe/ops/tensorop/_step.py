@@ -134,7 +134,8 @@ class Step:
         self._graph: Callable[..., _RawResult] | None = None
         self._repeated: Callable[..., _RawResult] | None = None
         if plan.backend is not None and plan.nodes and not options.eager:
-            state = PythonState(plan.every_op, lambda: own_generators(plan.every_op))
+            trains = plan.mode == "train" or bool(plan.update_ops)
+            state = PythonState(plan.every_op, lambda: own_generators(plan.every_op), trains)
             self._graph = plan.backend.graphs.compile(self._run, plan.models, options.optimise, state)
 
     def expect_many(self) -> None:
