@@ -162,16 +162,14 @@ class Monitor(Trace):
             data.write_with_log("epoch_time(sec)", round(time.perf_counter() - self._epoch_start, 2))
         for key in sorted({key for totals in self._totals.values() for key in totals}):
             found = {ds_id: totals[key] for ds_id, totals in self._totals.items() if key in totals}
-            overall = _added(*found.values())
-            if not overall.weight:
+            by_name = {key: _added(*found.values())} | {f"{key}|{ds_id}": own for ds_id, own in found.items() if ds_id}
+            if blank := [name for name, summed in by_name.items() if not summed.weight]:
                 warn(
-                    f"{key!r} is NaN, because nothing in the {self.system.mode} data was scored: every target is "
+                    f"{blank[0]!r} is NaN, because nothing in the {self.system.mode} data was scored: every target is "
                     "ignored or masked. Check the labels, also after truncation."
                 )
-            data.write_with_log(key, _mean(overall))
-            for ds_id, own in found.items():
-                if ds_id:
-                    data.write_with_log(f"{key}|{ds_id}", _mean(own))
+            for name, summed in by_name.items():
+                data.write_with_log(name, _mean(summed))
 
     def on_end(self, data: Data) -> None:
         if self.system.mode != "test":

@@ -127,6 +127,17 @@ def test_an_evaluation_with_nothing_to_score_is_never_the_best(backend, tmp_path
     assert (saver.best, np.isnan(second)) == (first, True)
 
 
+def test_one_dataset_with_nothing_to_score_is_named_and_weighs_nothing(backend):
+    scored, blank = (NumpyDataset({"x": X, "y": y}) for y in (CLASSES, np.full_like(CLASSES, -100)))
+    loss = CrossEntropy(("p", "y"), "ce", from_logits=True, ignore_label=-100)
+    network = fe.Network([ModelOp(fe.build(lambda: tagger(backend), None), "x", "p"), loss])
+    pipeline = fe.Pipeline(test_data={"a": scored, "b": blank}, batch_size=4)
+    with pytest.warns(fe.errors.FepipeWarning, match=r"'ce\|b' is NaN"):
+        logged = fe.Estimator(pipeline, network, 1, monitor_names="ce").test("run").history["test"]
+    overall, first, second = (next(iter(logged[key].values())) for key in ("ce", "ce|a", "ce|b"))
+    assert overall == first and np.isnan(second)
+
+
 class Counts(Trace):
     def on_batch_end(self, data):
         self.seen = {key: float(count) for key, count in self.system.phase.result.loss_weights.items()}
