@@ -39,10 +39,10 @@ def _package(module: str | None) -> str:
     return str(module).partition(".")[0]
 
 
-def names_in(code: types.CodeType) -> tuple[str, ...]:
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
     """List the globals and attributes that code names, also in the functions and comprehensions inside it."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return sum(map(names_in, inner), code.co_names)
+    return sum(map(_names_in, inner), code.co_names)
 
 
 def users_classes(cls: type) -> list[type]:
@@ -76,7 +76,7 @@ def reachable_from(value: object) -> list[object]:
     """List what an object's code can name directly: attributes, closed-over variables, globals and defaults."""
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        names = names_in(value.__code__)
+        names = _names_in(value.__code__)
         used = [value.__globals__[name] for name in names if name in value.__globals__]
         for module in (*cells, *used):
             if isinstance(module, types.ModuleType) and _belongs_with(value, module):

@@ -168,6 +168,7 @@ class Loop:
 
     def _begin_phase(self, phase: Phase) -> list[Trace]:
         system = self._system
+        phase.is_step_stale = system.phase.is_step_stale
         system.phase = phase
         select_optimizers(system.network, system.epoch_idx)
         set_modes(system.network, phase.mode)
@@ -265,8 +266,10 @@ class Loop:
 
     def _step_for(self, phase: Phase, run: _DatasetRun) -> Step:
         eager = self._is_eager()
-        if phase.step is None or phase.is_step_stale or phase.step.options.eager != eager:
-            phase.is_step_stale = False
+        if phase.is_step_stale:
+            phase.step, phase.is_step_stale = None, False
+            self._runner.forget_steps()
+        if phase.step is None or phase.step.options.eager != eager:
             options = StepOptions(eager, "guard" if run.guarded else "apply", inner_keys=run.wiring.inner_keys)
             phase.step = self._runner.step(run.wiring.plan, run.wiring.outputs, options)
         return phase.step

@@ -215,7 +215,7 @@ class System:
         return self.monitor_names.union(self.network.get_loss_keys(), *of_traces)
 
     def renew_step(self) -> None:
-        """Say that the trainable weights have changed within an epoch, so that a TensorFlow graph is traced again."""
+        """Say that the trainable weights, or something else that a TensorFlow graph holds fixed, have changed."""
         self.phase.is_step_stale = True
 
     def gather(self, value: object) -> list[Any]:

@@ -20,7 +20,6 @@ class NetworkRunner:
     def __init__(self, network: Network, strategy: StepStrategy = ONE_PROCESS) -> None:
         self._network = network
         self._strategy = strategy
-        # A graph holds the ops' settings as they were when it was traced, so it lasts for one call alone.
         self._steps: dict[Hashable, Step] = {}
 
     def step(self, plan: NetworkPlan, wanted: Collection[str] | None, options: StepOptions) -> Step:
@@ -39,6 +38,9 @@ class NetworkRunner:
             set_modes(network, plan.mode)
         self._steps[name].begin(self._strategy)
         return self._steps[name]
+
+    def forget_steps(self) -> None:
+        self._steps = {}
 
     def end_training(self) -> None:
         for model in models_of(_update_ops(self._network)):

@@ -11,9 +11,11 @@ import numpy as np
 
 from fepipe._core.generators import Generators, RandomGenerators
 from fepipe._core.keys import title
+from fepipe._core.reads import Link
 from fepipe._core.stateful import Attributes, Restore, preserved
 from fepipe._core.users_code import users_classes
-from fepipe.backends._settings import PLAIN, Settings, is_same
+from fepipe.backends._setting_search import PLAIN, Search, is_same, place_of
+from fepipe.backends._settings import Settings
 
 
 @contextmanager
@@ -52,7 +54,10 @@ class PythonState:
     def settings(self, parts: Sequence[object], ignored: Collection[Hashable]) -> Settings:
         """Note all that the ops and these other parts of the step may read."""
         self._note_settings()
-        return Settings([*self._ops, *parts], [(op, name) for op, name, _ in self._settings], ignored)
+        methods = [method for op in self._ops if isinstance(method := getattr(op, "method", None), str)]
+        search = Search([*self._ops, *parts], methods)
+        of_ops = [place_of(op, Link(name)) for op, name, _ in self._settings]
+        return Settings([*search.places, *of_ops], search.containers, ignored)
 
     def _changed_setting(self) -> str | None:
         """Name an attribute that is not as it was noted."""

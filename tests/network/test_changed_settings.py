@@ -16,9 +16,11 @@ from fepipe.ops.tensorop import CrossEntropy, LambdaOp, ModelOp, TensorOp, Updat
 
 DATA = batches(*[6] * 8)
 SHARPNESS = 1.0
+TABLE = {"loss": {"weight": 1.0}, "step": 0}
+activations = []
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Config:
     gain: float = 1.0
     step: int = 0
@@ -28,7 +30,7 @@ class Config:
         return 2 * self.gain
 
 
-class Gated(keras.layers.Layer):
+class Gating(keras.layers.Layer):
     shift = 0.0
 
     def __init__(self):
@@ -39,7 +41,13 @@ class Gated(keras.layers.Layer):
         return self.gated(x) + self.shift
 
     def gated(self, x):
-        return x * self.gate
+        return x * self.gate * getattr(self, "boost", 1.0)
+
+
+class Gated(Gating):
+    def call(self, x):
+        self.latest = x
+        return super().call(self.latest)
 
 
 class Weighed(TensorOp):
@@ -51,7 +59,12 @@ class Weighed(TensorOp):
         self.tensor = tf.constant(1.0)
 
     def forward(self, data, state):
+        data = keras.activations.linear(data) * TABLE["loss"].get("weight")
         return data * self.by_class * self.terms["first"][0] * self.tensor * self.config.doubled * SHARPNESS
+
+
+def identity():
+    return fe.build(lambda: keras.Sequential([keras.Input((4,)), keras.layers.Identity()]), None)
 
 
 def run_with(change, eager, at=lambda step: step == 3):
@@ -79,7 +92,7 @@ def run_with(change, eager, at=lambda step: step == 3):
     try:
         fit(network, DATA, 1, [changing], eager=eager)
     finally:
-        globals()["SHARPNESS"], Gated.shift = 1.0, 0.0
+        globals()["SHARPNESS"], Gating.shift, TABLE["loss"]["weight"] = 1.0, 0.0, 1.0
     return run.model.get_weights(), sum(traced)
 
 
@@ -95,7 +108,9 @@ CHANGES = {
     "a closure": lambda run: run.set_temperature(3.0),
     "a global": lambda run: globals().update(SHARPNESS=3.0),
     "a layer's attribute": lambda run: setattr(run.gated, "gate", 3.0),
-    "a layer's class": lambda run: setattr(Gated, "shift", 1.0),
+    "a layer's class": lambda run: setattr(Gating, "shift", 1.0),
+    "a new attribute": lambda run: setattr(run.gated, "boost", 3.0),
+    "inside a global": lambda run: TABLE["loss"].update(weight=3.0),
     "an activation": lambda run: setattr(run.dense, "activation", keras.activations.relu),
     "dropout": lambda run: setattr(run.dropout, "rate", 0.5),
     "a regularizer": lambda run: setattr(run.dense.kernel_regularizer, "l2", 0.5),
@@ -121,6 +136,8 @@ def test_a_change_takes_effect_at_its_step(name, unchanged):
 def test_what_the_step_does_not_read_or_stays_equal_costs_no_trace():
     def busy(run):
         run.config.step += 1
+        TABLE["step"] += 1
+        activations.append(run.model(DATA[0]["x"]))
         run.config.gain = float(str(run.config.gain))
         run.model.optimizer.learning_rate = 0.1 / run.config.step
         run.model.note = run.config.step
@@ -136,3 +153,37 @@ def test_a_setting_that_keeps_changing_is_named():
     with pytest.warns(FepipeWarning, match="'momentum' of SGD keeps changing"):
         found, _ = run_with(fade, eager=False, at=lambda step: True)
     assert_close(found, run_with(fade, eager=True, at=lambda step: True)[0])
+
+
+@pytest.mark.parametrize(("event", "expected"), [("on_batch_end", [0, 1, 2, 3]), ("on_epoch_end", [0, 0, 1, 1])])
+def test_renew_step_takes_in_any_other_change(event, expected):
+    large = np.zeros(2000, "float32")
+
+    def change(system):
+        large[:] += 1
+        system.renew_step()
+
+    network = fe.Network([ModelOp(identity(), "x", "p"), LambdaOp(lambda p: tf.constant(large.mean()), "p", "out")])
+    assert fit(network, DATA[:2], 2, [On(event, change)])("out") == expected
+
+
+def test_a_new_trace_does_not_repeat_the_noise():
+    def noise():
+        fe.enable_deterministic(0)
+        config = Config()
+        noisy = LambdaOp(lambda p: (tf.random.normal(()), tf.constant(config.gain)), "p", ("noise", "gain"))
+        anneal = On("on_epoch_begin", lambda system: setattr(config, "gain", float(system.epoch_idx)))
+        return fit(fe.Network([ModelOp(identity(), "x", "p"), noisy]), DATA[:2], 3, [anneal])("noise")
+
+    assert len(set(map(float, first := noise()))) == 6 and first == noise()
+
+
+def test_a_check_allows_a_layer_to_keep_a_graphs_tensor():
+    def weights(*traces):
+        keras.utils.set_random_seed(0)
+        model = fe.build(lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), Gated()]), "sgd")
+        ops = [ModelOp(model, "x", "p"), CrossEntropy(("p", "y"), "ce", from_logits=True), UpdateOp(model, "ce")]
+        fit(fe.Network(ops), DATA, traces=traces)
+        return model.get_weights()
+
+    assert_close(weights(fe.traces.CheckTrace(every_steps=4)), weights())

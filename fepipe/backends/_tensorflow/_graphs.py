@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fepipe._core.blame import warn
+from fepipe._core.draws import derive_key
 from fepipe._core.values import Keys, leaves, map_leaves
 from fepipe.backends._built import built
 from fepipe.backends._protocol import Graphs, Model, Tensor
@@ -191,9 +192,11 @@ class _StepGraph:
 
     def _concrete(self, specs: Keys, counters: Tensor) -> Callable[..., object]:
         step = self._flat_step(specs)
+        occasion = int(counters[1]), len(self._by_specs)
 
         def with_masks_beside(*tensors: Tensor) -> Any:
             """A mask hangs on its tensor in Python alone, so it leaves the graph as an output of its own."""
+            _vary_seed(*occasion)
             outputs, report = step(*tensors)
             masks = {key: mask_of(value) for key, value in outputs.items() if mask_of(value) is not None}
             return outputs, report, masks
@@ -208,6 +211,13 @@ class _StepGraph:
             return outputs, report
 
         return run
+
+
+def _vary_seed(step: int, earlier_traces: int) -> None:
+    """Under a global seed, `tf.random` begins the same numbers again in each new graph."""
+    graph = tf.compat.v1.get_default_graph()
+    if graph.seed is not None and (step > 1 or earlier_traces):
+        graph.seed = derive_key(int(graph.seed), step, earlier_traces) % 2**31
 
 
 def _fits(exact: object, specs: object) -> bool:

@@ -40,9 +40,10 @@ def _keep_contents(value: Any, stack: ExitStack) -> None:
         stack.callback(value.update if isinstance(value, dict | set) else value.extend, copy.copy(value))
         stack.callback(value.clear)
         return
-    if (tensors := framework_tensors(value)) is not None and np.prod(value.shape) <= _LARGEST_ARRAY:
-        with suppress(Exception):  # A torch tensor on the CPU shares its array's memory. Some kinds have no array.
-            value = tensors.to_numpy(value)
+    if (tensors := framework_tensors(value)) is not None:
+        # A torch tensor on the CPU shares its array's memory. Some kinds have no array, and a graph's have no size.
+        with suppress(Exception):
+            value = tensors.to_numpy(value) if np.prod(value.shape) <= _LARGEST_ARRAY else value
     if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST_ARRAY:
         stack.callback(np.copyto, value, value.copy())
 

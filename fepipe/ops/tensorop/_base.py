@@ -87,8 +87,9 @@ class TensorOp(Op):
     | a model's `call` branches on a tensor | it fails; use `keras.ops.cond` or `eager=True` |
     | the graph fails | the step is tried eagerly, so that the error keeps its type and names the op |
 
-    A setting is an argument of an op, a layer or an optimizer, or a variable or attribute that your code names. Changes
-    inside a list, dict or array count, up to 1,024 entries. Keep larger ones in a `keras.Variable`.
+    A setting is an argument of an op, a layer or an optimizer, or a variable or attribute that your code reads. Changes
+    inside a list, dict or array count, up to 1,024 entries. After any other change, such as to a library's internals,
+    call `system.renew_step()`.
 
     Attributes:
         mixes_samples: a sample's result is meant to depend on the others in its batch. `check_op` then allows that.
