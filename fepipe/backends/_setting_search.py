@@ -20,8 +20,8 @@ from fepipe._core.values import is_a
 
 PLAIN = (int, float, str, np.number, np.bool_)
 _CONTAINERS = (list, tuple, set, deque, dict, np.ndarray)
-# Arguments that end so are spent once their object is built.
-_SPENT = ("name", "initializer", "input_tensor")
+# Arguments that end so are spent once their object is built, or its place in the plan is settled.
+_SPENT = ("name", "initializer", "input_tensor", "inputs", "outputs", "ds_id")
 _DEPTH = 12
 _MOST_ENTRIES = 1024
 _UNKNOWN = object()
