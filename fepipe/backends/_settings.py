@@ -37,12 +37,12 @@ class Settings:
         # Taking attributes straight from their dicts is several times faster.
         plain = {place.key: place for place in distinct if _is_own_attribute(place)}
         self._dicts = [vars(place.owner) for place in plain.values()]
-        self._names = [place.link.key for place in plain.values()]
+        self._names = [str(place.link.key) for place in plain.values()]
         self._readers = [place.read for place in distinct if place.key not in plain]
         self._values = self._read()
 
     def _read(self) -> list[object]:
-        attributes = map(operator.getitem, self._dicts, self._names)
+        attributes = map(dict.__getitem__, self._dicts, self._names)
         return [*attributes, *map(operator.call, self._readers), *chain.from_iterable(self._views)]
 
     def _are_untouched(self) -> bool:
