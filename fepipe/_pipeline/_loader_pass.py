@@ -38,7 +38,7 @@ def _to_numpy(may_share: bool, value: object) -> object:
         if not hasattr(value, "numpy"):
             return value.tolist() if isinstance(value, np.ndarray) else value
         return map_leaves(lambda text: text.decode(errors="surrogateescape"), np.asarray(value.numpy()).tolist())
-    return array if may_share and array.flags.writeable else array.copy(order="K")
+    return array if may_share and array.flags.writeable else array.copy()
 
 
 def _gives_batches_away(loader: Any) -> bool:

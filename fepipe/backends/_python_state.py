@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from fepipe._core.generators import Generators, RandomGenerators
-from fepipe._core.keys import title
 from fepipe._core.reads import Link
 from fepipe._core.stateful import Attributes, Restore, preserved
 from fepipe._core.users_code import users_classes
-from fepipe.backends._setting_search import PLAIN, Search, is_same, place_of
+from fepipe.backends._setting_search import PLAIN, Place, Search, place_of
 from fepipe.backends._settings import Settings
 
 
@@ -41,39 +40,31 @@ class PythonState:
         self.trains = trains
         self._ops = ops
         self._find_generators = find_generators
-        self._settings: list[tuple[Any, str, object]] = []
 
-    def _note_settings(self) -> None:
-        self._settings = [
+    def _plain_attributes(self) -> list[tuple[Any, str, object]]:
+        return [
             (op, name, value)
             for op in self._ops
             for name, value in ChainMap(vars(op), *(dict(vars(base)) for base in users_classes(type(op)))).items()
             if isinstance(value, PLAIN) and not name.startswith("__")
         ]
 
+    def _plain_places(self) -> list[Place]:
+        return [place_of(op, Link(name)) for op, name, _ in self._plain_attributes()]
+
     def settings(self, parts: Sequence[object], ignored: Collection[Hashable]) -> Settings:
         """Note all that the ops and these other parts of the step may read."""
-        self._note_settings()
         methods = [method for op in self._ops if isinstance(method := getattr(op, "method", None), str)]
         search = Search([*self._ops, *parts], methods)
-        of_ops = [place_of(op, Link(name)) for op, name, _ in self._settings]
-        return Settings([*search.places, *of_ops], search.containers, ignored)
-
-    def _changed_setting(self) -> str | None:
-        """Name an attribute that is not as it was noted."""
-        for op, name, value in self._settings:
-            if not is_same(getattr(op, name, None), value):
-                return f"{name!r} of {title(op)}"
-        return None
+        return Settings([*search.places, *self._plain_places()], search.containers, ignored)
 
     def snapshot(self) -> Restore:
-        self._note_settings()
-        settings = self._settings
+        attributes = self._plain_attributes()
         restore_generators = RandomGenerators(self._find_generators()).snapshot()
 
         def restore() -> None:
             restore_generators()
-            for op, name, value in settings:
+            for op, name, value in attributes:
                 vars(op)[name] = value
 
         return restore
@@ -81,7 +72,7 @@ class PythonState:
     @contextmanager
     def changes(self) -> Iterator[list[str]]:
         """Yield a list, which at the end of the block says what the block has done to the state."""
-        self._note_settings()
+        settings = Settings(self._plain_places(), (), ())
         found: list[str] = []
         private = self._find_generators()
         before = _draws(private)
@@ -89,5 +80,5 @@ class PythonState:
             yield found
         if made or _draws(private) != before:
             found.append("it takes random numbers from NumPy or Python. keras.random works in a graph")
-        if setting := self._changed_setting():
+        if setting := next(iter(settings.changes().values()), None):
             found.append(f"it changes {setting}. A keras.Variable works in a graph")

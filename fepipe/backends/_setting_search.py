@@ -55,9 +55,8 @@ def _entries(value: Any) -> int:
 
 
 def _is_small(container: Any) -> bool:
-    return (own := _entries(container)) <= _MOST_ENTRIES and own + sum(
-        map(_entries, contents(container))
-    ) <= _MOST_ENTRIES
+    room = _MOST_ENTRIES - _entries(container)
+    return room >= 0 and sum(map(_entries, contents(container))) <= room
 
 
 @functools.cache

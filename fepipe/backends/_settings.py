@@ -34,7 +34,7 @@ class Settings:
         self._arrays = [(each, each.tobytes()) for each, _, _ in self._containers if isinstance(each, np.ndarray)]
         held = [each for each, _, _ in self._containers if not isinstance(each, np.ndarray)]
         self._views = [*held, *(each.values() for each in held if isinstance(each, dict))]
-        # Taking attributes straight from their dicts is several times faster.
+        # Taking attributes straight from their dicts halves the cost to a small step.
         plain = {place.key: place for place in distinct if _is_own_attribute(place)}
         self._dicts = [vars(place.owner) for place in plain.values()]
         self._names = [str(place.link.key) for place in plain.values()]
